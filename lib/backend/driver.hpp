@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+
+namespace quarry::detail {
+
+// Each driver function that Quarry calls, with the CUDA version whose signature it expects.
+// clang-format off
+#define QUARRY_DRIVER_FUNCTIONS(X)              \
+  X(cuCtxEnablePeerAccess, 4000)                \
+  X(cuCtxGetCurrent, 4000)                      \
+  X(cuCtxGetId, 12000)                          \
+  X(cuCtxSetCurrent, 4000)                      \
+  X(cuCtxSynchronize, 2000)                     \
+  X(cuDeviceCanAccessPeer, 4000)                \
+  X(cuDeviceGetAttribute, 2000)                 \
+  X(cuDevicePrimaryCtxRetain, 7000)             \
+  X(cuEventCreate, 2000)                        \
+  X(cuEventDestroy, 4000)                       \
+  X(cuEventElapsedTime, 12080)                  \
+  X(cuEventQuery, 2000)                         \
+  X(cuEventRecord, 2000)                        \
+  X(cuEventSynchronize, 2000)                   \
+  X(cuGraphRetainUserObject, 11030)             \
+  X(cuMemAddressFree, 10020)                    \
+  X(cuMemAddressReserve, 10020)                 \
+  X(cuMemAllocFromPoolAsync, 11020)             \
+  X(cuMemCreate, 10020)                         \
+  X(cuMemFree, 3020)                            \
+  X(cuMemFreeAsync, 11020)                      \
+  X(cuMemGetAllocationGranularity, 10020)       \
+  X(cuMemGetInfo, 3020)                         \
+  X(cuMemMap, 10020)                            \
+  X(cuMemPoolCreate, 11020)                     \
+  X(cuMemPoolDestroy, 11020)                    \
+  X(cuMemPoolGetAttribute, 11020)               \
+  X(cuMemPoolSetAccess, 11020)                  \
+  X(cuMemPoolSetAttribute, 11020)               \
+  X(cuMemPoolTrimTo, 11020)                     \
+  X(cuMemRelease, 10020)                        \
+  X(cuMemSetAccess, 10020)                      \
+  X(cuMemUnmap, 10020)                          \
+  X(cuMemcpyAsync, 4000)                        \
+  X(cuMemsetD8Async, 3020)                      \
+  X(cuStreamCreate, 2000)                       \
+  X(cuStreamDestroy, 4000)                      \
+  X(cuStreamGetCaptureInfo, 12030)              \
+  X(cuStreamGetId, 12000)                       \
+  X(cuStreamIsCapturing, 10000)                 \
+  X(cuStreamSynchronize, 2000)                  \
+  X(cuStreamWaitEvent, 3020)                    \
+  X(cuThreadExchangeStreamCaptureMode, 10010)   \
+  X(cuUserObjectCreate, 11030)                  \
+  X(cuUserObjectRelease, 11030)
+// clang-format on
+
+/// The driver API, looked up through the runtime so that the library loads without a driver.
+///
+/// It is preferred to the runtime API throughout: its calls cost a third as much, take no lock
+/// that threads share, and leave the caller's `cudaGetLastError` alone.
+struct Driver {
+#define QUARRY_DECLARE(name, version) PFN_##name##_v##version name = nullptr;
+  QUARRY_DRIVER_FUNCTIONS(QUARRY_DECLARE)
+#undef QUARRY_DECLARE
+};
+
+/// Filled in by `load_driver`, which has run by the time any `Gpu` exists.
+extern Driver driver;
+
+/// Looks every function up, once. Throws if one is missing.
+void load_driver();
+
+/// Throws a `CudaError` that names `action` unless `status` is success.
+void check(CUresult status, const char* action);
+
+}  // namespace quarry::detail

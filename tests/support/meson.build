@@ -1,0 +1,1 @@
+tests_on_both += files('main.cpp')

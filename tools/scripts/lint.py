@@ -1,0 +1,116 @@
+"""Runs each linter on the files that it applies to. tools/lint is the way in."""
+
+import argparse
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+SOURCES = {".cpp", ".cu"}
+HEADERS = {".h", ".hpp", ".cuh"}
+# These include another project's headers, so only a build that found that project has their flags.
+OPTIONAL = ROOT / "tools/benchmark/optional"
+
+Command = list[str | Path]
+
+
+def output_of(*command: str) -> str:
+    return subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
+
+
+def project_files() -> list[Path]:
+    names = output_of("git", "ls-files", "--cached", "--others", "--exclude-standard").splitlines()
+    return [ROOT / name for name in names if (ROOT / name).is_file()]
+
+
+def preprocessor_flags(command: str, directory: Path) -> Iterator[str]:
+    """The include paths and macros of a compile command. Clang cannot read the rest of nvcc's."""
+    words = iter(shlex.split(command))
+    for word in words:
+        if word.startswith("-D") and word != "-DNDEBUG":
+            yield word
+        for flag in ("-I", "-isystem"):
+            if word.startswith(flag):
+                path = word.removeprefix(flag).removeprefix("=") or next(words)
+                yield f"{flag}{(directory / path).resolve()}"
+
+
+def flags_by_file(build: Path) -> dict[Path, list[str]]:
+    database = build / "compile_commands.json"
+    if not database.exists():
+        sys.exit(f"error: {build} is not a build folder; run tools/test or meson setup first")
+    return {
+        (build / entry["file"]).resolve(): list(preprocessor_flags(entry["command"], build))
+        for entry in json.loads(database.read_text())
+    }
+
+
+def tidy_commands(files: list[Path], build: Path) -> Iterator[Command]:
+    known = flags_by_file(build)
+    cuda = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parents[1]
+    gcc = Path(output_of("g++", "-print-libgcc-file-name").strip()).parent
+    common = ["-std=c++20", "-Wall", "-Wextra", "-Wno-missing-field-initializers"]
+    common += [
+        f"--gcc-install-dir={gcc}",
+        f"-isystem{cuda}/include",
+        f"-isystem{cuda}/include/cccl",
+    ]
+    as_cuda = ["-xcuda", "--cuda-host-only", "-nocudalib", f"--cuda-path={cuda}"]
+    as_cuda += ["-Wno-unknown-cuda-version"]
+    unbuilt = [f"-I{ROOT / folder}" for folder in ("include", "lib", "tests", "tools")]
+
+    for file in files:
+        if file not in known and file.is_relative_to(OPTIONAL):
+            print(f"clang-tidy skips {file.relative_to(ROOT)}: the build lacks its dependency")
+            continue
+        flags = known.get(file, unbuilt) + common
+        flags += as_cuda if file.suffix in {".cu", ".cuh"} else ["-xc++"]
+        if file.suffix in HEADERS:
+            flags += ["-Wno-pragma-once-outside-header", "-Wno-unused"]
+        yield ["clang-tidy", "--quiet", file, "--", *flags]
+
+
+def commands(named: list[Path], build: Path) -> Iterator[Command]:
+    files = named or project_files()
+    if cpp := [file for file in files if file.suffix in SOURCES | HEADERS]:
+        yield ["clang-format", "--dry-run", "--Werror", *cpp]
+        # Unless it is named, a header is checked through the sources that include it.
+        yield from tidy_commands([file for file in cpp if named or file.suffix in SOURCES], build)
+    if python := [file for file in files if file.suffix == ".py"]:
+        yield ["ruff", "check", *python]
+        yield ["ruff", "format", "--diff", *python]
+    if typed := [file for file in python if not file.is_relative_to(ROOT / "tests")]:
+        yield ["mypy", "--strict", *typed]
+
+
+def passes(command: Command) -> bool:
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if result.returncode != 0:
+        print(result.stdout + result.stderr, end="", flush=True)
+    return result.returncode == 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="tools/lint")
+    parser.add_argument("--build", type=Path, required=True, help="a configured build folder")
+    parser.add_argument("files", type=Path, nargs="*")
+    arguments = parser.parse_args()
+    for file in arguments.files:
+        if not file.is_file():
+            parser.error(f"{file} is not a file")
+
+    named = [file.resolve() for file in arguments.files]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        results = list(pool.map(passes, commands(named, arguments.build.resolve())))
+    print(f"lint: {results.count(False)} of {len(results)} checks found something")
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,23 @@
+tests_on_simulator += files(
+  'accesses.cpp',
+  'address_space.cpp',
+  'call.cpp',
+  'capture.cpp',
+  'contents.cpp',
+  'devices.cpp',
+  'driver_api.cpp',
+  'events.cpp',
+  'graphs.cpp',
+  'isolation.cpp',
+  'memory.cpp',
+  'memory_pools.cpp',
+  'runtime_api.cpp',
+  'schedule.cpp',
+  'simulator.cpp',
+  'streams.cpp',
+  'virtual_memory.cpp',
+  'work.cpp',
+)
+
+tests_on_simulator += files('violations_test.cpp')
+tests_on_both += files('capture_rules_test.cpp', 'rules_test.cpp')

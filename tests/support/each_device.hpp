@@ -25,6 +25,6 @@ class OnEachDevice : public ::testing::TestWithParam<Device> {
 }  // namespace test
 }  // namespace quarry
 
-#define QUARRY_RUN_ON_EACH_DEVICE(Suite)                                                  \
-  INSTANTIATE_TEST_SUITE_P(On, Suite, ::testing::Values(::quarry::Device::host(), 0),     \
+#define QUARRY_RUN_ON_EACH_DEVICE(Suite)                                              \
+  INSTANTIATE_TEST_SUITE_P(On, Suite, ::testing::Values(::quarry::Device::host(), 0), \
                            [](const auto& info) { return info.param.is_host() ? "host" : "gpu"; })

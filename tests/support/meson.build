@@ -1,1 +1,3 @@
-tests_on_both += files('main.cpp')
+tests_on_both += files('child.cpp', 'cuda.cpp', 'host_heap.cpp', 'main.cpp', 'work.cpp')
+tests_on_real += files('platform_real.cu')
+tests_on_simulator += files('platform_simulated.cpp')

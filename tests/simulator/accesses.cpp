@@ -1,0 +1,106 @@
+#include <algorithm>
+#include <iterator>
+#include <sstream>
+
+#include "simulator/model.hpp"
+
+namespace quarry::sim {
+namespace {
+
+bool is_open_to(const Mapping& mapping, const Gpu& gpu) {
+  const Gpu& owner = mapping.storage->charge.gpu();
+  switch (mapping.origin) {
+    case Mapping::Origin::malloc:
+      return &owner == &gpu || owner.open_to.test(gpu.ordinal);
+    case Mapping::Origin::memory_pool:
+      return mapping.pool->open_to.test(gpu.ordinal);
+    case Mapping::Origin::virtual_memory:
+      return mapping.open_to.test(gpu.ordinal);
+  }
+  return false;
+}
+
+}  // namespace
+
+std::string describe(CUdeviceptr address, std::size_t size) {
+  std::ostringstream text;
+  text << size << " bytes at 0x" << std::hex << address;
+  return text.str();
+}
+
+Contents View::load() const {
+  Contents contents(size);
+  for (std::size_t done = 0; const Part& part : parts) {
+    contents.assign(done, part.storage->contents, part.offset, part.size);
+    done += part.size;
+  }
+  return contents;
+}
+
+void View::store(const Contents& contents) const {
+  for (std::size_t done = 0; const Part& part : parts) {
+    part.storage->contents.assign(part.offset, contents, done, part.size);
+    done += part.size;
+  }
+}
+
+std::optional<View> resolve(const Access& access, const Gpu& gpu) {
+  const auto& mappings = machine().mappings;
+  View view;
+  while (view.size < access.size) {
+    const CUdeviceptr address = access.address + view.size;
+    const auto after = mappings.upper_bound(address);
+    if (after == mappings.begin() ||
+        address - std::prev(after)->first >= std::prev(after)->second.size()) {
+      report("access to unmapped memory, within " + describe(access.address, access.size));
+      return std::nullopt;
+    }
+    const auto& [base, mapping] = *std::prev(after);
+    if (!is_open_to(mapping, access.by_copy_engine ? mapping.storage->charge.gpu() : gpu)) {
+      report("device " + std::to_string(gpu.ordinal) + " has no access to " +
+             describe(access.address, access.size));
+      return std::nullopt;
+    }
+    const std::size_t offset = address - base;
+    const std::size_t size = std::min(access.size - view.size, mapping.size() - offset);
+    view.parts.push_back({mapping.storage, base, offset, size});
+    view.size += size;
+  }
+  return view;
+}
+
+// Uses are kept with the storage, so a race shows even through two mappings of one chunk.
+void note_use(const View& view, bool writes, Ticket ticket, const Clock& clock) {
+  for (const View::Part& part : view.parts) {
+    const Storage::Use use{ticket, part.mapping, part.offset, part.offset + part.size, writes};
+    std::erase_if(part.storage->uses, [&](const Storage::Use& old) {
+      if (machine().schedule.done(old.ticket)) return true;
+      if (old.end <= use.begin || use.end <= old.begin || !(old.writes || use.writes)) return false;
+      if (!clock.includes(old.ticket)) {
+        report("race: stream " + std::to_string(ticket.stream) + (writes ? " writes " : " reads ") +
+               describe(use.mapping + use.begin, part.size) + " with no order after the pending " +
+               (old.writes ? "write of " : "read of ") +
+               describe(old.mapping + old.begin, old.end - old.begin) + " by stream " +
+               std::to_string(old.ticket.stream));
+        return true;
+      }
+      // Whatever would conflict with a covered use conflicts with the write that follows it.
+      return writes && old.mapping == use.mapping && use.begin <= old.begin && old.end <= use.end;
+    });
+    part.storage->uses.push_back(use);
+  }
+}
+
+void remove_mapping(CUdeviceptr address) {
+  const auto removed = machine().mappings.extract(address);
+  for (const Storage::Use& use : removed.mapped().storage->uses) {
+    if (use.mapping == address && !machine().schedule.done(use.ticket)) {
+      report("memory was taken away under pending work of stream " +
+             std::to_string(use.ticket.stream) + " on " +
+             describe(address + use.begin, use.end - use.begin));
+      return;
+    }
+  }
+}
+
+}  // namespace quarry::sim

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cuda.h>
+#include <driver_types.h>
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+#include "support/host_heap.hpp"
+
+namespace quarry::sim {
+
+class FailingCall;
+struct Gpu;
+
+/// What CUDA keeps for each thread. It has no destructor, so other thread-locals can use it in
+/// theirs.
+struct Thread {
+  std::uint64_t id = 0;
+  Gpu* context = nullptr;
+  cudaError_t last_error = cudaSuccess;
+  CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  FailingCall* failing_call = nullptr;
+  bool in_callback = false;
+};
+
+Thread& this_thread();
+
+/// Gives this thread the whole machine. The callbacks that fall due meanwhile run at its end.
+class Lock {
+ public:
+  explicit Lock(std::string_view function = "the simulator");
+  ~Lock();
+
+  Lock(const Lock&) = delete;
+  Lock& operator=(const Lock&) = delete;
+
+ private:
+  test::HostHeapExemption exemption_;
+};
+
+/// Carries an error from the model out to the call's result.
+struct Failure {
+  CUresult status;
+};
+
+/// Ends the call with an error that a correct program may meet.
+[[noreturn]] inline void fail(CUresult status) { throw Failure{status}; }
+
+/// Records a violation by the current call.
+void report(const std::string& violation);
+
+/// Ends the call with an error that only a faulty program meets, and records the violation.
+[[noreturn]] void reject(CUresult status, const std::string& violation);
+
+/// Whether `FailingCall` may pick a call.
+enum class Injection : std::uint8_t { allowed, never };
+
+/// Counts a call, and fails it if the process cannot use CUDA or a test asked for that.
+void admit(std::string_view function, Injection injection);
+
+/// Runs `body`, which returns a status or nothing, as one CUDA call.
+template <class Body>
+CUresult call(std::string_view function, Injection injection, Body body) {
+  const Lock lock(function);
+  try {
+    admit(function, injection);
+    if constexpr (std::is_void_v<decltype(body())>) {
+      body();
+      return CUDA_SUCCESS;
+    } else {
+      return body();
+    }
+  } catch (const Failure& failure) {
+    return failure.status;
+  }
+}
+
+}  // namespace quarry::sim

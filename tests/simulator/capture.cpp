@@ -1,0 +1,116 @@
+#include <memory>
+#include <utility>
+
+#include "simulator/model.hpp"
+
+namespace quarry::sim {
+namespace {
+
+/// The rule of `cuThreadExchangeStreamCaptureMode`.
+bool restricts(const Capture& capture, const Thread& thread) {
+  if (thread.capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED) return false;
+  if (capture.thread == thread.id) return capture.mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+  return capture.mode == CU_STREAM_CAPTURE_MODE_GLOBAL &&
+         thread.capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+}
+
+}  // namespace
+
+void ruin(Capture& capture, CUresult status, const std::string& reason) {
+  capture.ruined = true;
+  reject(status, "a capture was ruined: " + reason);
+}
+
+void forbid_during_capture() {
+  for (const Stream* stream : machine().capturing) {
+    Capture& capture = *stream->position.capture;
+    if (restricts(capture, this_thread())) {
+      ruin(capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "this call needs the relaxed mode");
+    }
+  }
+}
+
+void forbid_while_capturing(const Stream& stream) {
+  if (const auto& capture = stream.position.capture) {
+    ruin(*capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "no mode allows this call on its stream");
+  }
+}
+
+Stream* capturing_blocking_stream(const Gpu& gpu) {
+  for (Stream* stream : machine().capturing) {
+    if (stream->gpu == &gpu && stream->kind == Stream::Kind::blocking) return stream;
+  }
+  return nullptr;
+}
+
+void leave_capture(Capture& capture) {
+  capture.ended = true;
+  std::shared_ptr<Capture> keep;
+  std::erase_if(machine().capturing, [&](Stream* stream) {
+    if (stream->position.capture.get() != &capture) return false;
+    keep = std::exchange(stream->position.capture, nullptr);
+    stream->position.nodes.clear();
+    return true;
+  });
+}
+
+void stream_begin_capture(CUstream handle, CUstreamCaptureMode mode) {
+  Machine& m = machine();
+  Stream& stream = find_stream(handle);
+  if (stream.kind == Stream::Kind::legacy) fail(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  if (stream.position.capture) fail(CUDA_ERROR_ILLEGAL_STATE);
+  stream.position.capture = std::make_shared<Capture>(
+      Capture{m.next_id(), this_thread().id, stream.id, mode, m.graphs.add({})});
+  m.capturing.push_back(&stream);
+}
+
+void stream_end_capture(CUstream handle, CUgraph* graph) {
+  const Stream& stream = find_stream(handle);
+  const std::shared_ptr<Capture> capture = stream.position.capture;
+  if (!capture) fail(CUDA_ERROR_ILLEGAL_STATE);
+  if (capture->origin != stream.id) fail(CUDA_ERROR_STREAM_CAPTURE_UNMATCHED);
+  if (capture->mode != CU_STREAM_CAPTURE_MODE_RELAXED && capture->thread != this_thread().id) {
+    fail(CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD);
+  }
+  const bool joined =
+      stream.position.nodes.size() == machine().graphs.at(capture->graph).nodes.size();
+  leave_capture(*capture);
+  *graph = capture->graph;
+  if (joined && !capture->ruined) return;
+
+  graph_destroy(std::exchange(*graph, nullptr));
+  fail(capture->ruined ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
+                       : CUDA_ERROR_STREAM_CAPTURE_UNJOINED);
+}
+
+void stream_is_capturing(CUstream handle, CUstreamCaptureStatus* status) {
+  stream_get_capture_info(handle, status, nullptr, nullptr, nullptr, nullptr, nullptr);
+}
+
+void stream_get_capture_info(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
+                             CUgraph* graph, const CUgraphNode** dependencies,
+                             const CUgraphEdgeData** edges, std::size_t* count) {
+  if (dependencies != nullptr || edges != nullptr || count != nullptr) {
+    reject(CUDA_ERROR_NOT_SUPPORTED, "graph nodes are not simulated");
+  }
+  const Stream& stream = find_stream(handle);
+  if (stream.kind == Stream::Kind::legacy && capturing_blocking_stream(*stream.gpu) != nullptr) {
+    fail(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+  }
+  const auto& capture = stream.position.capture;
+  if (!capture) {
+    *status = CU_STREAM_CAPTURE_STATUS_NONE;
+  } else if (capture->ruined) {
+    *status = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
+  } else {
+    *status = CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    if (id != nullptr) *id = capture->id;
+    if (graph != nullptr) *graph = capture->graph;
+  }
+}
+
+void thread_exchange_capture_mode(CUstreamCaptureMode* mode) {
+  std::swap(*mode, this_thread().capture_mode);
+}
+
+}  // namespace quarry::sim

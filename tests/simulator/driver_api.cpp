@@ -1,0 +1,97 @@
+#include <cuda.h>
+#include <cudaTypedefs.h>
+
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "simulator/model.hpp"
+
+namespace quarry::sim {
+namespace {
+
+struct Entry {
+  unsigned version;
+  void* function;
+};
+
+// The conversion to the header's pointer type checks the model's signature.
+#define QUARRY_SERVE(name, version, injection, model)                                          \
+  {                                                                                            \
+    #name, {                                                                                   \
+      version,                                                                                 \
+          reinterpret_cast<void*>(static_cast<PFN_##name##_v##version>([](auto... arguments) { \
+            return call(#name, Injection::injection, [&] { return model(arguments...); });     \
+          }))                                                                                  \
+    }                                                                                          \
+  }
+
+std::map<std::string_view, Entry> make_entries() {
+  return {
+      QUARRY_SERVE(cuCtxEnablePeerAccess, 4000, allowed, context_enable_peer_access),
+      QUARRY_SERVE(cuCtxGetCurrent, 4000, never, context_get_current),
+      QUARRY_SERVE(cuCtxGetId, 12000, never, context_get_id),
+      QUARRY_SERVE(cuCtxSetCurrent, 4000, never, context_set_current),
+      QUARRY_SERVE(cuCtxSynchronize, 2000, allowed, context_synchronize),
+      QUARRY_SERVE(cuDeviceCanAccessPeer, 4000, allowed, device_can_access_peer),
+      QUARRY_SERVE(cuDeviceGetAttribute, 2000, allowed, device_get_attribute),
+      QUARRY_SERVE(cuDevicePrimaryCtxRetain, 7000, allowed, primary_context_retain),
+      QUARRY_SERVE(cuEventCreate, 2000, allowed, event_create),
+      QUARRY_SERVE(cuEventDestroy, 4000, never, event_destroy),
+      QUARRY_SERVE(cuEventElapsedTime, 12080, allowed, event_elapsed_time),
+      QUARRY_SERVE(cuEventQuery, 2000, allowed, event_query),
+      QUARRY_SERVE(cuEventRecord, 2000, allowed, event_record),
+      QUARRY_SERVE(cuEventSynchronize, 2000, allowed, event_synchronize),
+      QUARRY_SERVE(cuGraphRetainUserObject, 11030, allowed, graph_retain_user_object),
+      QUARRY_SERVE(cuMemAddressFree, 10020, never, address_free),
+      QUARRY_SERVE(cuMemAddressReserve, 10020, allowed, address_reserve),
+      QUARRY_SERVE(cuMemAlloc, 3020, allowed, memory_allocate),
+      QUARRY_SERVE(cuMemAllocFromPoolAsync, 11020, allowed, pool_allocate),
+      QUARRY_SERVE(cuMemCreate, 10020, allowed, memory_create),
+      QUARRY_SERVE(cuMemFree, 3020, never, memory_free),
+      QUARRY_SERVE(cuMemFreeAsync, 11020, never, free_async),
+      QUARRY_SERVE(cuMemGetAllocationGranularity, 10020, allowed, memory_get_granularity),
+      QUARRY_SERVE(cuMemGetInfo, 3020, allowed, memory_get_info),
+      QUARRY_SERVE(cuMemMap, 10020, allowed, memory_map),
+      QUARRY_SERVE(cuMemPoolCreate, 11020, allowed, pool_create),
+      QUARRY_SERVE(cuMemPoolDestroy, 11020, never, pool_destroy),
+      QUARRY_SERVE(cuMemPoolGetAttribute, 11020, allowed, pool_get_attribute),
+      QUARRY_SERVE(cuMemPoolSetAccess, 11020, allowed, pool_set_access),
+      QUARRY_SERVE(cuMemPoolSetAttribute, 11020, allowed, pool_set_attribute),
+      QUARRY_SERVE(cuMemPoolTrimTo, 11020, never, pool_trim),
+      QUARRY_SERVE(cuMemRelease, 10020, never, memory_release),
+      QUARRY_SERVE(cuMemSetAccess, 10020, allowed, memory_set_access),
+      QUARRY_SERVE(cuMemUnmap, 10020, never, memory_unmap),
+      QUARRY_SERVE(cuMemcpyAsync, 4000, allowed, copy_async),
+      QUARRY_SERVE(cuMemsetD8Async, 3020, allowed, memset_async),
+      QUARRY_SERVE(cuStreamCreate, 2000, allowed, stream_create),
+      QUARRY_SERVE(cuStreamDestroy, 4000, never, stream_destroy),
+      QUARRY_SERVE(cuStreamGetCaptureInfo, 12030, allowed, stream_get_capture_info),
+      QUARRY_SERVE(cuStreamGetFlags, 5050, allowed, stream_get_flags),
+      QUARRY_SERVE(cuStreamGetId, 12000, allowed, stream_get_id),
+      QUARRY_SERVE(cuStreamIsCapturing, 10000, allowed, stream_is_capturing),
+      QUARRY_SERVE(cuStreamQuery, 2000, allowed, stream_query),
+      QUARRY_SERVE(cuStreamSynchronize, 2000, allowed, stream_synchronize),
+      QUARRY_SERVE(cuStreamWaitEvent, 3020, allowed, stream_wait_event),
+      QUARRY_SERVE(cuThreadExchangeStreamCaptureMode, 10010, never, thread_exchange_capture_mode),
+      QUARRY_SERVE(cuUserObjectCreate, 11030, allowed, user_object_create),
+      QUARRY_SERVE(cuUserObjectRelease, 11030, never, user_object_release),
+  };
+}
+
+#undef QUARRY_SERVE
+
+}  // namespace
+
+void* driver_function(std::string_view name, unsigned version) {
+  static const auto* const entries = new auto(make_entries());  // Outlives the exit handlers.
+  const auto found = entries->find(name);
+  if (found == entries->end() || machine().missing_functions.contains(name)) return nullptr;
+  if (version != found->second.version) {
+    report(std::string(name) + " is simulated only in its form of version " +
+           std::to_string(found->second.version));
+  }
+  return found->second.function;
+}
+
+}  // namespace quarry::sim

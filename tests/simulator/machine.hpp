@@ -1,0 +1,233 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <bitset>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "simulator/address_space.hpp"
+#include "simulator/contents.hpp"
+#include "simulator/handles.hpp"
+#include "simulator/schedule.hpp"
+#include "simulator/simulator.hpp"
+
+// The simulated machine's state. All of it is guarded by `Lock`.
+namespace quarry::sim {
+
+using DeviceSet = std::bitset<device_count>;
+
+/// A device and its primary context.
+struct Gpu {
+  int ordinal = 0;
+  std::uint64_t context_id = 0;  ///< Zero before the first use and after a reset.
+  CUresult sticky_error = CUDA_SUCCESS;
+  std::size_t used_bytes = 0;
+  std::size_t foreign_bytes = 0;  ///< Held by other processes.
+  DeviceSet open_to;              ///< The peers that may touch its `cudaMalloc` memory.
+  Clock all_work;
+  Clock blocking_work;  ///< What the legacy stream waits for.
+  CUmemoryPool default_pool = nullptr;
+
+  [[nodiscard]] bool has_virtual_memory() const { return ordinal < device_without_virtual_memory; }
+  [[nodiscard]] bool has_memory_pools() const { return ordinal != device_with_malloc_only; }
+  [[nodiscard]] bool is_peer_of(const Gpu& other) const { return ordinal + other.ordinal == 1; }
+  [[nodiscard]] std::size_t free_bytes() const { return device_bytes - used_bytes - foreign_bytes; }
+};
+
+/// Holds some of a device's memory.
+class Charge {
+ public:
+  explicit Charge(Gpu& gpu) : gpu_(&gpu) {}
+  ~Charge() { gpu_->used_bytes -= bytes_; }
+
+  Charge(const Charge&) = delete;
+  Charge& operator=(const Charge&) = delete;
+
+  /// Fails the call if the device has not enough left.
+  void resize(std::size_t bytes);
+
+  [[nodiscard]] Gpu& gpu() const { return *gpu_; }
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+
+ private:
+  Gpu* gpu_;
+  std::size_t bytes_ = 0;
+};
+
+/// A piece of physical memory.
+struct Storage {
+  /// A use by work that may still be pending.
+  struct Use {
+    Ticket ticket;
+    CUdeviceptr mapping = 0;
+    std::size_t begin = 0;
+    std::size_t end = 0;
+    bool writes = false;
+  };
+
+  Storage(Gpu& gpu, std::size_t size) : charge(gpu), contents(size) {}
+
+  Charge charge;
+  Contents contents;
+  std::vector<Use> uses;
+};
+
+/// A stream-ordered memory pool. It models the amounts, and leaves placement to `AddressSpace`.
+struct MemoryPool {
+  explicit MemoryPool(Gpu& gpu) : reserved(gpu) { open_to.set(gpu.ordinal); }
+
+  Charge reserved;
+  DeviceSet open_to;
+  std::size_t max_bytes = device_bytes;
+  std::uint64_t release_threshold = 0;
+  std::uint64_t used = 0;
+  std::uint64_t being_freed = 0;
+  std::uint64_t peak_used = 0;
+  std::uint64_t peak_reserved = 0;
+};
+
+/// Storage at an address.
+struct Mapping {
+  enum class Origin : std::uint8_t { malloc, memory_pool, virtual_memory };
+
+  Origin origin = Origin::malloc;
+  std::shared_ptr<Storage> storage;
+  std::shared_ptr<MemoryPool> pool{};
+  DeviceSet open_to{};  ///< For virtual memory.
+
+  [[nodiscard]] std::size_t size() const { return storage->contents.size(); }
+};
+
+/// A range of device memory that some work touches.
+struct Access {
+  CUdeviceptr address = 0;
+  std::size_t size = 0;
+  bool writes = false;
+  bool by_copy_engine = false;  ///< Copies cross devices without peer access.
+};
+
+/// The storage behind an `Access`, as it was mapped when the work was queued.
+struct View {
+  struct Part {
+    std::shared_ptr<Storage> storage;
+    CUdeviceptr mapping = 0;
+    std::size_t offset = 0;
+    std::size_t size = 0;
+  };
+
+  std::vector<Part> parts;
+  std::size_t size = 0;
+
+  [[nodiscard]] Contents load() const;
+  void store(const Contents& contents) const;
+};
+
+/// A kernel, copy or memset. Its effect is given a view for each access.
+struct Work {
+  std::vector<Access> accesses{};
+  std::function<void(std::span<const View>)> effect{};
+  std::chrono::nanoseconds duration = std::chrono::microseconds(1);
+};
+
+/// A reference to a user object, whose destructor falls due when the last one goes.
+using UserReference = std::shared_ptr<void>;
+
+struct UserObject {
+  std::weak_ptr<void> any;
+  std::vector<UserReference> owned;  ///< The references that the program itself holds.
+};
+
+/// Captured work. It is replayed in the order of capture, so races inside a graph go unseen.
+struct Graph {
+  std::vector<Work> nodes;
+  std::vector<UserReference> user_objects;
+};
+
+/// A capture sequence.
+struct Capture {
+  std::uint64_t id = 0;
+  std::uint64_t thread = 0;
+  std::uint64_t origin = 0;  ///< The ID of the stream that began it.
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  CUgraph graph = nullptr;
+  bool ruined = false;
+  bool ended = false;
+};
+
+/// A point in a stream's work: inside a capture, or else among real work.
+struct Position {
+  Clock clock;
+  std::shared_ptr<Capture> capture;
+  std::set<std::size_t> nodes;  ///< The captured nodes that come before it.
+};
+
+struct Stream {
+  enum class Kind : std::uint8_t { legacy, blocking, non_blocking };
+
+  Gpu* gpu = nullptr;
+  std::uint64_t id = 0;
+  Kind kind = Kind::non_blocking;
+  Position position{};
+};
+
+struct Event {
+  Gpu* gpu = nullptr;
+  bool timed = false;
+  bool recorded = false;
+  Position position{};
+};
+
+struct Machine {
+  Machine() {
+    for (int ordinal = 0; Gpu& gpu : gpus) gpu.ordinal = ordinal++;
+  }
+
+  std::uint64_t next_id() { return ++last_id; }
+
+  std::mutex mutex;
+  std::uint64_t last_id = 0;
+  bool started = false;
+  CUresult outage = CUDA_SUCCESS;  ///< What every call returns, if CUDA cannot be used at all.
+  std::set<std::string, std::less<>> missing_functions;
+  std::string_view function;  ///< The call in progress.
+  std::map<std::string_view, std::size_t> calls;
+  std::vector<std::function<void()>> callbacks;
+  std::vector<std::string>* expected_violations = nullptr;
+  void (*fail_test)(const std::string&) = nullptr;
+
+  std::array<Gpu, device_count> gpus;
+  Schedule schedule;
+  Handles<CUstream, Stream> streams{"stream", Reuse::at_once};
+  /// By device and thread ID; thread 0 has the legacy stream.
+  std::map<std::pair<int, std::uint64_t>, Stream> default_streams;
+  Handles<CUevent, Event> events{"event"};
+
+  std::vector<Stream*> capturing;
+  Handles<CUgraph, Graph> graphs{"graph"};
+  Handles<CUgraphExec, Graph> executables{"executable graph"};
+  Handles<CUuserObject, UserObject> user_objects{"user object"};
+  std::size_t live_user_objects = 0;
+
+  AddressSpace addresses;
+  std::map<CUdeviceptr, Mapping> mappings;
+  std::map<CUdeviceptr, std::size_t> reservations;
+  Handles<CUmemGenericAllocationHandle, std::shared_ptr<Storage>> chunks{"memory handle"};
+  Handles<CUmemoryPool, std::shared_ptr<MemoryPool>> memory_pools{"memory pool"};
+};
+
+Machine& machine();
+
+}  // namespace quarry::sim

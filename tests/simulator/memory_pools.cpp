@@ -1,0 +1,134 @@
+#include <algorithm>
+#include <memory>
+
+#include "simulator/model.hpp"
+
+namespace quarry::sim {
+namespace {
+
+/// A pool takes memory from the device in steps of this size.
+constexpr std::size_t growth = std::size_t{32} << 20;
+
+void shrink(MemoryPool& pool, std::size_t keep) {
+  if (keep >= pool.reserved.bytes()) return;
+  const std::size_t needed = round_up(std::max(keep, pool.used + pool.being_freed), growth);
+  pool.reserved.resize(std::min(pool.reserved.bytes(), needed));
+}
+
+CUmemoryPool add_pool(Gpu& gpu) {
+  if (!gpu.has_memory_pools()) fail(CUDA_ERROR_NOT_SUPPORTED);
+  return machine().memory_pools.add(std::make_shared<MemoryPool>(gpu));
+}
+
+/// Queues an allocation or a free. Either counts as a write, so every use must come between them.
+void mark(Stream& stream, CUdeviceptr address, Work work) {
+  work.accesses = {{address, allocation_at(address).size(), true, true}};
+  submit(stream, std::move(work));
+}
+
+}  // namespace
+
+void release_above_thresholds() {
+  for (const auto& [handle, pool] : machine().memory_pools) shrink(*pool, pool->release_threshold);
+}
+
+void pool_create(CUmemoryPool* handle, const CUmemPoolProps* properties) {
+  if (properties->allocType != CU_MEM_ALLOCATION_TYPE_PINNED ||
+      properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE) {
+    reject(CUDA_ERROR_INVALID_VALUE, "only pools of pinned device memory are simulated");
+  }
+  forbid_during_capture();
+  *handle = add_pool(gpu_at(properties->location.id));
+  if (properties->maxSize != 0) machine().memory_pools.at(*handle)->max_bytes = properties->maxSize;
+}
+
+// Its memory goes once its last allocation has.
+void pool_destroy(CUmemoryPool handle) {
+  forbid_during_capture();
+  machine().memory_pools.remove(handle);
+}
+
+void pool_get_default(CUmemoryPool* handle, CUdevice device) {
+  Gpu& gpu = gpu_at(device);
+  if (gpu.default_pool == nullptr) gpu.default_pool = add_pool(gpu);
+  *handle = gpu.default_pool;
+}
+
+void pool_get_attribute(CUmemoryPool handle, CUmemPool_attribute attribute, void* value) {
+  const MemoryPool& pool = *machine().memory_pools.at(handle);
+  const std::map<CUmemPool_attribute, cuuint64_t> attributes{
+      {CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, pool.release_threshold},
+      {CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, pool.reserved.bytes()},
+      {CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, pool.peak_reserved},
+      {CU_MEMPOOL_ATTR_USED_MEM_CURRENT, pool.used},
+      {CU_MEMPOOL_ATTR_USED_MEM_HIGH, pool.peak_used},
+  };
+  if (!attributes.contains(attribute)) {
+    reject(CUDA_ERROR_INVALID_VALUE, "this attribute is not simulated");
+  }
+  *static_cast<cuuint64_t*>(value) = attributes.at(attribute);
+}
+
+void pool_set_attribute(CUmemoryPool handle, CUmemPool_attribute attribute, void* value) {
+  MemoryPool& pool = *machine().memory_pools.at(handle);
+  if (attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) {
+    pool.release_threshold = *static_cast<const cuuint64_t*>(value);
+  } else if (attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH) {
+    pool.peak_reserved = pool.reserved.bytes();
+  } else if (attribute == CU_MEMPOOL_ATTR_USED_MEM_HIGH) {
+    pool.peak_used = pool.used;
+  } else {
+    reject(CUDA_ERROR_INVALID_VALUE, "this attribute is read-only or not simulated");
+  }
+}
+
+void pool_set_access(CUmemoryPool handle, const CUmemAccessDesc* grants, std::size_t count) {
+  MemoryPool& pool = *machine().memory_pools.at(handle);
+  apply_grants(pool.open_to, pool.reserved.gpu(), {grants, count});
+}
+
+void pool_trim(CUmemoryPool handle, std::size_t keep) {
+  forbid_during_capture();
+  shrink(*machine().memory_pools.at(handle), keep);
+}
+
+// Memory whose free is still pending serves at once, as the driver can insert the wait itself.
+void pool_allocate(CUdeviceptr* address, std::size_t size, CUmemoryPool handle,
+                   CUstream stream_handle) {
+  const auto& pool = machine().memory_pools.at(handle);
+  Stream& stream = use_stream(stream_handle);
+  if (stream.position.capture) reject(CUDA_ERROR_NOT_SUPPORTED, "graph memory is not simulated");
+  forbid_during_capture();
+  *address = 0;
+  if (size == 0) return;
+  if (size > device_bytes) fail(CUDA_ERROR_OUT_OF_MEMORY);
+  const std::size_t needed = round_up(pool->used + size, growth);
+  if (needed > round_up(pool->max_bytes, growth)) fail(CUDA_ERROR_OUT_OF_MEMORY);
+  pool->reserved.resize(std::max(pool->reserved.bytes(), needed));
+  pool->used += size;
+  pool->peak_used = std::max(pool->peak_used, pool->used);
+  pool->peak_reserved = std::max(pool->peak_reserved, pool->reserved.bytes());
+  *address = place(
+      {Mapping::Origin::memory_pool, std::make_shared<Storage>(pool->reserved.gpu(), size), pool});
+  mark(stream, *address, {});
+}
+
+void free_async(CUdeviceptr address, CUstream stream_handle) {
+  Stream& stream = use_stream(stream_handle);
+  if (stream.position.capture) {
+    reject(CUDA_ERROR_INVALID_VALUE, "a captured free takes only the graph's own memory");
+  }
+  forbid_during_capture();
+  const Mapping& mapping = allocation_at(address);
+  if (!mapping.pool) reject(CUDA_ERROR_NOT_SUPPORTED, "only frees of pool memory are simulated");
+  const std::size_t size = mapping.size();
+  mapping.pool->used -= size;
+  mapping.pool->being_freed += size;
+  mark(stream, address, {.effect = [pool = mapping.pool, size](std::span<const View>) {
+         pool->being_freed -= size;
+       }});
+  mapping.storage->uses.clear();  // All of them have just been checked against the free.
+  displace(address);
+}
+
+}  // namespace quarry::sim

@@ -1,0 +1,69 @@
+#include <cstdint>
+#include <utility>
+
+#include "simulator/model.hpp"
+
+namespace quarry::sim {
+namespace {
+
+using Views = std::span<const View>;
+
+std::uint8_t* on_host(CUdeviceptr address) {
+  return reinterpret_cast<std::uint8_t*>(address);  // NOLINT(*-int-to-ptr)
+}
+
+Contents read_host(CUdeviceptr address, std::size_t size) {
+  return {size, Bytes(on_host(address), on_host(address) + size)};
+}
+
+}  // namespace
+
+Work fill_work(CUdeviceptr address, std::size_t size, Bytes pattern) {
+  return {{{address, size, true}},
+          [contents = Contents(size, std::move(pattern))](Views to) { to[0].store(contents); }};
+}
+
+void launch_kernel(CUstream handle, Work work) {
+  Stream& stream = use_stream(handle);
+  if (stream.gpu != &current_gpu()) {
+    reject(CUDA_ERROR_INVALID_HANDLE, "the stream is not of the current device");
+  }
+  submit(stream, std::move(work));
+}
+
+void memset_async(CUdeviceptr address, unsigned char value, std::size_t size, CUstream handle) {
+  Stream& stream = use_stream(handle);
+  if (size != 0) submit(stream, fill_work(address, size, {value}));
+}
+
+// Host memory is pageable: an upload is staged before the call returns, and a download waits. A
+// captured copy touches the host memory at each launch.
+void copy_async(CUdeviceptr destination, CUdeviceptr source, std::size_t size, CUstream handle) {
+  Stream& stream = use_stream(handle);
+  if (size == 0) return;
+  if (destination == 0 || source == 0) reject(CUDA_ERROR_INVALID_VALUE, "copy with a null pointer");
+  const bool captured = stream.position.capture != nullptr;
+  const bool from_device = AddressSpace::contains(source);
+  const bool to_device = AddressSpace::contains(destination);
+
+  Work work;
+  std::function<Contents(Views)> load;
+  if (from_device) {
+    work.accesses.push_back({source, size, false, true});
+    load = [](Views views) { return views.front().load(); };
+  } else if (captured || !to_device) {
+    load = [=](Views) { return read_host(source, size); };
+  } else {
+    load = [staged = read_host(source, size)](Views) { return staged; };
+  }
+  if (to_device) {
+    work.accesses.push_back({destination, size, true, true});
+    work.effect = [load](Views views) { views.back().store(load(views)); };
+  } else {
+    work.effect = [=](Views views) { load(views).read(on_host(destination)); };
+  }
+  submit(stream, std::move(work));
+  if (!to_device && !captured) wait_for(stream);
+}
+
+}  // namespace quarry::sim

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <driver_types.h>
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "support/work.hpp"
+
+// What differs between the two test programs: platform_real.cu and platform_simulated.cpp each
+// define all of it. The functions that take no device act on the current one.
+namespace quarry::test {
+
+/// Whether this is the program with the simulated runtime.
+[[nodiscard]] bool simulated();
+
+/// While the result lives, the simulator lets deliberate misuse of CUDA pass.
+[[nodiscard]] std::shared_ptr<void> tolerate_violations();
+
+/// Leaves the sticky error of an illegal address. For a child process.
+void crash_device();
+
+namespace platform {
+
+enum class Action : std::uint8_t { write, check };
+
+cudaError_t launch(Action action, cudaStream_t stream, std::span<const Pattern> patterns,
+                   std::chrono::microseconds delay);
+
+/// Returns the idle device's count of mismatches, and clears it.
+std::uint64_t take_mismatches();
+
+/// Queues a kernel that runs until the returned gate is opened.
+std::uint32_t launch_gated(cudaStream_t stream);
+void open_gate(std::uint32_t gate);
+
+}  // namespace platform
+}  // namespace quarry::test

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <memory>
+#include <utility>
 
 #include <quarry/detail/export.hpp>
 #include <quarry/stream.hpp>

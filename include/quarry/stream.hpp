@@ -3,6 +3,7 @@
 #include <driver_types.h>
 
 #include <memory>
+#include <utility>
 
 #include <quarry/detail/export.hpp>
 #include <quarry/device.hpp>

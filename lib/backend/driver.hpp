@@ -65,7 +65,7 @@ struct Driver {
 #undef QUARRY_DECLARE
 };
 
-/// Filled in by `load_driver`, which has run by the time any `Gpu` exists.
+/// Filled in by `load_driver`, which has run by the time a GPU has an `Epoch`.
 extern Driver driver;
 
 /// Looks every function up, once. Throws if one is missing.

@@ -1,1 +1,15 @@
-lib_sources += files('driver.cpp')
+lib_sources += files(
+  'biased_lock.cpp',
+  'capture.cpp',
+  'device.cpp',
+  'driver.cpp',
+  'epoch.cpp',
+  'error.cpp',
+  'event.cpp',
+  'fence.cpp',
+  'log.cpp',
+  'pages.cpp',
+  'stream.cpp',
+  'thread_slot.cpp',
+  'timeline.cpp',
+)

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+
+#include <quarry/strategy.hpp>
+
+namespace quarry::detail {
+
+Strategy direct_strategy();
+Strategy caching_strategy();
+Strategy async_strategy();
+Strategy pool_strategy();
+
+/// Throws `Unsupported`, naming what does work on `device`, unless the feature is `present`.
+void require_feature(bool present, Device device, const Spec& spec, const char* feature);
+
+/// The spec that suits `device` best.
+const char* best_spec_for(Device device);
+
+/// The option `initial`, which the strategies that can reserve ahead share.
+Option initial_option();
+
+/// Its value, checked against the limit; 0 without it.
+std::size_t initial_bytes(const Spec& spec);
+
+[[noreturn]] void fail_to_reserve(Device device, std::size_t initial);
+
+/// False if a runtime call ran out of memory. Throws if it failed otherwise.
+bool had_memory(cudaError_t status, const char* action);
+
+/// Logs the failure of a runtime call that gives something back.
+void check_quietly(cudaError_t status, const char* action) noexcept;
+
+}  // namespace quarry::detail

@@ -1,0 +1,233 @@
+#include <algorithm>
+#include <bit>
+#include <cassert>
+#include <mutex>
+
+#include <quarry/error.hpp>
+
+#include "allocators/builtin.hpp"
+#include "allocators/pool/shards.hpp"
+#include "allocators/pool/supply.hpp"
+#include "allocators/supervisor/supervisor.hpp"
+#include "backend/log.hpp"
+
+namespace quarry::detail {
+namespace {
+
+constexpr std::size_t largest_chunk = std::size_t{8} << 20U;
+
+/// Each chunk costs the same 40 microseconds to map, whatever its size, and a live block keeps its
+/// whole chunk from other uses. So they are 8 MiB, and smaller where a limit makes memory dear.
+std::size_t chunk_for(std::optional<std::size_t> limit) {
+  return limit ? std::min(largest_chunk, std::bit_floor(*limit / 512)) : largest_chunk;
+}
+
+/// Quarry's own pool. docs/pool.md explains the design.
+class Pool final : public Allocator {
+ public:
+  Pool(Device device, std::size_t chunk)
+      : Allocator(device, Accounting::manual),
+        epoch_(supervisor().epoch()),
+        legacy_(StreamAccess::timeline(Stream::legacy(device))),
+        supply_(device, epoch_, chunk, supervisor().budget(), store_),
+        shards_(epoch_, store_) {
+    supervisor().traits().survives_reset = true;
+  }
+
+  ~Pool() override {
+    // Unmapping does not wait for the kernels that use the memory.
+    attempt("wait for a pool's last users", [&] {
+      if (epoch_.alive()) do_trim();
+      const std::optional<Epoch> epoch = Epoch::running(device());
+      if (epoch && supervisor().budget().reserved() != 0) drain_device(*epoch);
+    });
+  }
+
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+
+  [[nodiscard]] bool reserve(std::size_t bytes) {
+    const ContextGuard guard(epoch_);
+    return bytes < SizeBins::size_limit && supply_.grow(bytes, shards_.idle().large());
+  }
+
+ private:
+  void* do_allocate(std::size_t bytes, StreamRef stream) override {
+    const std::size_t size = round_up(bytes, granule);
+    const Shards::Identity identity = identify(stream);
+    if (Shard* shard = shards_.recent(identity.key)) [[likely]] {
+      const BiasedLock::Guard guard(shard->lock);
+      if (shard->key.load(std::memory_order_relaxed) == identity.key) [[likely]] {
+        ++shard->operations;
+        if (const std::uintptr_t start = shard->heap.take(size)) [[likely]] {
+          return reinterpret_cast<void*>(start);
+        }
+      }
+    }
+    return reinterpret_cast<void*>(allocate_slowly(size, identity, stream));
+  }
+
+  void do_deallocate(void* pointer, std::size_t bytes, StreamRef stream) noexcept override {
+    const Range block{reinterpret_cast<std::uintptr_t>(pointer), round_up(bytes, granule)};
+    try {
+      const Shards::Identity identity = identify(stream);
+      Shard* shard = shards_.recent(identity.key);
+      if (shard != nullptr && supply_.at_home(block.start)) [[likely]] {
+        const BiasedLock::Guard guard(shard->lock);
+        if (shard->key.load(std::memory_order_relaxed) == identity.key) [[likely]] {
+          ++shard->operations;
+          shard->heap.put(block);
+          return shard->note_free(epoch_, stream);
+        }
+      }
+      deallocate_slowly(block, identity, stream);
+    } catch (const std::exception& error) {
+      log(Level::warn, "could not order a free on its stream: ", error.what());
+      const std::scoped_lock lock(mutex_);
+      put(block, shards_.unfenced());
+    }
+  }
+
+  void do_trim() override {
+    const ContextGuard guard(epoch_);
+    const std::scoped_lock lock(mutex_);
+    assert(shards_.valid());
+    shards_.settle(nullptr);
+    shards_.idle().merge();
+    supply_.release(shards_.idle().large());
+  }
+
+  void do_enable_peer_access(Device peer) override {
+    const std::scoped_lock lock(mutex_);
+    supply_.open_to(peer);
+  }
+
+  void do_complete_stats(Stats& stats) const override { stats.moved_bytes = supply_.moved_bytes(); }
+
+  Supervisor& supervisor() noexcept { return Supervisor::of(*this); }
+
+  [[nodiscard]] Shards::Identity identify(StreamRef stream) const {
+    Timeline* timeline = StreamAccess::timeline(stream);
+    if (timeline == nullptr) [[unlikely]] {
+      if (stream.get() != CU_STREAM_LEGACY) return {bare_stream_key(epoch_, stream), nullptr};
+      timeline = legacy_;
+    }
+    return {timeline->key(), timeline};
+  }
+
+  void put(Range block, Heap& heap) noexcept {
+    if (supply_.at_home(block.start)) return heap.put(block);
+    supply_.put_stitched(block, heap.large());
+  }
+
+  [[gnu::noinline]] void deallocate_slowly(Range block, Shards::Identity identity,
+                                           CUstream stream) {
+    const std::scoped_lock lock(mutex_);
+    Shard& shard = shards_.of(identity);
+    const std::scoped_lock shard_lock(shard.lock);
+    ++shard.operations;
+    put(block, shard.heap);
+    shard.note_free(epoch_, stream);
+  }
+
+  /// Looks for memory in order of what it costs.
+  [[gnu::noinline]] std::uintptr_t allocate_slowly(std::size_t size, Shards::Identity identity,
+                                                   CUstream stream) {
+    const std::scoped_lock lock(mutex_);
+    Shard& shard = shards_.of(identity);
+    shard.last_user = ThreadSlot::mine();
+    std::uintptr_t start = 0;
+    const auto found_by = [&](auto step, auto... arguments) {
+      const std::scoped_lock shard_lock(shard.lock);
+      ++shard.operations;
+      start = (this->*step)(shard, size, arguments...);
+      return start != 0;
+    };
+    if (!shards_.crowded() && found_by(&Pool::draw)) return start;
+
+    epoch_.require("allocator");
+    const ContextGuard guard(epoch_);
+    const auto gathered = [&] { return found_by(&Pool::gather); };
+    const std::size_t sheltered = shards_.collect(shard, true);
+    if (gathered()) return start;
+
+    // Growth spares streams from robbing, or waiting for, each other, up to half again the peak. A
+    // stream that holds more than that is being fed other streams' blocks, and would be for ever.
+    const Stats now = stats();
+    const std::size_t peak = std::max(now.peak_live_bytes, now.live_bytes + size);
+    const std::size_t generous = peak + peak / 2;
+    if (sheltered != 0 && now.reserved_bytes + size > generous + sheltered * largest_chunk) {
+      shards_.collect(shard, false);
+      if (gathered()) return start;
+    }
+    const std::size_t hoard = generous + 8 * largest_chunk;
+    if (now.reserved_bytes > hoard && shards_.seize({shard, stream}, hoard, gathered)) return start;
+    if (found_by(&Pool::grow, peak + peak / 32)) return start;
+
+    // The pool cannot grow enough, so it is worth waiting: on the device, and at last on the host.
+    const auto squeezed = [&] { return found_by(&Pool::squeeze); };
+    shards_.collect(shard, false);
+    if (squeezed() || shards_.seize({shard, stream}, 0, squeezed)) return start;
+    shards_.settle(&shard);
+    return !shards_.idle().empty() && squeezed() ? start : 0;
+  }
+
+  /// A block from the memory that is safe on the shard's stream as things are.
+  std::uintptr_t draw(Shard& shard, std::size_t size) noexcept {
+    for (Heap* source : {&shard.heap, shard.parked.get(), &shards_.idle()}) {
+      if (source == nullptr) continue;
+      if (const std::uintptr_t start = shard.heap.draw(*source, size)) return start;
+    }
+    return 0;
+  }
+
+  /// The same, but joins those heaps' ranges in the shard's if no one of them has room.
+  std::uintptr_t gather(Shard& shard, std::size_t size) {
+    if (const std::uintptr_t start = draw(shard, size)) return start;
+    shard.unpark();
+    shards_.idle().move_spare_to(shard.heap);
+    const std::uintptr_t start = shard.heap.draw(shard.heap, size);
+    return start != 0 ? start : supply_.reuse_stitch(size, shard.heap.large());
+  }
+
+  std::uintptr_t grow(Shard& shard, std::size_t size, std::size_t comfortable) {
+    return supply_.provide(size, shard.heap.large(), comfortable);
+  }
+
+  /// A block from every scrap that is safe on the shard's stream, and the least new memory.
+  std::uintptr_t squeeze(Shard& shard, std::size_t size) {
+    shard.unpark();
+    shards_.idle().move_all_to(shard.heap);
+    shard.heap.merge();
+    const std::uintptr_t start = shard.heap.draw(shard.heap, size);
+    return start != 0 ? start : supply_.provide_under_pressure(size, shard.heap.large());
+  }
+
+  const Epoch epoch_;
+  Timeline* const legacy_;  // Lasts as long as the process.
+  NodeStore store_;
+  Supply supply_;
+  Shards shards_;
+  alignas(thread_spacing) std::mutex mutex_;
+};
+
+std::shared_ptr<Allocator> make_pool(Device device, const Spec& spec) {
+  require_feature(device.properties().virtual_memory, device, spec, "virtual memory management");
+  const std::optional<std::size_t> limit = spec.size("limit");
+  auto pool = std::make_shared<Pool>(device, chunk_for(limit));
+  pool->set_limit(limit);
+  const std::size_t initial = initial_bytes(spec);
+  if (!pool->reserve(initial)) fail_to_reserve(device, initial);
+  return pool;
+}
+
+}  // namespace
+
+Strategy pool_strategy() {
+  return {.name = "pool",
+          .summary = "Quarry's own stream-ordered pool on virtual memory",
+          .options = {initial_option()},
+          .make = make_pool};
+}
+
+}  // namespace quarry::detail

@@ -1,0 +1,138 @@
+#include "allocators/pool/shards.hpp"
+
+#include <algorithm>
+#include <mutex>
+
+namespace quarry::detail {
+namespace {
+
+// A stream that is robbed twice within this many of its own operations is competing for too little
+// memory, and is sheltered for a while so that the pool grows. Robbing another thread costs more.
+constexpr std::uint64_t thrash_within_a_thread = 64;
+constexpr std::uint64_t thrash_between_threads = 16384;
+constexpr std::chrono::milliseconds shelter_time{20};
+
+}  // namespace
+
+Shard& Shards::of(Identity stream) {
+  auto found = by_key_.find(stream.key);
+  if (found == by_key_.end()) {
+    if (retired_.empty()) retired_.emplace_back(store_);
+    Shard& shard = retired_.front();
+    found = by_key_.emplace(stream.key, &shard).first;
+    active_.splice(active_.end(), retired_, retired_.begin());
+    ++newcomers_;
+    const std::scoped_lock lock(shard.lock);
+    shard.key = stream.key;
+    if (stream.timeline != nullptr) shard.timeline = stream.timeline->shared_from_this();
+  }
+  recent_[stream.key % recent_.size()].store(found->second, std::memory_order_release);
+  return *found->second;
+}
+
+std::size_t Shards::collect(const Shard& taker, bool respect_shelter) {
+  const auto now = std::chrono::steady_clock::now();
+  std::size_t sheltered = 0;
+  newcomers_ = 0;
+  for (auto next = active_.begin(); next != active_.end();) {
+    const auto place = next++;
+    Shard& shard = *place;
+    if (&shard == &taker) continue;
+    if (shard.parked_bytes() != 0) {
+      if (!shard.parked_fence->passed()) continue;
+      shard.parked->move_all_to(idle_);
+    }
+    if (respect_shelter && now < shard.sheltered_until && !shard.ended()) {
+      ++sheltered;
+      continue;
+    }
+
+    const std::scoped_lock lock(shard.lock);
+    rob(shard, now);
+    if (shard.dormant() && now >= shard.sheltered_until && shard.heap.empty() &&
+        shard.parked_bytes() == 0) {
+      by_key_.erase(shard.key);
+      shard.reset();
+      retired_.splice(retired_.begin(), active_, place);
+    }
+    shard.operations_when_visited = shard.operations;
+  }
+  return sheltered;
+}
+
+void Shards::rob(Shard& shard, std::chrono::steady_clock::time_point now) {
+  // A stream at work keeps the gaps between its small blocks, which it would only have to fetch
+  // back.
+  const bool everything = shard.dormant();
+  if (everything ? shard.heap.empty() : !shard.heap.has_spare()) return;
+  std::shared_ptr<const Fence> fence = shard.fence();
+  if (fence == nullptr) return;
+
+  // Parking keeps later frees from joining these ranges, so even a stream that is never idle gives
+  // them up in the end. It can draw on them itself in the meantime.
+  Heap* destination = &idle_;
+  if (!fence->passed()) {
+    if (shard.parked == nullptr) shard.parked = std::make_unique<Heap>(store_);
+    shard.parked_fence = std::move(fence);
+    destination = shard.parked.get();
+  }
+  if (everything) return shard.heap.move_all_to(*destination);
+  shard.heap.move_spare_to(*destination);
+
+  const bool same_thread = shard.last_user == ThreadSlot::mine();
+  const std::uint64_t before = std::exchange(shard.operations_when_robbed, shard.operations);
+  if (before != 0 &&
+      shard.operations - before < (same_thread ? thrash_within_a_thread : thrash_between_threads)) {
+    shard.sheltered_until = now + shelter_time;
+  }
+}
+
+bool Shards::seize(Taker taker, std::size_t least, const std::function<bool()>& enough) {
+  for (Shard& shard : active_) {
+    if (&shard == &taker.shard) continue;
+    {
+      const std::scoped_lock lock(shard.lock);
+      if (shard.heap.bytes() + shard.parked_bytes() <= least) continue;
+      const std::shared_ptr<const Fence> fence = shard.fence();
+      if (fence == nullptr) continue;
+      fence->hold_back(epoch_, taker.stream);
+      shard.surrender_to(in_transit_);
+    }
+    {
+      const std::scoped_lock lock(taker.shard.lock);
+      in_transit_.move_all_to(taker.shard.heap);
+      taker.shard.note_free(epoch_, taker.stream);
+    }
+    if (enough()) return true;
+  }
+  return false;
+}
+
+void Shards::settle(const Shard* skipped) {
+  // Memory stays among the unfenced until the waiting is over, so a failure loses nothing.
+  bool drain = !unfenced_.empty();
+  for (Shard& shard : active_) {
+    if (&shard == skipped) continue;
+    std::shared_ptr<const Fence> fence;
+    {
+      const std::scoped_lock lock(shard.lock);
+      if (shard.heap.empty() && shard.parked_bytes() == 0) continue;
+      fence = shard.fence();
+      shard.surrender_to(unfenced_);
+    }
+    if (fence != nullptr) fence->wait();
+    drain = drain || fence == nullptr;
+  }
+  if (drain) drain_device(epoch_);
+  unfenced_.move_all_to(idle_);
+}
+
+bool Shards::valid() {
+  return idle_.valid() && by_key_.size() == active_.size() &&
+         std::ranges::all_of(active_, [](Shard& shard) {
+           const std::scoped_lock lock(shard.lock);
+           return shard.heap.valid() && (shard.parked == nullptr || shard.parked->valid());
+         });
+}
+
+}  // namespace quarry::detail

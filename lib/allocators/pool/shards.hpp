@@ -1,0 +1,81 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <unordered_map>
+
+#include "allocators/pool/shard.hpp"
+
+namespace quarry::detail {
+
+/// A pool's free memory, stream by stream, and the rules by which it passes between streams.
+///
+/// Everything but `recent` needs the pool's mutex. No shard may be locked by the caller.
+class Shards {
+ public:
+  /// A stream as the pool knows it.
+  struct Identity {
+    std::uint64_t key;
+    Timeline* timeline;
+  };
+
+  /// A shard that wants memory, and the stream to order its work on.
+  struct Taker {
+    Shard& shard;
+    CUstream stream;
+  };
+
+  Shards(const Epoch& epoch, NodeStore& store) noexcept
+      : epoch_(epoch), store_(store), idle_(store), unfenced_(store), in_transit_(store) {}
+
+  /// The shard that `key` had a moment ago, or null. Check its key again once it is locked.
+  [[nodiscard]] Shard* recent(std::uint64_t key) const noexcept {
+    Shard* shard = recent_[key % recent_.size()].load(std::memory_order_acquire);
+    return shard != nullptr && shard->key.load(std::memory_order_relaxed) == key ? shard : nullptr;
+  }
+
+  /// The stream's shard, made if need be.
+  [[nodiscard]] Shard& of(Identity stream);
+
+  /// Memory that no work uses any more.
+  [[nodiscard]] Heap& idle() noexcept { return idle_; }
+
+  /// Memory that only `drain_device` can make safe.
+  [[nodiscard]] Heap& unfenced() noexcept { return unfenced_; }
+
+  /// Whether so many streams have come since the last `collect` that it is time to retire some.
+  [[nodiscard]] bool crowded() const noexcept { return newcomers_ > 64 + active_.size() / 2; }
+
+  /// Moves what other streams have finished with into `idle`, without waiting for any. Returns how
+  /// many it left alone because they are `sheltered`.
+  std::size_t collect(const Shard& taker, bool respect_shelter);
+
+  /// Takes the memory of each stream that holds over `least` bytes, and makes the taker's stream
+  /// wait for it, until `enough` says so. Returns whether it did.
+  bool seize(Taker taker, std::size_t least, const std::function<bool()>& enough);
+
+  /// Moves all free memory, except that of `skipped`, into `idle`, and blocks until it is.
+  void settle(const Shard* skipped);
+
+  [[nodiscard]] bool valid();
+
+ private:
+  void rob(Shard& shard, std::chrono::steady_clock::time_point now);
+
+  Epoch epoch_;
+  NodeStore& store_;
+  std::array<std::atomic<Shard*>, 1024> recent_{};
+  // A shard is never destroyed before the pool, since a thread may be about to lock it.
+  std::list<Shard> active_;
+  std::list<Shard> retired_;
+  std::unordered_map<std::uint64_t, Shard*> by_key_;
+  std::size_t newcomers_ = 0;
+  Heap idle_;
+  Heap unfenced_;
+  Heap in_transit_;  // Spares holding two shards' locks at once.
+};
+
+}  // namespace quarry::detail

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <string>
+
+#include <quarry/stream.hpp>
+
+namespace quarry::detail {
+
+/// The `trace` option: writes each request to a file in RMM's log format. Thread-safe.
+///
+/// A row is one unbuffered, appending write. So a crash loses nothing, a forked child repeats
+/// nothing, and allocators that name the same file share it.
+class Tracer {
+ public:
+  /// Opens `pattern` with each "%p" replaced by the process ID. The process's first use of a file
+  /// empties it. Throws `InvalidArgument` if it cannot be written.
+  explicit Tracer(std::string pattern);
+  ~Tracer();
+
+  Tracer(const Tracer&) = delete;
+  Tracer& operator=(const Tracer&) = delete;
+
+  void write(const char* action, const void* pointer, std::size_t bytes, StreamRef stream) noexcept;
+
+ private:
+  std::string path_;
+  int file_ = -1;
+  std::atomic<bool> has_failed_{false};
+};
+
+}  // namespace quarry::detail

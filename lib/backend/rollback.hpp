@@ -1,0 +1,27 @@
+#pragma once
+
+#include <utility>
+
+namespace quarry::detail {
+
+/// Undoes a half-finished job at the end of the scope, unless it was committed.
+template <class Undo>
+class Rollback {
+ public:
+  explicit Rollback(Undo undo) noexcept : undo_(std::move(undo)) {}
+
+  ~Rollback() {
+    if (!committed_) undo_();
+  }
+
+  Rollback(const Rollback&) = delete;
+  Rollback& operator=(const Rollback&) = delete;
+
+  void commit() noexcept { committed_ = true; }
+
+ private:
+  Undo undo_;
+  bool committed_ = false;
+};
+
+}  // namespace quarry::detail

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+
+namespace quarry::detail {
+
+/// Data that two threads write is kept this far apart. Processors fetch cache lines in pairs.
+inline constexpr std::size_t thread_spacing = 128;
+
+/// A small number, and a cache line, that belong to one thread while it lives. Structures indexed
+/// by slot can be updated with plain stores, where an atomic update would cost 10 ns.
+struct alignas(thread_spacing) ThreadSlot {
+  /// Threads beyond this many at a time get no slot, and take the paths that lock.
+  static constexpr std::size_t capacity = 256;
+
+  /// The calling thread's, or null.
+  static ThreadSlot* mine() noexcept { return current != nullptr ? current : claim(); }
+
+  /// One more than the highest index ever given out.
+  static std::size_t used() noexcept;
+
+  std::size_t index = 0;
+  std::atomic<const void*> inside{nullptr};  ///< The `BiasedLock` that the thread holds by bias.
+  std::atomic<bool> taken{false};
+
+ private:
+  static ThreadSlot* claim() noexcept;
+
+  [[gnu::tls_model("initial-exec")]] static inline thread_local ThreadSlot* current = nullptr;
+};
+
+}  // namespace quarry::detail

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "pool/free_set.hpp"
+#include "pool/page_map.hpp"
+
+namespace quarry::detail {
+
+/// Serves a large block from scattered free chunks, by mapping them end to end at new addresses.
+///
+/// The chunks keep their home addresses too, where they count as allocated while the block lives.
+/// So nothing is unmapped, which would mean waiting for the device. And the stitch is kept after
+/// its block is freed: when a program's loop comes round again, it is reused without a driver call.
+class Stitches {
+ public:
+  explicit Stitches(PageMap& pages) noexcept : pages_(pages) {}
+
+  /// The bytes of whole chunks in `free`.
+  [[nodiscard]] std::size_t material_in(const FreeSet& free) const;
+
+  /// A block from an existing stitch whose chunks are all in `free`; 0 if there is none.
+  [[nodiscard]] std::uintptr_t reuse(std::size_t size, FreeSet& free);
+
+  /// A block from a new stitch over chunks of `free`, which has the material; 0 if the device
+  /// fails.
+  [[nodiscard]] std::uintptr_t make(std::size_t size, FreeSet& free);
+
+  /// Frees a stitched block: its memory goes into `free` under its home addresses.
+  void put(Range block, FreeSet& free) noexcept;
+
+  /// Unmaps the stitches without a block. No work that used them may be running.
+  void drop_idle() noexcept;
+
+  [[nodiscard]] std::size_t idle_count() const noexcept;
+  [[nodiscard]] std::size_t idle_bytes() const noexcept;
+
+ private:
+  struct Stitch {
+    Range alias;
+    std::vector<Range> parts;
+    bool live = false;
+  };
+
+  std::uintptr_t occupy(Stitch& stitch, std::size_t size, FreeSet& free) noexcept;
+
+  PageMap& pages_;
+  std::vector<Stitch> stitches_;  // From small to large.
+};
+
+}  // namespace quarry::detail

@@ -9,6 +9,7 @@ project(
     'b_ndebug=if-release',
     'cpp_std=c++20',
     'cuda_std=c++20',
+    'default_library=both',
     'warning_level=2',
   ],
 )
@@ -26,10 +27,11 @@ cudart_dep = dependency(
 
 # Meson's CUDA dependency leaves out CCCL, which nvcc finds by itself and g++ does not.
 cuda_root = fs.parent(fs.parent(find_program('nvcc', '/usr/local/cuda/bin/nvcc').full_path()))
-cuda_dep = declare_dependency(
-  dependencies: cudart_dep,
-  include_directories: include_directories(cuda_root / 'include' / 'cccl', is_system: true),
-)
+cuda_includedirs = [cuda_root / 'include', cuda_root / 'include' / 'cccl']
+cuda_libdir = cuda_root / (fs.is_dir(cuda_root / 'lib64') ? 'lib64' : 'lib')
+# A flag, since include_directories() refuses a toolkit that lies inside the checkout.
+cccl_dep = declare_dependency(compile_args: '-I' + cuda_includedirs[1]).as_system()
+cuda_dep = declare_dependency(dependencies: [cudart_dep, cccl_dep])
 
 # Machine code for each architecture, and PTX of the last for GPUs that come later.
 cuda_archs = get_option('gpu_arch') == 'common' ? ['75', '80', '90', '100', '120'] : [get_option('gpu_arch')]

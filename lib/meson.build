@@ -13,6 +13,11 @@ subdir('allocators')
 subdir('context')
 subdir('factories')
 
+# Before 1.0 the binary interface may change with each minor version.
+version_parts = meson.project_version().split('.')
+abi_version = version_parts[0] == '0' ? '0.' + version_parts[1] : version_parts[0]
+exports = 'packaging/exports.map'
+
 quarry_lib = library(
   'quarry',
   lib_sources,
@@ -20,8 +25,12 @@ quarry_lib = library(
   dependencies: [cuda_dep, spdlog_dep, threads_dep],
   gnu_symbol_visibility: 'inlineshidden',
   link_language: 'cpp',
+  link_args: '-Wl,--version-script=' + meson.current_source_dir() / exports,
+  link_depends: exports,
   version: meson.project_version(),
+  soversion: abi_version,
   install: true,
+  install_rpath: cuda_libdir,
 )
 
 quarry_dep = declare_dependency(
@@ -30,3 +39,5 @@ quarry_dep = declare_dependency(
   dependencies: [cuda_dep, threads_dep],
 )
 meson.override_dependency('quarry', quarry_dep)
+
+subdir('packaging')

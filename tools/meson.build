@@ -1,0 +1,43 @@
+cli11_dep = dependency('CLI11', version: '>=2.1', include_type: 'system')
+json_dep = dependency('nlohmann_json', version: '>=3.10', include_type: 'system')
+dl_dep = dependency('dl')
+tools_includes = include_directories('.')
+
+# For code that only reads arguments and prints. It compiles in half the time.
+not_timed = {'optimization': '0'}
+
+replay_lib = static_library(
+  'quarry-replay',
+  'common/table.cpp',
+  'replay/pattern.cu',
+  'replay/player.cpp',
+  'replay/replay.cpp',
+  'replay/verify.cpp',
+  'trace/cells.cpp',
+  'trace/lines.cpp',
+  'trace/reader.cpp',
+  'trace/trace.cpp',
+  dependencies: quarry_dep,
+)
+replay_dep = declare_dependency(
+  link_with: replay_lib,
+  include_directories: tools_includes,
+  dependencies: quarry_dep,
+)
+
+libdir_from_bindir = fs.relative_to(
+  get_option('prefix') / get_option('libdir'),
+  get_option('prefix') / get_option('bindir'),
+)
+command_program = executable(
+  'quarry',
+  'command/info.cpp',
+  'command/main.cpp',
+  'command/replay.cpp',
+  cpp_args: '-DQUARRY_VERSION="@0@"'.format(meson.project_version()),
+  dependencies: [replay_dep, cli11_dep, json_dep, dl_dep],
+  link_language: 'cpp',
+  override_options: not_timed,
+  install: true,
+  install_rpath: ':'.join('$ORIGIN' / libdir_from_bindir, cuda_libdir),
+)

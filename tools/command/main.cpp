@@ -1,0 +1,68 @@
+#include <dlfcn.h>
+
+#include <CLI/CLI.hpp>
+#include <cstdlib>
+#include <filesystem>
+#include <iostream>
+
+#include "command/commands.hpp"
+
+namespace {
+
+/// The library registers its strategies as it is loaded, and stays for the life of the process.
+void load(const std::string& library) {
+  if (dlopen(std::filesystem::absolute(library).c_str(), RTLD_NOW) == nullptr) {
+    throw std::runtime_error(dlerror());
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  CLI::App app("Looks at GPU memory, and compares allocators on a program's own requests.",
+               "quarry");
+  app.set_version_flag("--version", "quarry " QUARRY_VERSION);
+  app.require_subcommand(0, 1);
+
+  CLI::App* info = app.add_subcommand("info", "List the devices, strategies and options");
+
+  quarry::tools::ReplayOptions options;
+  CLI::App* replay = app.add_subcommand("replay", "Replay an allocation log on each allocator");
+  replay->add_option("trace", options.trace, "A log in RMM's CSV format, of up to 4 GiB")
+      ->required();
+  replay->add_option("-d,--device", options.device, "A GPU's number, or host")
+      ->type_name("N|host")
+      ->capture_default_str();
+  replay
+      ->add_option("-a,--allocator", options.allocators,
+                   "Such as pool:limit=8GiB; repeat it to compare (default: all that fit)")
+      ->type_name("SPEC")
+      ->allow_extra_args(false);
+  replay->add_flag("--verify", options.verify, "Write and check a pattern in every block");
+  replay->add_flag("--json", options.json, "Print JSON in place of the table");
+
+  std::vector<std::string> libraries;
+  for (CLI::App* command : {info, replay}) {
+    command->add_option("--load", libraries, "A shared library that registers a strategy")
+        ->type_name("FILE")
+        ->allow_extra_args(false);
+  }
+
+  CLI11_PARSE(app, argc, argv);
+  for (const std::string& library : libraries) load(library);
+
+  bool succeeded = true;
+  if (*info) {
+    quarry::tools::run_info();
+  } else if (*replay) {
+    succeeded = quarry::tools::run_replay(options);
+  } else {
+    std::cerr << app.help();
+    succeeded = false;
+  }
+  if (!std::cout.flush()) throw std::runtime_error("the output could not be written");
+  return succeeded ? EXIT_SUCCESS : EXIT_FAILURE;
+} catch (const std::exception& error) {
+  std::cerr << "quarry: " << error.what() << '\n';
+  return EXIT_FAILURE;
+}

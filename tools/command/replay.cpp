@@ -1,0 +1,86 @@
+#include "replay/replay.hpp"
+
+#include <filesystem>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include <quarry/error.hpp>
+#include <quarry/strategy.hpp>
+
+#include "command/commands.hpp"
+#include "common/device_name.hpp"
+#include "common/status_line.hpp"
+#include "trace/reader.hpp"
+
+namespace quarry::tools {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+Device existing_device(const std::string& name) {
+  const Device device = parse_device(name);
+  try {
+    static_cast<void>(device.properties());
+  } catch (const Error& error) {
+    throw Error(error.what() + std::string("\nWith --device host, a replay needs no GPU."));
+  }
+  return device;
+}
+
+Trace read_with_warnings(const std::filesystem::path& file) {
+  Trace trace = read_trace(file, StatusLine(file.filename()).progress());
+  for (const std::string& warning : trace.warnings) {
+    std::cerr << "quarry: warning: " << file.string() << ": " << warning << '\n';
+  }
+  return trace;
+}
+
+void print_json(const ReplayOptions& options, Device device, const Trace& trace,
+                const std::vector<ReplayResult>& results, const Json& failures) {
+  Json rows = Json::array();
+  for (const ReplayResult& result : results) {
+    rows.push_back({{"allocator", result.allocator},
+                    {"events", trace.logged_events()},
+                    {"peak_live_bytes", result.peak_live_bytes},
+                    {"peak_reserved_bytes", result.peak_reserved_bytes},
+                    {"cold_ms", result.cold_ms},
+                    {"warm_ns_per_event", result.warm_ns_per_event},
+                    {"verified", result.verified}});
+  }
+  const Json report{{"trace", options.trace},   {"device", device_name(device)},
+                    {"streams", trace.streams}, {"warnings", trace.warnings},
+                    {"results", rows},          {"failures", failures}};
+  // A file's name need not be UTF-8.
+  std::cout << report.dump(2, ' ', false, Json::error_handler_t::replace) << '\n';
+}
+
+}  // namespace
+
+bool run_replay(const ReplayOptions& options) {
+  const Device device = existing_device(options.device);
+  const std::vector<std::string> specs =
+      options.allocators.empty() ? comparable_strategies(device) : options.allocators;
+  const Trace trace = read_with_warnings(options.trace);
+  // A mistake in the last spec should not wait for the replays before it.
+  for (const std::string& spec : specs) static_cast<void>(make_allocator(device, spec));
+
+  std::vector<ReplayResult> results;
+  Json failures = Json::array();
+  for (const std::string& spec : specs) {
+    try {
+      results.push_back(replay(trace, device, spec, options.verify, StatusLine(spec).progress()));
+    } catch (const std::exception& error) {
+      std::cerr << "quarry: " << spec << ": " << error.what() << '\n';
+      failures.push_back({{"allocator", spec}, {"error", error.what()}});
+    }
+  }
+
+  if (options.json) {
+    print_json(options, device, trace, results, failures);
+  } else if (!results.empty()) {
+    print_comparison(std::cout, trace, device, results);
+  }
+  return failures.empty();
+}
+
+}  // namespace quarry::tools

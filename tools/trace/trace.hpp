@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace quarry::tools {
+
+enum class Action : std::uint8_t { allocate, free };
+
+/// One call on an allocator, in a form that costs next to nothing to play back.
+struct TraceEvent {
+  std::size_t bytes;
+  std::uint32_t slot;    ///< Where the pointer is kept while the block lives. Slots are reused.
+  std::uint16_t stream;  ///< 0 is the legacy default stream; the rest are numbered as they appear.
+  Action action;
+};
+
+/// A sequence of calls that leaves nothing allocated, and so can be played again and again.
+struct Trace {
+  std::vector<TraceEvent> events;
+  std::size_t closing_frees = 0;  ///< How many events were added at the end to free what was left.
+  std::size_t slots = 0;          ///< The most blocks live at once.
+  std::size_t streams = 1;
+  std::size_t peak_live_bytes = 0;
+  std::vector<std::string> warnings;  ///< What a log held that could not be played as it stood.
+
+  [[nodiscard]] std::size_t logged_events() const { return events.size() - closing_frees; }
+};
+
+/// Puts a `Trace` together, call by call.
+class TraceBuilder {
+ public:
+  /// Returns the new block's slot. `bytes` is not zero.
+  std::uint32_t allocate(std::size_t bytes, std::uint16_t stream);
+
+  void free(std::uint32_t slot, std::uint16_t stream);
+
+  /// The event that allocated the live block in `slot`.
+  [[nodiscard]] const TraceEvent& block(std::uint32_t slot) const { return blocks_[slot]; }
+
+  [[nodiscard]] std::size_t live_bytes() const { return live_bytes_; }
+
+  /// Frees what is still live, each block on the stream that allocated it.
+  [[nodiscard]] Trace finish() &&;
+
+ private:
+  void append(const TraceEvent& event);
+
+  Trace trace_;
+  std::vector<TraceEvent> blocks_;  // The latest event of each slot.
+  std::vector<std::uint32_t> free_slots_;
+  std::size_t live_bytes_ = 0;
+};
+
+}  // namespace quarry::tools

@@ -32,6 +32,13 @@ Range FreeSet::cut(std::size_t least, std::size_t most) noexcept {
   return {range.start, most};
 }
 
+Range FreeSet::cut_tail(std::uintptr_t address, std::size_t most) noexcept {
+  const Range range = extract(by_end_.find(address));
+  if (range.size <= most) return range;
+  put({range.start, range.size - most});
+  return {address - most, most};
+}
+
 Node* FreeSet::around(Range part) const noexcept {
   Node* node = bins_.first_from(SizeBins::bin_of(part.size));
   while (node != nullptr && (part.start < node->start || node->end < part.end()))

@@ -29,6 +29,9 @@ class FreeSet {
   /// Cuts up to `most` bytes from the front of a range of at least `least`, searching if need be.
   [[nodiscard]] Range cut(std::size_t least, std::size_t most) noexcept;
 
+  /// Cuts up to `most` bytes from the back of the range that ends at `address`, if there is one.
+  [[nodiscard]] Range cut_tail(std::uintptr_t address, std::size_t most) noexcept;
+
   /// Whether all of `part` is free. It searches the ranges that are as large.
   [[nodiscard]] bool contains(Range part) const noexcept { return around(part) != nullptr; }
 
@@ -44,6 +47,11 @@ class FreeSet {
 
   /// Every range of at least `min_size` bytes, a power of two, from small to large.
   [[nodiscard]] std::vector<Range> ranges(std::size_t min_size = granule) const;
+
+  /// Whether there is a range of at least `min_size` bytes, a power of two.
+  [[nodiscard]] bool has_range_of(std::size_t min_size) const noexcept {
+    return bins_.first_from(SizeBins::bin_of(min_size)) != nullptr;
+  }
 
   [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
   [[nodiscard]] bool empty() const noexcept { return bytes_ == 0; }

@@ -8,34 +8,48 @@ void Heap::tidy() noexcept {
     size += granule;
     while (stack.count != 0) small_.put({stack.starts[--stack.count], size});
   }
-  small_.move_to(large_, slab);
+  small_.move_to(large_, deserted);
+}
+
+std::uintptr_t Heap::draw_alike(Heap& source, std::size_t size) noexcept {
+  if (&source == this) tidy();
+  if (size <= largest_small) return take_from_slab(source.small_.cut(size, slab), size);
+
+  const Range found = source.large_.cut(size, size);
+  if (found.empty() || &source == this) return found.start;
+  // Start in the hole of this heap's that leads up to it, as a single heap would have.
+  const Range lead = large_.cut_tail(found.start, size);
+  if (!lead.empty()) source.large_.put({found.end() - lead.size, lead.size});
+  return found.start - lead.size;
 }
 
 std::uintptr_t Heap::draw(Heap& source, std::size_t size) noexcept {
-  if (&source == this) tidy();
-  if (size > largest_small) return source.large_.cut(size, size).start;
+  const std::uintptr_t start = draw_alike(source, size);
+  if (start != 0 || size > largest_small) return start;
+  return take_from_slab(source.large_.cut(size, run), size);
+}
 
-  Range range = source.small_.cut(size, slab);
-  if (range.empty()) range = source.large_.cut(slab, slab);
-  if (range.empty()) range = source.large_.cut(size, slab);
+std::uintptr_t Heap::take_from_slab(Range range, std::size_t size) noexcept {
   if (range.size > size) small_.put({range.start + size, range.size - size});
   return range.start;
 }
 
 bool Heap::has_spare() noexcept {
   tidy();
-  return !large_.empty();
+  return !large_.empty() || small_.has_range_of(slab);
 }
 
 void Heap::move_spare_to(Heap& other) noexcept {
   tidy();
   large_.move_to(other.large_);
+  small_.move_to(other.small_, slab);
+  other.small_.move_to(other.large_, deserted);
 }
 
 void Heap::move_all_to(Heap& other) noexcept {
-  move_spare_to(other);
+  tidy();
   small_.move_to(other.small_);
-  other.small_.move_to(other.large_, slab);
+  move_spare_to(other);
 }
 
 void Heap::merge() noexcept {

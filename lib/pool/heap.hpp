@@ -16,7 +16,13 @@ class Heap {
  public:
   static constexpr std::size_t largest_stacked = std::size_t{16} << 10U;
   static constexpr std::size_t largest_small = std::size_t{256} << 10U;
+
+  /// Streams pass memory for small blocks to each other in slabs, and take it from the large blocks
+  /// in runs. An empty run stays where it is, since the next might split a large hole, unless it
+  /// has joined another.
   static constexpr std::size_t slab = std::size_t{1} << 20U;
+  static constexpr std::size_t run = 8 * slab;
+  static constexpr std::size_t deserted = 2 * run;
 
   explicit Heap(NodeStore& store) noexcept : small_(store), large_(store) {}
 
@@ -41,11 +47,14 @@ class Heap {
     set_for(block.size).put(block);
   }
 
-  /// Finds a block of `size` bytes in `source`, which may be this heap, and moves no more than a
-  /// slab here with it. Returns 0 if there is no room.
+  /// Finds a block of `size` bytes among the memory for blocks of its kind in `source`, which may
+  /// be this heap. Up to a slab comes here with a small one. Returns 0 if there is no room.
+  [[nodiscard]] std::uintptr_t draw_alike(Heap& source, std::size_t size) noexcept;
+
+  /// The same, but may set up to a run of the large blocks' memory aside for small ones.
   [[nodiscard]] std::uintptr_t draw(Heap& source, std::size_t size) noexcept;
 
-  /// Moves what small blocks have no hold on, the large ranges and whole slabs, into `other`.
+  /// Moves all but the gaps between small blocks into `other`.
   void move_spare_to(Heap& other) noexcept;
 
   /// Moves everything into `other`.
@@ -73,8 +82,9 @@ class Heap {
   Stack& stack_for(std::size_t size) noexcept { return stacks_[size / granule - 1]; }
   FreeSet& set_for(std::size_t size) noexcept { return size <= largest_small ? small_ : large_; }
 
-  /// Empties the stacks, and hands whole slabs back to the large ranges.
+  /// Empties the stacks, and hands deserted runs of slabs back to the large ranges.
   void tidy() noexcept;
+  std::uintptr_t take_from_slab(Range range, std::size_t size) noexcept;
 
   std::array<Stack, largest_stacked / granule> stacks_{};
   FreeSet small_;

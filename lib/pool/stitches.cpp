@@ -53,9 +53,7 @@ std::uintptr_t Stitches::make(std::size_t size, FreeSet& free) {
   const std::optional<Range> alias = pages_.alias(stitch.parts);
   if (!alias) return 0;
   stitch.alias = *alias;
-  const auto place = std::ranges::find_if(
-      stitches_, [&](const Stitch& other) { return other.alias.size > alias->size; });
-  return occupy(*stitches_.insert(place, std::move(stitch)), size, free);
+  return occupy(stitches_.emplace_back(std::move(stitch)), size, free);
 }
 
 std::uintptr_t Stitches::occupy(Stitch& stitch, std::size_t size, FreeSet& free) noexcept {

@@ -47,7 +47,8 @@ class Stitches {
   std::uintptr_t occupy(Stitch& stitch, std::size_t size, FreeSet& free) noexcept;
 
   PageMap& pages_;
-  std::vector<Stitch> stitches_;  // From small to large.
+  // Oldest first. A newer one never takes over an older one's request, so a loop settles down.
+  std::vector<Stitch> stitches_;
 };
 
 }  // namespace quarry::detail

@@ -52,6 +52,8 @@ class Pool final : public Allocator {
   }
 
  private:
+  using Draw = std::uintptr_t (Heap::*)(Heap& source, std::size_t size) noexcept;
+
   void* do_allocate(std::size_t bytes, StreamRef stream) override {
     const std::size_t size = round_up(bytes, granule);
     const Shards::Identity identity = identify(stream);
@@ -135,7 +137,7 @@ class Pool final : public Allocator {
                                                    CUstream stream) {
     const std::scoped_lock lock(mutex_);
     Shard& shard = shards_.of(identity);
-    shard.last_user = ThreadSlot::mine();
+    shards_.take_turn(shard);
     std::uintptr_t start = 0;
     const auto found_by = [&](auto step, auto... arguments) {
       const std::scoped_lock shard_lock(shard.lock);
@@ -143,12 +145,12 @@ class Pool final : public Allocator {
       start = (this->*step)(shard, size, arguments...);
       return start != 0;
     };
-    if (!shards_.crowded() && found_by(&Pool::draw)) return start;
+    if (!shards_.crowded() && found_by(&Pool::draw, &Heap::draw_alike)) return start;
 
     epoch_.require("allocator");
     const ContextGuard guard(epoch_);
     const auto gathered = [&] { return found_by(&Pool::gather); };
-    const std::size_t sheltered = shards_.collect(shard, true);
+    const std::size_t sheltered = shards_.collect(shard, Shards::Reach::spare);
     if (gathered()) return start;
 
     // Growth spares streams from robbing, or waiting for, each other, up to half again the peak. A
@@ -156,51 +158,57 @@ class Pool final : public Allocator {
     const Stats now = stats();
     const std::size_t peak = std::max(now.peak_live_bytes, now.live_bytes + size);
     const std::size_t generous = peak + peak / 2;
-    if (sheltered != 0 && now.reserved_bytes + size > generous + sheltered * largest_chunk) {
-      shards_.collect(shard, false);
+    if (now.reserved_bytes + size > generous + sheltered * largest_chunk) {
+      shards_.collect(shard, Shards::Reach::everything);
       if (gathered()) return start;
     }
     const std::size_t hoard = generous + 8 * largest_chunk;
     if (now.reserved_bytes > hoard && shards_.seize({shard, stream}, hoard, gathered)) return start;
-    if (found_by(&Pool::grow, peak + peak / 32)) return start;
+    if (found_by(&Pool::grow, peak)) return start;
 
     // The pool cannot grow enough, so it is worth waiting: on the device, and at last on the host.
     const auto squeezed = [&] { return found_by(&Pool::squeeze); };
-    shards_.collect(shard, false);
+    shards_.collect(shard, Shards::Reach::everything);
     if (squeezed() || shards_.seize({shard, stream}, 0, squeezed)) return start;
     shards_.settle(&shard);
     return !shards_.idle().empty() && squeezed() ? start : 0;
   }
 
   /// A block from the memory that is safe on the shard's stream as things are.
-  std::uintptr_t draw(Shard& shard, std::size_t size) noexcept {
+  std::uintptr_t draw(Shard& shard, std::size_t size, Draw how) noexcept {
     for (Heap* source : {&shard.heap, shard.parked.get(), &shards_.idle()}) {
       if (source == nullptr) continue;
-      if (const std::uintptr_t start = shard.heap.draw(*source, size)) return start;
+      if (const std::uintptr_t start = (shard.heap.*how)(*source, size)) return start;
     }
     return 0;
   }
 
   /// The same, but joins those heaps' ranges in the shard's if no one of them has room.
   std::uintptr_t gather(Shard& shard, std::size_t size) {
-    if (const std::uintptr_t start = draw(shard, size)) return start;
+    for (const Draw how : {&Heap::draw_alike, &Heap::draw}) {
+      if (const std::uintptr_t start = draw(shard, size, how)) return start;
+    }
     shard.unpark();
-    shards_.idle().move_spare_to(shard.heap);
+    shards_.idle().move_all_to(shard.heap);
     const std::uintptr_t start = shard.heap.draw(shard.heap, size);
     return start != 0 ? start : supply_.reuse_stitch(size, shard.heap.large());
   }
 
-  std::uintptr_t grow(Shard& shard, std::size_t size, std::size_t comfortable) {
-    return supply_.provide(size, shard.heap.large(), comfortable);
+  std::uintptr_t grow(Shard& shard, std::size_t size, std::size_t peak_live) {
+    return supply_.provide(size, shard.heap.large(), peak_live);
   }
 
   /// A block from every scrap that is safe on the shard's stream, and the least new memory.
   std::uintptr_t squeeze(Shard& shard, std::size_t size) {
     shard.unpark();
     shards_.idle().move_all_to(shard.heap);
+    const auto place = [&] {
+      const std::uintptr_t start = shard.heap.draw(shard.heap, size);
+      return start != 0 ? start : supply_.provide_under_pressure(size, shard.heap.large());
+    };
+    if (const std::uintptr_t start = place()) return start;
     shard.heap.merge();
-    const std::uintptr_t start = shard.heap.draw(shard.heap, size);
-    return start != 0 ? start : supply_.provide_under_pressure(size, shard.heap.large());
+    return place();
   }
 
   const Epoch epoch_;

@@ -66,6 +66,7 @@ struct alignas(thread_spacing) Shard {
   std::shared_ptr<const Fence> parked_fence;
   std::uint64_t operations_when_visited = 0;
   std::uint64_t operations_when_robbed = 0;
+  std::uint64_t quick_robberies = 0;
   const ThreadSlot* last_user = nullptr;
   std::chrono::steady_clock::time_point sheltered_until;
 

@@ -6,10 +6,12 @@
 namespace quarry::detail {
 namespace {
 
-// A stream that is robbed twice within this many of its own operations is competing for too little
-// memory, and is sheltered for a while so that the pool grows. Robbing another thread costs more.
-constexpr std::uint64_t thrash_within_a_thread = 64;
-constexpr std::uint64_t thrash_between_threads = 16384;
+// A stream that is robbed again and again, with few operations of its own in between, is competing
+// for too little memory. It is sheltered for a while, so that the pool grows. Robbing another
+// thread costs far more, because it interrupts that thread.
+constexpr std::uint64_t quick_within_a_thread = 64;
+constexpr std::uint64_t quick_between_threads = 16384;
+constexpr std::uint64_t robberies_before_shelter = 8;
 constexpr std::chrono::milliseconds shelter_time{20};
 
 }  // namespace
@@ -30,7 +32,20 @@ Shard& Shards::of(Identity stream) {
   return *found->second;
 }
 
-std::size_t Shards::collect(const Shard& taker, bool respect_shelter) {
+void Shards::take_turn(Shard& taker) {
+  taker.last_user = ThreadSlot::mine();
+  Shard* previous = std::exchange(last_taker_, &taker);
+  if (previous == nullptr || previous == &taker || previous->last_user != taker.last_user ||
+      taker.parked_bytes() != 0 || !epoch_.alive()) {
+    return;
+  }
+  const auto now = std::chrono::steady_clock::now();
+  if (now < previous->sheltered_until) return;
+  const std::scoped_lock lock(previous->lock);
+  rob(*previous, Reach::finished, now);
+}
+
+std::size_t Shards::collect(const Shard& taker, Reach reach) {
   const auto now = std::chrono::steady_clock::now();
   std::size_t sheltered = 0;
   newcomers_ = 0;
@@ -42,13 +57,13 @@ std::size_t Shards::collect(const Shard& taker, bool respect_shelter) {
       if (!shard.parked_fence->passed()) continue;
       shard.parked->move_all_to(idle_);
     }
-    if (respect_shelter && now < shard.sheltered_until && !shard.ended()) {
+    if (reach == Reach::spare && now < shard.sheltered_until && !shard.ended()) {
       ++sheltered;
       continue;
     }
 
     const std::scoped_lock lock(shard.lock);
-    rob(shard, now);
+    rob(shard, reach, now);
     if (shard.dormant() && now >= shard.sheltered_until && shard.heap.empty() &&
         shard.parked_bytes() == 0) {
       by_key_.erase(shard.key);
@@ -60,10 +75,10 @@ std::size_t Shards::collect(const Shard& taker, bool respect_shelter) {
   return sheltered;
 }
 
-void Shards::rob(Shard& shard, std::chrono::steady_clock::time_point now) {
+void Shards::rob(Shard& shard, Reach reach, std::chrono::steady_clock::time_point now) {
   // A stream at work keeps the gaps between its small blocks, which it would only have to fetch
   // back.
-  const bool everything = shard.dormant();
+  const bool everything = reach == Reach::everything || shard.dormant();
   if (everything ? shard.heap.empty() : !shard.heap.has_spare()) return;
   std::shared_ptr<const Fence> fence = shard.fence();
   if (fence == nullptr) return;
@@ -72,19 +87,20 @@ void Shards::rob(Shard& shard, std::chrono::steady_clock::time_point now) {
   // them up in the end. It can draw on them itself in the meantime.
   Heap* destination = &idle_;
   if (!fence->passed()) {
+    if (reach == Reach::finished) return;
     if (shard.parked == nullptr) shard.parked = std::make_unique<Heap>(store_);
     shard.parked_fence = std::move(fence);
     destination = shard.parked.get();
   }
-  if (everything) return shard.heap.move_all_to(*destination);
-  shard.heap.move_spare_to(*destination);
+  everything ? shard.heap.move_all_to(*destination) : shard.heap.move_spare_to(*destination);
+  if (shard.dormant()) return;
 
   const bool same_thread = shard.last_user == ThreadSlot::mine();
   const std::uint64_t before = std::exchange(shard.operations_when_robbed, shard.operations);
-  if (before != 0 &&
-      shard.operations - before < (same_thread ? thrash_within_a_thread : thrash_between_threads)) {
-    shard.sheltered_until = now + shelter_time;
-  }
+  const bool is_quick =
+      shard.operations - before < (same_thread ? quick_within_a_thread : quick_between_threads);
+  shard.quick_robberies = is_quick ? shard.quick_robberies + 1 : 0;
+  if (shard.quick_robberies >= robberies_before_shelter) shard.sheltered_until = now + shelter_time;
 }
 
 bool Shards::seize(Taker taker, std::size_t least, const std::function<bool()>& enough) {

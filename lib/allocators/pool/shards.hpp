@@ -28,6 +28,13 @@ class Shards {
     CUstream stream;
   };
 
+  /// How much `collect` takes.
+  enum class Reach : std::uint8_t {
+    finished,    ///< As `spare`, but it parks nothing.
+    spare,       ///< It leaves sheltered streams alone, and working ones their small gaps.
+    everything,  ///< Gaps in different heaps cannot join, so now and then they must all meet.
+  };
+
   Shards(const Epoch& epoch, NodeStore& store) noexcept
       : epoch_(epoch), store_(store), idle_(store), unfenced_(store), in_transit_(store) {}
 
@@ -49,9 +56,14 @@ class Shards {
   /// Whether so many streams have come since the last `collect` that it is time to retire some.
   [[nodiscard]] bool crowded() const noexcept { return newcomers_ > 64 + active_.size() / 2; }
 
+  /// Notes that `taker` has run short. If this thread has just come from another stream, moves what
+  /// that one has finished with into `idle`. Streams that take turns then use memory as one stream
+  /// would, where each would otherwise start beyond the other's and leave holes in the middle.
+  void take_turn(Shard& taker);
+
   /// Moves what other streams have finished with into `idle`, without waiting for any. Returns how
-  /// many it left alone because they are `sheltered`.
-  std::size_t collect(const Shard& taker, bool respect_shelter);
+  /// many it left alone because they are sheltered.
+  std::size_t collect(const Shard& taker, Reach reach);
 
   /// Takes the memory of each stream that holds over `least` bytes, and makes the taker's stream
   /// wait for it, until `enough` says so. Returns whether it did.
@@ -63,7 +75,7 @@ class Shards {
   [[nodiscard]] bool valid();
 
  private:
-  void rob(Shard& shard, std::chrono::steady_clock::time_point now);
+  void rob(Shard& shard, Reach reach, std::chrono::steady_clock::time_point now);
 
   Epoch epoch_;
   NodeStore& store_;
@@ -72,6 +84,7 @@ class Shards {
   std::list<Shard> active_;
   std::list<Shard> retired_;
   std::unordered_map<std::uint64_t, Shard*> by_key_;
+  Shard* last_taker_ = nullptr;
   std::size_t newcomers_ = 0;
   Heap idle_;
   Heap unfenced_;

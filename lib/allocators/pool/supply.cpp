@@ -26,12 +26,14 @@ Supply::Supply(Device device, const Epoch& epoch, std::size_t chunk, Budget& bud
       pages_(Pages::of(device), device, addresses_for(device, device_bytes_), chunk, store),
       stitches_(pages_) {}
 
-std::uintptr_t Supply::provide(std::size_t size, FreeSet& free, std::size_t comfortable) {
+std::uintptr_t Supply::provide(std::size_t size, FreeSet& free, std::size_t peak_live) {
   if (size > device_bytes_) return 0;
   const Range site = pages_.site_for(size, free);
-  // A stitch takes nearly as long to make as growth does. A program whose requests never repeat
-  // would pay that for ever, so once its idle stitches come to twice the pool, the pool grows.
-  if (pages_.backed_bytes() + site.size > comfortable && !stitches_exceed(128, 2)) {
+  // A stitch takes nearly as long to make as growth does, and a program whose requests never repeat
+  // would pay that for ever. So the more has been stitched, the more the pool may waste: 3% at
+  // first.
+  const std::size_t tolerated = peak_live + (peak_live + stitches_.idle_bytes()) / 32;
+  if (pages_.backed_bytes() + site.size > tolerated && stitches_.idle_count() < 256) {
     const std::size_t missing = shortfall(size, free);
     if (missing + chunk() < site.size) return stitch(size, missing, free);
   }
@@ -44,7 +46,9 @@ std::uintptr_t Supply::provide_under_pressure(std::size_t size, FreeSet& free) {
   const Range site = pages_.site_for(size, free);
   const std::size_t missing = shortfall(size, free);
   if (!site.empty() && site.size <= missing) return extend(site, size, free);
-  if (stitches_exceed(1024, 32)) drop_idle_stitches();
+  if (stitches_.idle_count() >= 1024 || stitches_.idle_bytes() > 32 * pages_.backed_bytes()) {
+    drop_idle_stitches();
+  }
   return stitch(size, missing, free);
 }
 
@@ -98,11 +102,6 @@ std::uintptr_t Supply::stitch(std::size_t size, std::size_t shortfall, FreeSet& 
 std::size_t Supply::shortfall(std::size_t size, const FreeSet& free) const {
   const std::size_t needed = round_up(size, chunk());
   return needed - std::min(needed, stitches_.material_in(free));
-}
-
-bool Supply::stitches_exceed(std::size_t count, std::size_t times_the_pool) const noexcept {
-  return stitches_.idle_count() > count ||
-         stitches_.idle_bytes() > times_the_pool * pages_.backed_bytes();
 }
 
 void Supply::drop_idle_stitches() {

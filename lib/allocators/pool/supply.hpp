@@ -27,8 +27,8 @@ class Supply {
   [[nodiscard]] std::size_t chunk() const noexcept { return pages_.chunk(); }
 
   /// A block of `size` bytes from `free` and new memory, or 0. It grows where that keeps the pool
-  /// within `comfortable` bytes or where stitching has stopped paying, and stitches otherwise.
-  [[nodiscard]] std::uintptr_t provide(std::size_t size, FreeSet& free, std::size_t comfortable);
+  /// close to `peak_live` bytes, and stitches otherwise.
+  [[nodiscard]] std::uintptr_t provide(std::size_t size, FreeSet& free, std::size_t peak_live);
 
   /// The same at any cost in time, with the least new memory.
   [[nodiscard]] std::uintptr_t provide_under_pressure(std::size_t size, FreeSet& free);
@@ -54,7 +54,6 @@ class Supply {
   std::uintptr_t extend(Range site, std::size_t size, FreeSet& free);
   std::uintptr_t stitch(std::size_t size, std::size_t shortfall, FreeSet& free);
   [[nodiscard]] std::size_t shortfall(std::size_t size, const FreeSet& free) const;
-  [[nodiscard]] bool stitches_exceed(std::size_t count, std::size_t times_the_pool) const noexcept;
   void drop_idle_stitches();
 
   Epoch epoch_;

@@ -65,7 +65,7 @@ void Supervisor::give_counted(Extent extent, StreamRef stream) noexcept {
 }
 
 void* Supervisor::allocate_slowly(std::size_t bytes, StreamRef stream, std::size_t alignment) {
-  if (!std::has_single_bit(alignment)) {
+  if (!is_power_of_two(alignment)) {
     throw InvalidArgument("the alignment " + std::to_string(alignment) + " is not a power of two");
   }
   if (bytes == 0) return nullptr;

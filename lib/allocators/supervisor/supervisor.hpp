@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <bit>
 #include <cstddef>
 #include <memory>
 #include <mutex>
@@ -48,7 +47,7 @@ class Supervisor {
 
   void* allocate(std::size_t bytes, StreamRef stream, std::size_t alignment) {
     if (bytes - 1 < largest_request && alignment <= default_alignment &&
-        std::has_single_bit(alignment) && current_label == nullptr && is_plain(stream)) [[likely]] {
+        is_power_of_two(alignment) && current_label == nullptr && is_plain(stream)) [[likely]] {
       if (void* pointer = take(bytes, stream)) [[likely]] {
         meter_.add(bytes);
         return pointer;

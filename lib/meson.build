@@ -11,6 +11,7 @@ subdir('backend')
 subdir('pool')
 subdir('allocators')
 subdir('context')
+subdir('buffers')
 subdir('factories')
 
 # Before 1.0 the binary interface may change with each minor version.

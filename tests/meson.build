@@ -17,6 +17,7 @@ subdir('backend')
 subdir('pool')
 subdir('allocators')
 subdir('context')
+subdir('buffers')
 subdir('factories')
 subdir('tools')
 

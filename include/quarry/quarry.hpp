@@ -5,6 +5,7 @@
 #include <quarry/context.hpp>
 #include <quarry/device.hpp>
 #include <quarry/diagnostics.hpp>
+#include <quarry/element.hpp>
 #include <quarry/error.hpp>
 #include <quarry/event.hpp>
 #include <quarry/spec.hpp>

@@ -43,6 +43,7 @@ namespace quarry::detail {
   X(cuMemUnmap, 10020)                          \
   X(cuMemcpyAsync, 4000)                        \
   X(cuMemsetD8Async, 3020)                      \
+  X(cuPointerGetAttributes, 7000)               \
   X(cuStreamCreate, 2000)                       \
   X(cuStreamDestroy, 4000)                      \
   X(cuStreamGetCaptureInfo, 12030)              \

@@ -1,0 +1,8 @@
+tests_on_real += files(
+  'generate_test.cu',
+  'random_test.cpp',
+  'sorted_random_test.cpp',
+  'stream_order_test.cpp',
+  'values_test.cpp',
+)
+tests_on_simulator += files('launch_test.cpp')

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "simulator/model.hpp"
+#include "simulator/pointers.hpp"
 
 namespace quarry::sim {
 namespace {
@@ -64,6 +65,7 @@ std::map<std::string_view, Entry> make_entries() {
       QUARRY_SERVE(cuMemUnmap, 10020, never, memory_unmap),
       QUARRY_SERVE(cuMemcpyAsync, 4000, allowed, copy_async),
       QUARRY_SERVE(cuMemsetD8Async, 3020, allowed, memset_async),
+      QUARRY_SERVE(cuPointerGetAttributes, 7000, allowed, pointer_get_attributes),
       QUARRY_SERVE(cuStreamCreate, 2000, allowed, stream_create),
       QUARRY_SERVE(cuStreamDestroy, 4000, never, stream_destroy),
       QUARRY_SERVE(cuStreamGetCaptureInfo, 12030, allowed, stream_get_capture_info),

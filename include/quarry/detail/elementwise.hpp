@@ -1,0 +1,198 @@
+#pragma once
+
+// The one skeleton of every element-wise factory, for the GPU and the host. It needs nvcc.
+//
+// An element function has `operator()(index)`. If a run of elements costs less together than apart,
+// it also has `pack(first)`, and says so with a member type `MakesPacks`.
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <new>
+#include <type_traits>
+
+#include <quarry/detail/region.hpp>
+#include <quarry/device.hpp>
+#include <quarry/error.hpp>
+#include <quarry/stream.hpp>
+
+namespace quarry::detail {
+
+/// What a thread writes with one store. Narrower stores cannot fill the memory bus.
+inline constexpr std::size_t pack_bytes = 16;
+
+inline constexpr unsigned elementwise_threads = 256;
+
+/// An H100 has time for about 150 instructions a pack. Two packs share the cost of starting a
+/// thread and loading its parameters.
+inline constexpr unsigned packs_per_thread = 2;
+inline constexpr unsigned packs_per_block = elementwise_threads * packs_per_thread;
+
+struct alignas(pack_bytes) Pack {
+  std::uint32_t words[4];
+};
+
+template <class T>
+inline constexpr bool packable = pack_bytes % sizeof(T) == 0;
+
+/// The elements that one thread writes.
+template <class T>
+inline constexpr unsigned lanes = packable<T> ? pack_bytes / sizeof(T) : 1;
+
+/// The pack of `value(0)`, `value(1)` and so on.
+template <class T, class Lane>
+__host__ __device__ Pack pack_of(const Lane& value) {
+  Pack pack{};
+#ifdef __CUDA_ARCH__
+#pragma unroll
+#endif
+  for (unsigned lane = 0; lane < lanes<T>; ++lane) {
+    const T element = value(lane);
+    if constexpr (sizeof(T) < 4) {
+      std::conditional_t<sizeof(T) == 1, std::uint8_t, std::uint16_t> bits = 0;
+      std::memcpy(&bits, &element, sizeof(T));
+      pack.words[lane * sizeof(T) / 4] |= std::uint32_t{bits} << (lane * sizeof(T) % 4 * 8);
+    } else {
+      std::memcpy(&pack.words[lane * sizeof(T) / 4], &element, sizeof(T));
+    }
+  }
+  return pack;
+}
+
+/// A region cut into packs. They follow the addresses, so a row may begin and end inside one.
+template <class T>
+class Tiling {
+ public:
+  explicit Tiling(const Region& target) noexcept
+      : region_(target.merged()), width_(region_.width / sizeof(T)), rows_(region_.rows()) {
+    const std::size_t pitches = rows_ > 1 ? region_.row_pitch | region_.slice_pitch : 0;
+    const bool aligned =
+        (reinterpret_cast<std::uintptr_t>(region_.data) | pitches) % sizeof(T) == 0;
+    whole_below_ = aligned && width_ >= lanes<T> ? width_ - lanes<T> + 1 : 0;
+    const std::size_t most_skew = pitches % pack_bytes == 0 ? skew(region_.data) : lanes<T> - 1;
+    packs_per_row_ = (most_skew + width_ + lanes<T> - 1) / lanes<T>;
+    if (rows_ == 1 && most_skew == 0 && whole_below_ > 0 && packable<T>) {
+      plain_blocks_ = static_cast<unsigned>(width_ / lanes<T> / packs_per_block);
+    }
+  }
+
+  [[nodiscard]] __host__ __device__ std::size_t rows() const { return rows_; }
+  [[nodiscard]] __host__ __device__ std::size_t packs_per_row() const { return packs_per_row_; }
+
+  /// The leading blocks whose packs are all whole and in step with the indices. For a new buffer
+  /// that is every block but the last.
+  [[nodiscard]] __host__ __device__ unsigned plain_blocks() const { return plain_blocks_; }
+
+  /// Writes a pack of a plain block.
+  template <class Element>
+  __host__ __device__ void write_plain(std::size_t pack, const Element& element) const {
+    if constexpr (packable<T>) {
+      store(region_.data + pack * pack_bytes, pack_at(pack * lanes<T>, element));
+    }
+  }
+
+  /// Writes the part of a row that lies in its `pack`th pack, which may be nothing.
+  template <class Element>
+  __host__ __device__ void write(std::size_t row, std::size_t pack, const Element& element) const {
+    std::byte* const start = region_.row(row);
+    // Before the row's start this wraps around, and so fails the same tests as past its end.
+    const std::size_t x = pack * lanes<T> - skew(start);
+    const std::size_t index = row * width_ + x;
+    if constexpr (packable<T>) {
+      if (x < whole_below_) return store(start + x * sizeof(T), pack_at(index, element));
+    }
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (unsigned lane = 0; lane < lanes<T>; ++lane) {
+      if (x + lane >= width_) continue;
+      ::new (start + (x + lane) * sizeof(T)) T(static_cast<T>(element(index + lane)));
+    }
+  }
+
+ private:
+  static __host__ __device__ std::size_t skew(const std::byte* start) {
+    return reinterpret_cast<std::uintptr_t>(start) / sizeof(T) % lanes<T>;
+  }
+
+  template <class Element>
+  static __host__ __device__ Pack pack_at(std::size_t first, const Element& element) {
+    if constexpr (requires { typename Element::MakesPacks; }) {
+      return element.pack(first);
+    } else {
+      return pack_of<T>([&](unsigned lane) { return static_cast<T>(element(first + lane)); });
+    }
+  }
+
+  static __host__ __device__ void store(std::byte* address, const Pack& pack) {
+#ifdef __CUDA_ARCH__
+    *reinterpret_cast<uint4*>(address) = {pack.words[0], pack.words[1], pack.words[2],
+                                          pack.words[3]};
+#else
+    std::memcpy(address, &pack, sizeof pack);
+#endif
+  }
+
+  Region region_;
+  std::size_t width_;
+  std::size_t rows_;
+  std::size_t whole_below_ = 0;
+  std::size_t packs_per_row_ = 0;
+  unsigned plain_blocks_ = 0;
+};
+
+template <class T, class Element>
+__global__ void __launch_bounds__(elementwise_threads)
+    elementwise_kernel(const __grid_constant__ Tiling<T> tiling,
+                       const __grid_constant__ Element element) {
+  const std::size_t first = std::size_t{blockIdx.x} * packs_per_block + threadIdx.x;
+  if (blockIdx.x < tiling.plain_blocks()) {
+#pragma unroll
+    for (unsigned i = 0; i < packs_per_thread; ++i) {
+      tiling.write_plain(first + i * elementwise_threads, element);
+    }
+    return;
+  }
+#pragma unroll 1
+  for (unsigned i = 0; i < packs_per_thread; ++i) {
+    const std::size_t pack = first + i * elementwise_threads;
+    const std::size_t row = tiling.rows() == 1 ? 0 : pack / tiling.packs_per_row();
+    if (row < tiling.rows()) tiling.write(row, pack - row * tiling.packs_per_row(), element);
+  }
+}
+
+/// Queues `kernel`. Unlike `<<<>>>`, it learns of a failure without reading the caller's error.
+template <class... Parameters>
+void launch(void (*kernel)(Parameters...), std::size_t blocks, unsigned threads,
+            const Stream& stream, std::type_identity_t<Parameters>... arguments) {
+  constexpr std::size_t most_blocks = 0x7fff'ffff;
+  if (blocks > most_blocks) throw InvalidArgument("too many elements for one kernel");
+  void* addresses[] = {&arguments...};
+  const DeviceGuard guard(stream.device());
+  check_cuda(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), static_cast<unsigned>(blocks),
+                              threads, addresses, 0, stream.get()),
+             "launching a kernel");
+}
+
+/// Sets each `T` of `target` to `element(index)`, counting along the rows, in `stream`'s order.
+template <class T, class Element>
+void write_elements(const Region& target, const Element& element, const Stream& stream) {
+  if (target.bytes() == 0) return;
+  const Tiling<T> tiling(target);
+  if (!stream.device().is_host()) {
+    const std::size_t blocks = (tiling.rows() * tiling.packs_per_row() - 1) / packs_per_block + 1;
+    launch(elementwise_kernel<T, Element>, blocks, elementwise_threads, stream, tiling, element);
+    return;
+  }
+  const std::size_t plain = std::size_t{tiling.plain_blocks()} * packs_per_block;
+  for (std::size_t pack = 0; pack < plain; ++pack) tiling.write_plain(pack, element);
+  for (std::size_t row = 0; row < tiling.rows(); ++row) {
+    for (std::size_t pack = plain; pack < tiling.packs_per_row(); ++pack) {
+      tiling.write(row, pack, element);
+    }
+  }
+}
+
+}  // namespace quarry::detail

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+
+#ifdef __CUDACC__
+#define QUARRY_HOST_DEVICE __host__ __device__
+#else
+#define QUARRY_HOST_DEVICE
+#endif
+
+namespace quarry {
+class Stream;
+}
+
+namespace quarry::detail {
+
+/// A box of bytes: what is left of a buffer or a view once its type and rank are erased.
+struct Region {
+  std::byte* data = nullptr;
+  std::size_t width = 0;         ///< Bytes in a row.
+  std::size_t height = 1;        ///< Rows in a slice.
+  std::size_t depth = 1;         ///< Slices.
+  std::size_t row_pitch = 0;     ///< Bytes from a row to the next.
+  std::size_t slice_pitch = 0;   ///< Bytes from a slice to the next.
+  const Stream* home = nullptr;  ///< The stream that orders the memory; null for the user's own.
+
+  /// One row of `bytes`.
+  static Region flat(const void* data, std::size_t bytes, const Stream* home = nullptr) noexcept {
+    return {static_cast<std::byte*>(const_cast<void*>(data)), bytes, 1, 1, bytes, bytes, home};
+  }
+
+  [[nodiscard]] QUARRY_HOST_DEVICE std::size_t rows() const noexcept { return height * depth; }
+
+  /// The size without padding.
+  [[nodiscard]] std::size_t bytes() const noexcept { return width * rows(); }
+
+  /// The start of a row, counting through all the slices.
+  [[nodiscard]] QUARRY_HOST_DEVICE std::byte* row(std::size_t index) const noexcept {
+    if (depth == 1) return data + index * row_pitch;
+    return data + index / height * slice_pitch + index % height * row_pitch;
+  }
+
+  /// Whether there is no padding between its rows.
+  [[nodiscard]] bool contiguous() const noexcept {
+    return (height == 1 || row_pitch == width) && (depth == 1 || slice_pitch == width * height);
+  }
+
+  /// The same bytes in the same order, in as few dimensions as will hold them.
+  [[nodiscard]] Region merged() const noexcept {
+    if (contiguous()) return flat(data, bytes(), home);
+    if (depth > 1 && slice_pitch != row_pitch * height) return *this;
+    return {data, width, rows(), 1, row_pitch, row_pitch * rows(), home};
+  }
+};
+
+}  // namespace quarry::detail

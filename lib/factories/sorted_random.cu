@@ -1,0 +1,277 @@
+// Sorted uniform values, drawn in order in one pass with no sort and no scratch memory.
+//
+// n sorted draws cut their range into n + 1 gaps, which are distributed as independent exponential
+// variates scaled to fill it. A tile of gaps therefore needs only its own two ends. It finds them
+// by halving the run of tiles again and again: a run's left half takes the share G / (G + H) of its
+// length, where G and H are gamma variates whose shapes are the two halves' numbers of gaps. Each
+// cut depends only on the seed and its place, so neighbours agree on the end that they share.
+//
+// Positions are 64-bit integers, whose sums are exact in any order. That keeps the values sorted,
+// and the same on the GPU as on the host.
+
+#include <cstdint>
+#include <vector>
+
+#include "factories/interval.cuh"
+#include "factories/variates.cuh"
+
+namespace quarry::detail {
+namespace {
+
+constexpr unsigned threads = 256;
+constexpr unsigned gaps_per_thread = 16;
+constexpr unsigned tile_gaps = threads * gaps_per_thread;
+constexpr unsigned warp_threads = 32;
+
+/// A grid has fewer than 2^31 blocks, so the threads of one warp can draw all of a tile's cuts.
+constexpr unsigned most_cuts = warp_threads;
+
+/// One halving on the way to a tile.
+struct Cut {
+  enum class Keep : std::uint8_t { all, left, right };
+
+  std::uint64_t left_share;  // Out of 2^64.
+  Keep keep;
+};
+
+/// The positions in [start, start + length).
+struct Stretch {
+  __host__ __device__ void narrow(const Cut& cut) {
+    const std::uint64_t left = multiply_high(length, cut.left_share);
+    if (cut.keep == Cut::Keep::left) length = left;
+    if (cut.keep == Cut::Keep::right) *this = {start + left, length - left};
+  }
+
+  std::uint64_t start;
+  std::uint64_t length;
+};
+
+/// Scales a tile's running sums of gaps so that they fill its stretch.
+class Placement {
+ public:
+  __host__ __device__ Placement(const Stretch& stretch, std::uint64_t total)
+      : start_(stretch.start), shift_(leading_zeros(total)) {
+    // Falling short by more than the rounding errors keeps the last sum inside the stretch.
+    const double ratio = static_cast<double>(stretch.length) / static_cast<double>(total << shift_);
+    factor_ = static_cast<std::uint64_t>(ratio * (0x1p63 - 0x1p13));
+  }
+
+  __host__ __device__ std::uint64_t operator()(std::uint64_t sum) const {
+    return start_ +
+           static_cast<std::uint64_t>(static_cast<__uint128_t>(sum << shift_) * factor_ >> 63U);
+  }
+
+ private:
+  std::uint64_t start_;
+  std::uint64_t factor_;
+  int shift_;
+};
+
+/// The gaps around `count` sorted draws.
+class Gaps {
+ public:
+  Gaps(std::size_t count, std::uint64_t seed) noexcept : philox_(seed), count_(count) {}
+
+  [[nodiscard]] __host__ __device__ std::size_t count() const { return count_; }
+  [[nodiscard]] __host__ __device__ std::size_t tiles() const { return count_ / tile_gaps + 1; }
+
+  /// The cut at `level` on the way from all the tiles down to `tile`.
+  [[nodiscard]] __host__ __device__ Cut cut(std::size_t tile, unsigned level) const {
+    std::size_t begin = 0;
+    std::size_t end = tiles();
+    for (; level > 0; --level) {
+      const std::size_t middle = (begin + end) / 2;
+      if (tile < middle) {
+        end = middle;
+      } else {
+        begin = middle;
+      }
+    }
+    if (end - begin == 1) return {0, Cut::Keep::all};
+
+    const std::size_t middle = (begin + end) / 2;
+    const std::size_t last_gap = end == tiles() ? count_ + 1 : end * tile_gaps;
+    const auto weight = [&](std::size_t gaps, unsigned side) {
+      return gamma_variate(static_cast<double>(gaps), philox_, 2 * middle + side);
+    };
+    const double odds =
+        weight(last_gap - middle * tile_gaps, 1) / weight((middle - begin) * tile_gaps, 0);
+    return {static_cast<std::uint64_t>((0x1p64 - 0x1p11) / (1 + odds)),
+            tile < middle ? Cut::Keep::left : Cut::Keep::right};
+  }
+
+  /// Sets `sums` to the running sums, in units of 2^-40, of the gaps from `first` on.
+  __host__ __device__ void sum(std::size_t first, std::uint64_t (&sums)[gaps_per_thread]) const {
+    const std::size_t left = first > count_ ? 0 : count_ + 1 - first;
+    const unsigned present = left < gaps_per_thread ? static_cast<unsigned>(left) : gaps_per_thread;
+    std::uint64_t total = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll
+#endif
+    for (unsigned group = 0; group < gaps_per_thread; group += 4) {
+      const Pack bits = philox_((first + group) / 4, Purpose::spacing);
+      for (unsigned i = 0; i < 4; ++i) {
+        const auto gap = static_cast<std::uint64_t>(exponential(bits.words[i]) * 0x1p40F);
+        total += group + i < present ? gap : 0;
+        sums[group + i] = total;
+      }
+    }
+  }
+
+ private:
+  Philox philox_;
+  std::size_t count_;
+};
+
+/// Turns positions in [0, length) into values, keeping their order.
+template <class T>
+class Scale {
+ public:
+  /// Each value gets the same power of two of positions, so that no range is biased.
+  Scale(T min, T max) noexcept : min_(min) {
+    const std::uint64_t choices = std::uint64_t{static_cast<T>(max - min)} + 1;
+    if (choices == 0) return;
+    shift_ = leading_zeros(choices);
+    length = choices << shift_;
+  }
+
+  __host__ __device__ T operator()(std::uint64_t position) const {
+    return static_cast<T>(min_ + (position >> shift_));
+  }
+
+  std::uint64_t length = ~std::uint64_t{0};
+
+ private:
+  T min_;
+  int shift_ = 0;
+};
+
+template <Real T>
+class Scale<T> {
+ public:
+  Scale(T min, T max) noexcept : interval_(min, max) {}
+
+  __host__ __device__ T operator()(std::uint64_t position) const {
+    return interval_(static_cast<Interval<T>::Bits>(position >> (64 - Interval<T>::digits)));
+  }
+
+  std::uint64_t length = ~std::uint64_t{0};
+
+ private:
+  Interval<T> interval_;
+};
+
+/// A region's elements by their index.
+template <class T>
+struct Elements {
+  __host__ __device__ T& operator[](std::size_t index) const {
+    if (region.rows() == 1) return reinterpret_cast<T*>(region.data)[index];
+    const std::size_t width = region.width / sizeof(T);
+    return reinterpret_cast<T*>(region.row(index / width))[index % width];
+  }
+
+  Region region;
+};
+
+/// The sums of `value` over the block's earlier threads and over all of them.
+struct BlockSums {
+  std::uint64_t before;
+  std::uint64_t total;
+};
+
+__device__ BlockSums sum_over_block(std::uint64_t value) {
+  __shared__ std::uint64_t warp_totals[threads / warp_threads];
+  const unsigned lane = threadIdx.x % warp_threads;
+  std::uint64_t running = value;
+  for (unsigned distance = 1; distance < warp_threads; distance *= 2) {
+    const std::uint64_t earlier = __shfl_up_sync(~0U, running, distance);
+    if (lane >= distance) running += earlier;
+  }
+  if (lane == warp_threads - 1) warp_totals[threadIdx.x / warp_threads] = running;
+  __syncthreads();
+  BlockSums sums{running - value, 0};
+  for (unsigned warp = 0; warp < threads / warp_threads; ++warp) {
+    if (warp < threadIdx.x / warp_threads) sums.before += warp_totals[warp];
+    sums.total += warp_totals[warp];
+  }
+  return sums;
+}
+
+/// Run by one whole warp, whose threads draw a cut each.
+__device__ __noinline__ Stretch find_stretch(const Gaps& gaps, std::uint64_t length) {
+  __shared__ Cut cuts[most_cuts];
+  cuts[threadIdx.x] = gaps.cut(blockIdx.x, threadIdx.x);
+  __syncwarp();
+  Stretch stretch{0, length};
+  for (unsigned level = 0; level < most_cuts && cuts[level].keep != Cut::Keep::all; ++level) {
+    stretch.narrow(cuts[level]);
+  }
+  return stretch;
+}
+
+template <class T>
+__global__ void __launch_bounds__(threads, 4)
+    sorted_kernel(const __grid_constant__ Elements<T> target, const __grid_constant__ Gaps gaps,
+                  const __grid_constant__ Scale<T> scale) {
+  __shared__ Stretch stretch;
+  // A thread makes neighbouring values and a warp must store them, so they cross here. The spare
+  // column spreads the threads over the banks.
+  __shared__ T values[threads][gaps_per_thread + 1];
+
+  if (threadIdx.x < warp_threads) {
+    const Stretch found = find_stretch(gaps, scale.length);
+    if (threadIdx.x == 0) stretch = found;
+  }
+  const std::size_t first = std::size_t{blockIdx.x} * tile_gaps;
+  std::uint64_t sums[gaps_per_thread];
+  gaps.sum(first + threadIdx.x * gaps_per_thread, sums);
+  const BlockSums block = sum_over_block(sums[gaps_per_thread - 1]);
+
+  const Placement place(stretch, block.total);
+#pragma unroll
+  for (unsigned i = 0; i < gaps_per_thread; ++i) {
+    values[threadIdx.x][i] = scale(place(block.before + sums[i]));
+  }
+  __syncthreads();
+  for (unsigned i = threadIdx.x; i < tile_gaps && first + i < gaps.count(); i += threads) {
+    target[first + i] = values[i / gaps_per_thread][i % gaps_per_thread];
+  }
+}
+
+template <class T>
+void write_on_host(const Elements<T>& target, const Gaps& gaps, const Scale<T>& scale) {
+  std::vector<std::uint64_t> sums;
+  for (std::size_t tile = 0; tile < gaps.tiles(); ++tile) {
+    Stretch stretch{0, scale.length};
+    for (unsigned level = 0; level < most_cuts; ++level) stretch.narrow(gaps.cut(tile, level));
+
+    const std::size_t first = tile * tile_gaps;
+    std::uint64_t total = 0;
+    for (sums.clear(); sums.size() < tile_gaps && first + sums.size() <= gaps.count();) {
+      std::uint64_t run[gaps_per_thread];
+      gaps.sum(first + sums.size(), run);
+      for (const std::uint64_t sum : run) sums.push_back(total + sum);
+      total = sums.back();
+    }
+    const Placement place(stretch, total);
+    for (unsigned i = 0; i < tile_gaps && first + i < gaps.count(); ++i) {
+      target[first + i] = scale(place(sums[i]));
+    }
+  }
+}
+
+}  // namespace
+
+void write_sorted_random(const Region& target, const Operands& min_and_max, std::uint64_t seed,
+                         const Stream& stream) {
+  if (target.bytes() == 0) return;
+  visit_number(min_and_max, [&]<class T>(T min, T max) {
+    const Elements<T> elements{target.merged()};
+    const Gaps gaps(target.bytes() / sizeof(T), seed);
+    const Scale<T> scale(min, max);
+    if (stream.device().is_host()) return write_on_host(elements, gaps, scale);
+    launch(sorted_kernel<T>, gaps.tiles(), threads, stream, elements, gaps, scale);
+  });
+}
+
+}  // namespace quarry::detail

@@ -1,0 +1,1 @@
+tests_on_real += files('buffer_test.cpp')

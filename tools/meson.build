@@ -41,3 +41,9 @@ command_program = executable(
   install: true,
   install_rpath: ':'.join('$ORIGIN' / libdir_from_bindir, cuda_libdir),
 )
+
+tour_program = executable('quarry-tour', 'tour/main.cpp', dependencies: replay_dep, link_language: 'cpp')
+
+if get_option('benchmarks').enabled()
+  subdir('benchmark')
+endif

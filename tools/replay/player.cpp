@@ -6,6 +6,10 @@
 
 namespace quarry::tools {
 
+// The spare slots keep the players of different threads off each other's cache lines.
+Player::Player(const Trace& trace, Target& target)
+    : trace_(trace), target_(target), next_(trace.events.data()), slots_(trace.slots + 16) {}
+
 Player::~Player() {
   if (next_ == trace_.events.data()) return;
   try {

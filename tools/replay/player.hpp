@@ -24,8 +24,7 @@ struct Timing {
 /// Plays a trace against a target, round and round. Both must outlive it.
 class Player {
  public:
-  Player(const Trace& trace, Target& target)
-      : trace_(trace), target_(target), next_(trace.events.data()), slots_(trace.slots) {}
+  Player(const Trace& trace, Target& target);
 
   /// Frees the blocks of a pass that was stopped, or that failed, half way.
   ~Player();

@@ -76,6 +76,10 @@ def tidy_commands(files: list[Path], build: Path) -> Iterator[Command]:
         yield ["clang-tidy", "--quiet", file, "--", *flags]
 
 
+def is_shell_script(file: Path) -> bool:
+    return file.suffix == ".sh" or file.read_bytes().startswith(b"#!/usr/bin/env bash")
+
+
 def commands(named: list[Path], build: Path) -> Iterator[Command]:
     files = named or project_files()
     if cpp := [file for file in files if file.suffix in SOURCES | HEADERS]:
@@ -87,6 +91,8 @@ def commands(named: list[Path], build: Path) -> Iterator[Command]:
         yield ["ruff", "format", "--diff", *python]
     if typed := [file for file in python if not file.is_relative_to(ROOT / "tests")]:
         yield ["mypy", "--strict", *typed]
+    if scripts := [file for file in files if is_shell_script(file)]:
+        yield ["shellcheck", "--external-sources", "--source-path=tools", *scripts]
 
 
 def passes(command: Command) -> bool:

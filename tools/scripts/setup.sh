@@ -4,6 +4,7 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 deps=$root/.deps
+build=${QUARRY_BUILD:-$root/build}
 export PATH=$deps/venv/bin:$PATH
 
 say() { printf '==> %s\n' "$*" >&2; }
@@ -46,8 +47,91 @@ pip_install() {
 
 # Another major version of a linter finds other things, so each is held to one.
 need_linters() {
+  need_program shellcheck shellcheck
   local pin
   for pin in clang-format==22.1.8 clang-tidy==22.1.8 ruff==0.17.8 mypy==2.5.0; do
     have "${pin%==*}" && [[ $("${pin%==*}" --version) == *"${pin#*==}"* ]] || pip_install "$pin"
   done
+}
+
+# NVIDIA's own wheels, with the links that make them look like an installed toolkit.
+download_cuda() {
+  pip_install --upgrade --target "$deps/nvidia" \
+    nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 \
+    nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85 nvidia-nvtx==13.0.85
+  local toolkit=$deps/nvidia/nvidia/cu13
+  ln -sfn lib "$toolkit/lib64"
+  ln -sfn libcudart.so.13 "$toolkit/lib/libcudart.so"
+  ln -sfn nvidia/nvidia/cu13 "$deps/cuda"
+}
+
+need_cuda() {
+  local nvcc
+  for nvcc in nvcc "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc" "$deps/cuda/bin/nvcc" ''; do
+    at_least "$nvcc" 13.0 && break
+  done
+  if [[ -z $nvcc ]]; then
+    say "there is no CUDA Toolkit 13 here"
+    download_cuda
+    nvcc=$deps/cuda/bin/nvcc
+  fi
+  # Meson looks at three variables, and would mix toolkits if they disagreed.
+  CUDA_PATH=$(dirname "$(dirname "$(command -v "$nvcc")")")
+  export CUDA_PATH PATH=$CUDA_PATH/bin:$PATH
+  unset CUDA_HOME CUDA_ROOT
+}
+
+# need_libraries PKG_CONFIG_NAME:DEBIAN_PACKAGE...
+need_libraries() {
+  local library missing=()
+  for library; do
+    local name=${library%:*}
+    pkg-config --exists "$name" || [[ -d $root/subprojects/${name,,} ]] ||
+      missing+=("${library#*:}")
+  done
+  ((${#missing[@]} == 0)) || apt_install "${missing[@]}" ||
+    say "Meson will fetch the sources in place of ${missing[*]}"
+}
+
+need_build_tools() {
+  need_program "${CXX:-g++}" g++
+  need_program git git
+  need_program pkg-config pkg-config
+  at_least meson 1.7 || pip_install 'meson>=1.7'
+  at_least ninja 1.10 || pip_install ninja
+  need_cuda
+  need_libraries spdlog:libspdlog-dev CLI11:libcli11-dev nlohmann_json:nlohmann-json3-dev
+}
+
+need_test_tools() {
+  need_build_tools
+  [[ -d $root/subprojects/gtest ]] || need_libraries gtest:libgtest-dev gmock:libgmock-dev
+}
+
+# RMM's C++ library, for the benchmark. Its folder is then $rmm_dir.
+need_rmm() {
+  rmm_dir=${QUARRY_RMM_DIR:-$deps/rmm/librmm}
+  [[ -d $rmm_dir ]] ||
+    pip_install --upgrade --no-deps --target "$deps/rmm" librmm-cu13==25.10.0 rapids-logger==0.1.19
+}
+
+# The oldest GPU of this machine, since code for one architecture builds several times faster than
+# code for all. Without a GPU, the oldest that CUDA 13 supports.
+gpu_arch() {
+  nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | sort -n |
+    awk '/^[0-9]+$/ && !arch { arch = $0 } END { print arch ? arch : 75 }' || true
+}
+
+# configure [MESON_OPTION...]: sets the build folder up, or changes its options.
+configure() {
+  local log first=()
+  [[ -f $build/build.ninja ]] || first=("-Dgpu_arch=$(gpu_arch)" -Dtests=disabled)
+  say "configuring $build"
+  log=$(meson setup --reconfigure "$build" "$root" "${first[@]}" "$@" 2>&1) || die "$log"
+}
+
+# compile [TARGET...]
+compile() {
+  say "building"
+  ninja -C "$build" -j "$(nproc)" "$@" >&2
 }

@@ -1,0 +1,81 @@
+# All but main.cpp, so that the tests can use it.
+benchmark_lib = static_library(
+  'quarry-benchmark',
+  'contender.cpp',
+  'isolation.cpp',
+  'peers/cuda.cpp',
+  'report.cpp',
+  'results.cpp',
+  'section.cpp',
+  'sections/calls.cpp',
+  'sections/factories.cu',
+  'sections/generality.cpp',
+  'sections/kernels.cu',
+  'sections/limits.cpp',
+  'sections/replay.cpp',
+  'workloads.cpp',
+  dependencies: [replay_dep, json_dep, dl_dep],
+)
+benchmark_dep = declare_dependency(link_with: benchmark_lib, dependencies: [replay_dep, json_dep])
+
+benchmark_program = executable(
+  'quarry-bench',
+  'main.cpp',
+  dependencies: [benchmark_dep, cli11_dep],
+  link_language: 'cpp',
+  override_options: not_timed,
+)
+
+benchmark_targets = [benchmark_program]
+
+# An optional peer is a module beside the program, loaded only in that peer's process.
+optional_peers = {}
+
+rmm = get_option('rmm_dir')
+if rmm != ''
+  optional_peers += {
+    'rmm': {
+      'includes': [rmm / 'include', rmm / 'include/rapids', rmm / '../rapids_logger/include'],
+      'libraries': {'rmm': rmm / 'lib64', 'rapids_logger': rmm / '../rapids_logger/lib64'},
+      'macros': [
+        '-DLIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE',
+        '-DRMM_LOG_ACTIVE_LEVEL=RAPIDS_LOGGER_LOG_LEVEL_OFF',
+      ],
+    },
+  }
+endif
+
+torch = get_option('torch_dir')
+if torch != ''
+  optional_peers += {
+    'pytorch': {
+      'includes': [torch / 'include'],
+      'libraries': {'c10': torch / 'lib', 'c10_cuda': torch / 'lib'},
+      'macros': [],
+    },
+  }
+endif
+
+foreach name, peer : optional_peers
+  libraries = []
+  foreach library, folder : peer['libraries']
+    libraries += meson.get_compiler('cpp').find_library(library, dirs: folder)
+  endforeach
+  flags = peer['macros']
+  foreach folder : peer['includes']
+    flags += '-isystem' + folder
+  endforeach
+  # RMM brings the CCCL that it was built with, so the toolkit's is kept off the path.
+  benchmark_targets += shared_module(
+    f'quarry-bench-@name@',
+    f'optional/@name@.cpp',
+    name_prefix: '',
+    cpp_args: flags,
+    include_directories: [public_includes, tools_includes],
+    link_with: quarry_lib,
+    dependencies: [cudart_dep, libraries],
+    gnu_symbol_visibility: 'inlineshidden',
+  )
+endforeach
+
+alias_target('bench', benchmark_targets)

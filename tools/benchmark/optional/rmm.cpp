@@ -1,0 +1,58 @@
+#include <rmm/aligned.hpp>
+#include <rmm/mr/device/arena_memory_resource.hpp>
+#include <rmm/mr/device/cuda_memory_resource.hpp>
+#include <rmm/mr/device/pool_memory_resource.hpp>
+
+#include "benchmark/peers/peer.hpp"
+
+namespace quarry::bench {
+namespace {
+
+using Pool = rmm::mr::pool_memory_resource<rmm::mr::cuda_memory_resource>;
+using Arena = rmm::mr::arena_memory_resource<rmm::mr::cuda_memory_resource>;
+
+template <class Resource>
+class Rmm final : public tools::InlinedTarget<Rmm<Resource>> {
+ public:
+  template <class... Sizes>
+  explicit Rmm(const Setup& setup, Sizes... sizes)
+      : streams_(setup), resource_(&upstream_, sizes...) {}
+
+  void* allocate(std::size_t bytes, std::size_t stream) override {
+    return resource_.allocate(bytes, rmm::cuda_stream_view(streams_[stream]));
+  }
+
+  void deallocate(void* pointer, std::size_t bytes, std::size_t stream) override {
+    resource_.deallocate(pointer, bytes, rmm::cuda_stream_view(streams_[stream]));
+  }
+
+  [[nodiscard]] std::optional<std::size_t> peak_reserved_bytes() const override {
+    if constexpr (std::is_same_v<Resource, Pool>)
+      return resource_.pool_size();  // It never shrinks.
+    return std::nullopt;
+  }
+
+ private:
+  PeerStreams streams_;
+  rmm::mr::cuda_memory_resource upstream_;
+  Resource resource_;
+};
+
+std::optional<std::size_t> aligned_limit(const Setup& setup) {
+  if (!setup.limit) return std::nullopt;
+  return rmm::align_up(*setup.limit, rmm::CUDA_ALLOCATION_ALIGNMENT);
+}
+
+}  // namespace
+
+// Under a limit the pool takes all of it at once: separate pieces would never coalesce.
+QUARRY_PEER_ENTRY tools::Target* make_rmm_pool(const Setup& setup) {
+  const auto limit = aligned_limit(setup);
+  return new Rmm<Pool>(setup, limit.value_or(0), limit);
+}
+
+QUARRY_PEER_ENTRY tools::Target* make_rmm_arena(const Setup& setup) {
+  return new Rmm<Arena>(setup, aligned_limit(setup));
+}
+
+}  // namespace quarry::bench

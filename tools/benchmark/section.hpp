@@ -1,0 +1,73 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <quarry/device.hpp>
+
+#include "benchmark/contender.hpp"
+#include "benchmark/results.hpp"
+#include "common/timing.hpp"
+#include "trace/trace.hpp"
+
+namespace quarry::bench {
+
+struct NamedTrace {
+  std::string name;
+  tools::Trace trace;
+};
+
+/// What is the same for every contender.
+struct Conditions {
+  Device device;
+  std::vector<NamedTrace> traces;
+  bool thorough = false;  ///< Whether to wait for allocators that take minutes.
+};
+
+/// What a section has to work with, in the process of one contender.
+struct Bench : Conditions {
+  Contender contender;
+  std::function<void(const Figure&)> report;
+  std::function<void(const std::string&)> note;  ///< Says why a figure is missing.
+
+  /// Reports a figure in the contender's row.
+  void record(std::string_view table, std::string_view column, double value) const {
+    report({std::string(table), contender.name, std::string(column), value, contender.peer()});
+  }
+
+  /// Reports the geometric mean of a row with one value for each trace, if it is complete.
+  void record_mean(std::string_view table, const std::vector<double>& values) const;
+
+  /// The time after which a slow allocator is cut short.
+  [[nodiscard]] tools::Seconds patience(double seconds) const {
+    return thorough ? tools::for_ever : tools::Seconds(seconds);
+  }
+};
+
+inline constexpr const char* mean_column = "geometric mean";
+
+/// A group of measurements, with the goals that rest on them.
+///
+/// To add one, define it in a file in sections/, and name it below, in `all_sections` and in
+/// meson.build.
+struct Section {
+  std::string_view name;
+  /// Whether the contender takes part. It must not call CUDA.
+  bool (*includes)(const Contender&, const Conditions&);
+  void (*run)(const Bench&);
+  std::vector<Goal> (*goals)(const Results&);
+};
+
+extern const Section calls_section;
+extern const Section replay_section;
+extern const Section kernels_section;
+extern const Section factories_section;
+extern const Section generality_section;
+extern const Section limits_section;
+
+/// Every section, in the order they run.
+[[nodiscard]] std::vector<Section> all_sections();
+
+}  // namespace quarry::bench

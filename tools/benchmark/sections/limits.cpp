@@ -1,0 +1,156 @@
+// How little memory each allocator needs to get through the traces.
+
+#include <algorithm>
+#include <array>
+#include <new>
+
+#include <quarry/context.hpp>
+
+#include "benchmark/section.hpp"
+#include "benchmark/workloads.hpp"
+#include "replay/player.hpp"
+#include "replay/verify.hpp"
+
+namespace quarry::bench {
+namespace {
+
+constexpr const char* tight_table = "pool with a limit of 1.05 times the peak live bytes";
+constexpr const char* verified_row = "verified pass, ms";
+constexpr const char* completed_row = "completes with verification";
+constexpr const char* tightest_table = "Tightest limit survived, over peak live";
+
+/// The limits that are tried. Four steps of bisection pick one of them, or none.
+constexpr std::array ladder{1.01, 1.02, 1.03, 1.05, 1.075, 1.1, 1.15, 1.2,
+                            1.3,  1.4,  1.6,  1.8,  2.0,   2.5, 3.5};
+
+std::size_t limit_for(const tools::Trace& trace, double ratio) {
+  return static_cast<std::size_t>(static_cast<double>(trace.peak_live_bytes) * ratio);
+}
+
+/// Fills a GPU, so that an allocator with no limit of its own has one.
+class Ballast {
+ public:
+  explicit Ballast(Device device) : context_(Context::create(device)) {
+    context_.set_allocator("direct");
+  }
+
+  /// Takes or gives back memory until `bytes` are free, or up to a page more.
+  void leave(std::size_t bytes) {
+    constexpr std::size_t page = 2 * mib;
+    while (!pieces_.empty() && free_bytes() < bytes) pieces_.pop_back();
+    for (std::size_t left = free_bytes(); left >= bytes + page; left = free_bytes()) {
+      const std::size_t piece = std::min((left - bytes) / page * page, 2 * gib);
+      pieces_.push_back(context_.allocate<std::byte>(piece));
+    }
+  }
+
+ private:
+  [[nodiscard]] std::size_t free_bytes() const { return context_.device().memory().free_bytes; }
+
+  Context context_;
+  std::vector<Buffer<std::byte>> pieces_;
+};
+
+enum class Outcome : std::uint8_t { survives, runs_out, too_slow };
+
+Outcome attempt(const Bench& bench, const tools::Trace& trace, const Setup& setup) try {
+  const auto target = bench.contender.make(setup);
+  const std::size_t played = tools::Player(trace, *target).pass(bench.patience(1)).events;
+  return played == trace.events.size() ? Outcome::survives : Outcome::too_slow;
+} catch (const std::bad_alloc&) {
+  return Outcome::runs_out;
+}
+
+Value tightest_limit(const Bench& bench, const NamedTrace& named, Ballast& ballast) {
+  Setup setup{tools::recorded_streams(bench.device, named.trace)};
+  std::size_t low = 0;
+  std::size_t high = ladder.size();
+  while (low < high) {
+    const std::size_t middle = (low + high) / 2;
+    const std::size_t limit = limit_for(named.trace, ladder.at(middle));
+    if (bench.contender.has_limit) {
+      setup.limit = limit;
+    } else {
+      ballast.leave(limit);
+    }
+    const Outcome outcome = attempt(bench, named.trace, setup);
+    if (outcome == Outcome::too_slow) {
+      bench.note(named.name + " was too slow at " + format_figure(ladder.at(middle)) +
+                 ", so --thorough may find a tighter limit");
+    }
+    if (outcome == Outcome::survives) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  if (high < ladder.size()) return ladder.at(high);
+  bench.note(named.name + " survives no limit up to " + format_figure(ladder.back()));
+  return std::nullopt;
+}
+
+/// Whether the trace gets through a limit of 1.05 with verification. Reports its times if so.
+bool run_tight(const Bench& bench, const NamedTrace& named) try {
+  const auto& [name, trace] = named;
+  const Setup setup{tools::recorded_streams(bench.device, trace), limit_for(trace, 1.05)};
+  {
+    const auto target = bench.contender.make(setup);
+    tools::Player player(trace, *target);
+    bench.report({tight_table, "first pass, ms", name, tools::milliseconds(player.pass().time)});
+    bench.report(
+        {tight_table, "warm, ns an event", name,
+         tools::median_of(3, bench.patience(0.1), [&] { return player.pass().ns_per_event(); })});
+  }
+  if (bench.device.is_host() && !bench.thorough) return false;
+  const auto target = bench.contender.make(setup);
+  const tools::Stopwatch watch;
+  tools::verify(trace, *target, setup.streams);
+  bench.report({tight_table, verified_row, name, tools::milliseconds(watch.elapsed())});
+  return true;
+} catch (const std::bad_alloc& error) {
+  bench.note(named.name + " does not fit into 1.05 times its peak: " + error.what());
+  return false;
+}
+
+void run(const Bench& bench) {
+  if (bench.contender.name == rows::pool) {
+    const auto completed = std::ranges::count_if(
+        bench.traces, [&](const NamedTrace& named) { return run_tight(bench, named); });
+    if (bench.device.is_host() && !bench.thorough) {
+      bench.note("verifying on the host device takes minutes, and needs --thorough");
+    } else {
+      bench.report({tight_table, completed_row, "share of traces",
+                    static_cast<double>(completed) / static_cast<double>(bench.traces.size())});
+    }
+  }
+
+  Ballast ballast(bench.device);
+  std::vector<double> limits;
+  for (const NamedTrace& named : bench.traces) {
+    if (const Value limit = tightest_limit(bench, named, ballast)) {
+      bench.record(tightest_table, named.name, *limit);
+      limits.push_back(*limit);
+    }
+  }
+  bench.record_mean(tightest_table, limits);
+}
+
+std::vector<Goal> goals(const Results& results) {
+  Goal goal{"limit of 1.05: share of traces that complete, verified",
+            results.find(tight_table, completed_row, "share of traces"), Better::higher, 1};
+  double total = 0;
+  for (const Figure& figure : results.row(tight_table, verified_row)) total += figure.value;
+  if (goal.value) goal.basis = format_figure(total) + " ms in all";
+  return {goal};
+}
+
+bool includes(const Contender& contender, const Conditions& conditions) {
+  if (!contender.peer()) return contender.name == rows::pool;
+  return conditions.thorough || !contender.slow;
+}
+
+}  // namespace
+
+const Section limits_section{"limits", includes, run, goals};
+
+}  // namespace quarry::bench

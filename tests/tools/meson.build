@@ -1,0 +1,48 @@
+# Runs a file of unittest cases, and reports each case to Meson.
+python = import('python').find_installation()
+tap_runner = files('tap.py')
+
+if not is_variable('command_program')
+  subdir_done()
+endif
+
+tools_tests = files('player_test.cpp', 'reader_test.cpp', 'verify_test.cpp')
+tools_dep = replay_dep
+if is_variable('benchmark_dep')
+  tools_tests += files('benchmark_test.cpp')
+  tools_dep = benchmark_dep
+endif
+test(
+  'tools',
+  executable(
+    'quarry-tests-tools',
+    tools_tests,
+    dependencies: [dependency('gtest_main', include_type: 'system'), test_dep, tools_dep],
+    link_language: 'cpp',
+    override_options: not_timed,
+  ),
+  protocol: 'gtest',
+  timeout: 120,
+)
+
+plugin = shared_module('faulty-strategy', 'faulty_strategy.cpp', dependencies: quarry_dep)
+programs = [command_program, tour_program, plugin]
+programs_env = environment({'QUARRY_SOURCE': meson.project_source_root()})
+# Meson would have malloc fill every block, which a replay on the host device counts on not touching.
+programs_env.set('MALLOC_PERTURB_', '0')
+programs_env.set('QUARRY_COMMAND', command_program.full_path())
+programs_env.set('QUARRY_TOUR', tour_program.full_path())
+programs_env.set('QUARRY_PLUGIN', plugin.full_path())
+if is_variable('benchmark_program')
+  programs += benchmark_program
+  programs_env.set('QUARRY_BENCH', benchmark_program.full_path())
+endif
+test(
+  'programs',
+  python,
+  args: [tap_runner, files('programs_test.py')],
+  env: programs_env,
+  depends: programs,
+  protocol: 'tap',
+  timeout: 300,
+)

@@ -1,0 +1,187 @@
+#include "trace/reader.hpp"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <sstream>
+#include <string>
+
+namespace quarry::tools {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using ::testing::StartsWith;
+
+const std::string header = "Thread,Time,Action,Pointer,Size,Stream\n";
+const std::string clean = header +
+                          "1,00:00:00.1,allocate,0x100,4096,0\n"
+                          "1,00:00:00.2,allocate,0x2a0,70,0x5f10\n"
+                          "2,00:00:00.3,free,0x100,4096,0x5f10\n";
+const std::string clean_events = "+4096@0 +70@1 -4096@1 -70@1 ";
+
+Trace read(const std::string& log) {
+  std::istringstream in(log);
+  return read_trace(in);
+}
+
+/// Each event as its sign, size and stream.
+std::string events_of(const std::string& log) {
+  std::string text;
+  for (const TraceEvent& event : read(log).events) {
+    text += (event.action == Action::allocate ? '+' : '-') + std::to_string(event.bytes) + '@' +
+            std::to_string(event.stream) + ' ';
+  }
+  return text;
+}
+
+std::string error_of(const std::string& log) try {
+  static_cast<void>(read(log));
+  return "no error";
+} catch (const TraceError& error) {
+  return error.what();
+}
+
+std::string replaced(std::string text, std::string_view from, std::string_view to) {
+  for (auto at = text.find(from); at != std::string::npos; at = text.find(from, at + to.size())) {
+    text.replace(at, from.size(), to);
+  }
+  return text;
+}
+
+TEST(TraceReader, FreesWhatTheLogLeftLive) {
+  const Trace trace = read(clean);
+  EXPECT_EQ(events_of(clean), clean_events);
+  EXPECT_EQ(trace.logged_events(), 3);
+  EXPECT_EQ(trace.peak_live_bytes, 4166);
+  EXPECT_EQ(trace.streams, 2);
+  EXPECT_THAT(trace.warnings, IsEmpty());
+}
+
+TEST(TraceReader, ReusesTheSlotsOfFreedBlocks) {
+  EXPECT_EQ(read(clean + "1,0,allocate,0x900,1,0\n").slots, 2);
+}
+
+TEST(TraceReader, ReadsALogThatWentThroughWindowsOrASpreadsheet) {
+  for (const std::string& log : {
+           replaced(clean, "\n", "\r\n"),
+           replaced(clean, "\n", "\r"),
+           replaced(clean, "\n", "\n\n  \n,,,,,\n"),
+           replaced(clean, "\n", ",\n"),
+           replaced(clean, "\n", ",\"a, note\"\n"),
+           replaced(clean, ",", "\t"),
+           replaced(clean, ",", " , "),
+           replaced(replaced(clean, ",", ";"), ".", ","),
+           '"' + replaced(replaced(clean, ",", "\",\""), "\n", "\"\n\""),
+           replaced(replaced(clean, "free", "FREE"), "Size", "SIZE"),
+           replaced(replaced(clean, "4096", "4096.0"), ",0\n", ",0.00E+00\n"),
+           replaced(clean, "0x", "0000"),
+           "sep=,\nMy allocations\n\n" + clean,
+           clean.substr(0, clean.size() - 1),
+       }) {
+    EXPECT_EQ(events_of(log), clean_events) << log;
+    EXPECT_THAT(read(log).warnings, IsEmpty()) << log;
+  }
+}
+
+TEST(TraceReader, FindsColumnsByName) {
+  EXPECT_EQ(events_of("\xEF\xBB\xBFStream,Size,Pointer,Action\n0,8,0x10,allocate\n"), "+8@0 -8@0 ");
+}
+
+TEST(TraceReader, ReadsUtf16) {
+  std::string log = "\xFF\xFE";
+  for (const char c : replaced(clean, "\n", "\r\n")) log += {c, '\0'};
+  EXPECT_EQ(events_of(log), clean_events);
+}
+
+TEST(TraceReader, LeavesOutFailuresAndFreesOfOlderBlocks) {
+  const std::string log = clean +
+                          "1,0,free,0x777,8,0\n"
+                          "1,0,allocate failure,(nil),99999999999,0\n"
+                          "1,0,free,0x888,8,0\n"
+                          "1,0,allocate,(nil),0,0\n"
+                          "1,0,free,(nil),0,0\n";
+  EXPECT_EQ(events_of(log), clean_events);
+  EXPECT_THAT(read(log).warnings, ElementsAre(StartsWith("line 5 and 1 more: a free of a block"),
+                                              StartsWith("line 6: an allocation that failed")));
+}
+
+TEST(TraceReader, MakesUpForAMissingFree) {
+  const std::string log = header + "1,0,allocate,0x10,8,0x50\n1,0,allocate,0x10,16,0\n";
+  EXPECT_EQ(events_of(log), "+8@1 -8@1 +16@0 -16@0 ");
+  EXPECT_THAT(read(log).warnings, ElementsAre(StartsWith("line 3: a block is allocated at")));
+}
+
+TEST(TraceReader, FreesABlockAtTheSizeItWasAllocatedWith) {
+  const std::string log = header + "1,0,allocate,0x10,8,0\n1,0,free,0x10,0,0\n";
+  EXPECT_EQ(events_of(log), "+8@0 -8@0 ");
+  EXPECT_THAT(read(log).warnings, ElementsAre(HasSubstr("another size")));
+}
+
+TEST(TraceReader, WarnsOfSizesThatASpreadsheetMayHaveRounded) {
+  const std::string log = header + "1,0,allocate,0x10,1.54E+08,0\n";
+  EXPECT_EQ(read(log).peak_live_bytes, 154'000'000);
+  EXPECT_THAT(read(log).warnings, ElementsAre(HasSubstr("rounded")));
+}
+
+TEST(TraceReader, GivesEachThreadItsOwnPerThreadStreamButOneLegacyStream) {
+  EXPECT_EQ(events_of(header + "7,0,allocate,0x10,1,0x2\n8,0,free,0x10,1,0x2\n"
+                               "7,0,allocate,0x10,1,0x1\n8,0,free,0x10,1,(nil)\n"),
+            "+1@1 -1@2 +1@0 -1@0 ");
+}
+
+TEST(TraceReader, WarnsOfALogThatIsCutOffAnywhereInItsLastRow) {
+  const std::string row = "1,00:00:00.4,allocate,0x300,512,0x5f10";
+  for (std::size_t kept = 1; kept < row.size(); ++kept) {
+    if (row.substr(0, kept).ends_with("512,0")) continue;  // That is a whole row on stream 0.
+    const std::string log = clean + row.substr(0, kept) + std::string(kept % 2 * 100, '\0');
+    EXPECT_EQ(events_of(log), clean_events) << log;
+    EXPECT_THAT(read(log).warnings, ElementsAre(StartsWith("line 5: the log is cut off"))) << log;
+  }
+}
+
+TEST(TraceReader, NamesTheLineAndCauseOfABadRow) {
+  for (const auto& [row, cause] : {
+           std::pair{"1,0,borrow,0x10,8,0", "the Action \"borrow\""},
+           {"1,0,\033[1mfree,0x10,8,0", "the Action \"?[1mfree\""},
+           {"1,0,allocate,1.39E+14,8,0", "the Pointer \"1.39E+14\""},
+           {"1,0,allocate,(nil),8,0", "an allocation of 8 bytes has no Pointer"},
+           {"1,0,allocate,0x10,-8,0", "the Size \"-8\""},
+           {"1,0,allocate,0x10,nan,0", "the Size \"nan\""},
+           {"1,0,allocate,0x10,,0", "the Size \"\""},
+           {"1,0,allocate,0x10,4.000,0", "the Size \"4.000\""},
+           {"1,0,allocate,0x10,\"4,096\",0", "the Size \"4,096\""},
+           {"1,0,allocate,0x10,18446744073709551616,0", "the Size"},
+           {"1,0,allocate,0x10,18446744073709551615,0", "the live blocks add up"},
+           {"1,0,allocate,0x10,8,main", "the Stream \"main\""},
+           {"1,0,allocate,0x10,4,096,0", "expected 6 values"},
+           {"1,0,allocate,0x10", "expected 6 values"},
+       }) {
+    EXPECT_THAT(error_of(clean + row + "\n"), StartsWith(std::string("line 5: ") + cause));
+  }
+}
+
+TEST(TraceReader, CountsLinesRightThroughoutALongLog) {
+  std::string log = replaced(header, "\n", "\r\n");
+  for (int i = 0; i < 20'000; ++i) log += "1,0,allocate,0x10,8,0\r\n1,0,free,0x10,8,0\r\n\r\n";
+  EXPECT_EQ(read(log).logged_events(), 40'000);
+  EXPECT_THAT(error_of(log + "bad\r\n"), StartsWith("line 60002:"));
+}
+
+TEST(TraceReader, SaysWhyAFileIsNoLog) {
+  EXPECT_EQ(error_of(""), "it is empty");
+  EXPECT_EQ(error_of(header), "it holds no allocation");
+  EXPECT_EQ(error_of(replaced(clean, "Size", "Bytes")), "line 1: the header has no column Size");
+  EXPECT_THAT(error_of(clean.substr(header.size())), HasSubstr("header of an RMM log"));
+  EXPECT_THAT(error_of(std::string(1 << 20, 'x')), HasSubstr("longer than 64 KiB"));
+}
+
+TEST(TraceReader, RefusesMoreStreamsThanItCanNumber) {
+  std::string log = header;
+  for (int i = 0; i < 65'536; ++i) log += "1,0,free,0x10,8," + std::to_string(i + 10) + '\n';
+  EXPECT_THAT(error_of(log), StartsWith("line 65537: the log has more than the limit"));
+}
+
+}  // namespace
+}  // namespace quarry::tools

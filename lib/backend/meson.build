@@ -1,5 +1,5 @@
-lib_sources += files(
-  'biased_lock.cpp',
+lock_sources = files('biased_lock.cpp', 'thread_slot.cpp')
+lib_sources += lock_sources + files(
   'capture.cpp',
   'device.cpp',
   'driver.cpp',
@@ -10,6 +10,5 @@ lib_sources += files(
   'log.cpp',
   'pages.cpp',
   'stream.cpp',
-  'thread_slot.cpp',
   'timeline.cpp',
 )

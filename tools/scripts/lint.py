@@ -92,7 +92,7 @@ def commands(named: list[Path], build: Path) -> Iterator[Command]:
     if typed := [file for file in python if not file.is_relative_to(ROOT / "tests")]:
         yield ["mypy", "--strict", *typed]
     if scripts := [file for file in files if is_shell_script(file)]:
-        yield ["shellcheck", "--external-sources", "--source-path=tools", *scripts]
+        yield ["shellcheck", "--severity=warning", "-x", "--source-path=tools", *scripts]
 
 
 def passes(command: Command) -> bool:

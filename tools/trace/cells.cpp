@@ -1,7 +1,5 @@
 #include "trace/cells.hpp"
 
-#include <strings.h>
-
 #include <algorithm>
 #include <charconv>
 #include <cmath>
@@ -46,7 +44,8 @@ void split_cells(std::string_view line, char separator, std::vector<std::string_
 }
 
 bool spells(std::string_view cell, std::string_view word) {
-  return cell.size() == word.size() && strncasecmp(cell.data(), word.data(), word.size()) == 0;
+  const auto lower = [](char c) { return c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c; };
+  return std::ranges::equal(cell, word, {}, lower, lower);
 }
 
 std::optional<std::uint64_t> parse_whole(std::string_view cell) {

@@ -110,8 +110,10 @@ class QUARRY_API Allocator : public std::enable_shared_from_this<Allocator> {
   void unreserve(std::size_t bytes) noexcept;
 
   /// Returns a block aligned to `default_alignment` that is safe to use on `stream`, or null if
-  /// there is no memory. `bytes` is never zero, and `stream` is never being captured. The current
-  /// device is the caller's: a strategy that calls CUDA uses a `DeviceGuard`.
+  /// there is no memory. `bytes` is never zero, and `stream` is never being captured.
+  ///
+  /// In this and the next two, the device is current and `cudaMalloc` cannot ruin a graph capture.
+  /// Any of them may be called from within a call on another `Allocator`, so hold no lock over one.
   virtual void* do_allocate(std::size_t bytes, StreamRef stream) = 0;
 
   /// Takes back a block from `do_allocate`. Work queued on `stream` may still be using it.

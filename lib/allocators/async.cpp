@@ -49,6 +49,7 @@ class Async final : public Allocator {
   }
 
   [[nodiscard]] bool reserve(std::size_t bytes) {
+    const RelaxedCapture relaxed(epoch_);
     const Stream stream = Stream::create(device());
     void* pointer = do_allocate(bytes, stream);
     if (pointer == nullptr) return false;
@@ -59,8 +60,6 @@ class Async final : public Allocator {
 
  private:
   void* do_allocate(std::size_t bytes, StreamRef stream) override {
-    const ContextGuard guard(epoch_, stream);
-    const RelaxedCapture relaxed(epoch_);
     CUdeviceptr pointer = 0;
     const CUresult status = driver.cuMemAllocFromPoolAsync(&pointer, bytes, pool_.get(), stream);
     if (status == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
@@ -69,8 +68,6 @@ class Async final : public Allocator {
   }
 
   void do_deallocate(void* pointer, std::size_t /*bytes*/, StreamRef stream) noexcept override {
-    const ContextGuard guard(epoch_, stream);
-    const RelaxedCapture relaxed(epoch_);
     if (driver.cuMemFreeAsync(reinterpret_cast<CUdeviceptr>(pointer), stream) == CUDA_SUCCESS)
       return;
     attempt("wait for the device", [&] { drain_device(epoch_); });
@@ -78,15 +75,12 @@ class Async final : public Allocator {
   }
 
   void do_trim() override {
-    const ContextGuard guard(epoch_);
-    const RelaxedCapture relaxed(epoch_);
     if (attribute(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT) == 0) return;
     drain_device(epoch_);  // CUDA keeps what the host has not seen freed.
     check(driver.cuMemPoolTrimTo(pool_.get(), 0), "trimming a memory pool");
   }
 
   void do_enable_peer_access(Device peer) override {
-    const RelaxedCapture relaxed(epoch_);
     const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, peer.ordinal()},
                                  CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     check(driver.cuMemPoolSetAccess(pool_.get(), &access, 1), "enabling peer access");

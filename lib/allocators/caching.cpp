@@ -1,86 +1,36 @@
 // The only file that includes CUB's allocator, which CCCL means to remove.
 
-#include <cuda_runtime_api.h>
-
-#include <cstddef>
-
-// CUB gets a namespace of its own, so that it cannot clash with the user's copy and so that its
-// unqualified calls find the three functions below in place of the runtime's.
-#define CUB_WRAPPED_NAMESPACE quarry_cub
-// CUB's own version of this takes the caller's pending error, and fails on it.
-#define CubDebug(status) (status)
-
-namespace quarry_cub {
-namespace {
-cudaError_t cudaMalloc(void** pointer, std::size_t bytes);  // NOLINT(*-identifier-naming)
-cudaError_t cudaFree(void* pointer);                        // NOLINT(*-identifier-naming)
-cudaError_t cudaGetLastError() { return cudaSuccess; }      // NOLINT(*-identifier-naming)
-}  // namespace
-}  // namespace quarry_cub
-
-#include <cub/util_allocator.cuh>
-
 #include <bit>
 #include <mutex>
-#include <unordered_map>
 
 #include <quarry/error.hpp>
 
 #include "allocators/builtin.hpp"
+#include "allocators/caching_backing.hpp"
+#include "allocators/sanitized.hpp"
 #include "allocators/supervisor/supervisor.hpp"
 #include "backend/capture.hpp"
 #include "backend/log.hpp"
+
+// This copy of CUB has a namespace of its own, and reaches CUDA through `CachingBacking`. It is
+// kept from `cudaGetLastError`, with which it would swallow the caller's pending error and fail on
+// it.
+#define CUB_WRAPPED_NAMESPACE quarry_cub
+#define CubDebug(status) (status)
+#include <cub/util_debug.cuh>
+// NOLINTBEGIN(readability-identifier-naming)
+#define cudaMalloc ::quarry::detail::CachingBacking::current->allocate
+#define cudaFree ::quarry::detail::CachingBacking::current->free
+#define cudaEventCreateWithFlags ::quarry::detail::CachingBacking::current->create_event
+#define cudaEventQuery ::quarry::detail::CachingBacking::query_event
+#define cudaGetLastError() static_cast<void>(0)
+// NOLINTEND(readability-identifier-naming)
+#include <cub/util_allocator.cuh>
 
 namespace quarry::detail {
 namespace {
 
 using Cub = quarry_cub::cub::CachingDeviceAllocator;
-
-/// The device memory under one cache. It keeps CUB within the limit, and can find the blocks that
-/// CUB drops when a call fails half way.
-class Backing {
- public:
-  explicit Backing(Budget& budget) noexcept : budget_(budget) {}
-
-  /// The backing of the cache that this thread is calling.
-  static inline thread_local Backing* current = nullptr;
-
-  cudaError_t allocate(void** pointer, std::size_t bytes) {
-    cudaError_t status = cudaErrorMemoryAllocation;
-    budget_.obtain(bytes, [&] {
-      status = ::cudaMalloc(pointer, bytes);
-      if (status != cudaSuccess) {
-        ::cudaGetLastError();
-        return false;
-      }
-      Rollback rollback([&] { ::cudaFree(*pointer); });
-      sizes_.emplace(*pointer, bytes);
-      rollback.commit();
-      newest_ = *pointer;
-      return true;
-    });
-    return status;
-  }
-
-  void free(void* pointer) noexcept {
-    const auto block = sizes_.extract(pointer);
-    if (block.empty()) return;
-    check_quietly(::cudaFree(pointer), "free device memory");
-    budget_.unreserve(block.mapped());
-  }
-
-  void free_all() noexcept {
-    while (!sizes_.empty()) free(sizes_.begin()->first);
-  }
-
-  /// The block allocated since the last call, or null.
-  void* take_newest() noexcept { return std::exchange(newest_, nullptr); }
-
- private:
-  Budget& budget_;
-  std::unordered_map<void*, std::size_t> sizes_;
-  void* newest_ = nullptr;
-};
 
 /// CUB's allocator, with bins of every power of two and no cap, and its hazards closed:
 ///
@@ -97,7 +47,8 @@ class Caching final : public Allocator {
 
   ~Caching() override {
     if (!epoch_.alive()) return;
-    const Call call(*this);
+    const ContextGuard guard(epoch_);
+    const RelaxedCapture relaxed(epoch_);
     for (const auto* blocks : {&cub_.live_blocks, &cub_.cached_blocks}) {
       for (const Block& block : *blocks) driver.cuEventDestroy(block.ready_event);
     }
@@ -110,40 +61,37 @@ class Caching final : public Allocator {
  private:
   using Block = Cub::BlockDescriptor;
 
-  /// Surrounds each call into CUB.
-  struct Call {
-    explicit Call(Caching& self) : lock(self.mutex_), guard(self.epoch_), relaxed(self.epoch_) {
-      Backing::current = &self.backing_;
-    }
-
-    std::scoped_lock<std::mutex> lock;
-    ContextGuard guard;
-    RelaxedCapture relaxed;
-  };
+  /// Every call into CUB is made under this.
+  [[nodiscard]] std::unique_lock<std::mutex> enter() noexcept {
+    CachingBacking::current = &backing_;
+    return std::unique_lock(mutex_);
+  }
 
   void* do_allocate(std::size_t bytes, StreamRef stream) override {
     cudaStream_t identity = identify(stream);
-    const Call call(*this);
+    const auto lock = enter();
     void* pointer = nullptr;
-    Rollback rollback([&] { backing_.free(backing_.take_newest()); });
-    const cudaError_t status =
+    const Rollback forget([&] { backing_.roll_back(); });
+    cudaError_t status =
         guarded([&] { return cub_.DeviceAllocate(device().ordinal(), &pointer, bytes, identity); });
     if (status == cudaErrorMemoryAllocation) {
       // The request may fit where its power of two does not. Such a block is never cached.
-      backing_.free(backing_.take_newest());
-      if (backing_.allocate(&pointer, round_up(bytes, granule)) != cudaSuccess) return nullptr;
-    } else {
-      check_cuda(status, "allocating from CUB's cache");
+      backing_.roll_back();
+      status = backing_.allocate(&pointer, round_up(bytes, granule));
+      if (status == cudaErrorMemoryAllocation) return nullptr;
     }
-    rollback.commit();
-    backing_.take_newest();
+    check_cuda(status, "allocating from CUB's cache");
+    backing_.commit();
     return pointer;
   }
 
   void do_deallocate(void* pointer, std::size_t /*bytes*/, StreamRef stream) noexcept override {
-    const Call call(*this);
+    const auto lock = enter();
     const auto live = cub_.live_blocks.find(Block(pointer, device().ordinal()));
-    if (live == cub_.live_blocks.end()) return backing_.free(pointer);
+    if (live == cub_.live_blocks.end()) {
+      backing_.free(pointer);
+      return;
+    }
     const Block block = *live;
     set_stream(*live, stream);
 
@@ -158,7 +106,7 @@ class Caching final : public Allocator {
   }
 
   void do_trim() override {
-    const Call call(*this);
+    const auto lock = enter();
     while (!cub_.cached_blocks.empty()) discard(Block(*std::prev(cub_.cached_blocks.end())));
   }
 
@@ -206,12 +154,13 @@ class Caching final : public Allocator {
 
   const Epoch epoch_;
   std::mutex mutex_;
-  Backing backing_;
+  CachingBacking backing_;
   Cub cub_;
 };
 
 std::shared_ptr<Allocator> make_caching(Device device, const Spec& spec) {
   require_feature(!device.is_host(), device, spec, "a GPU's memory");
+  if (wants_sanitizing(device, spec)) return make_sanitized(device);
   return std::make_shared<Caching>(device, spec.size("max_cached").value_or(Cub::INVALID_SIZE));
 }
 
@@ -220,23 +169,9 @@ std::shared_ptr<Allocator> make_caching(Device device, const Spec& spec) {
 Strategy caching_strategy() {
   return {.name = "caching",
           .summary = "CUB's caching allocator, with a bin for each power of two",
-          .options = {{"max_cached", "the most idle memory to keep, as a SIZE (default: all)"}},
+          .options = {{"max_cached", "the most idle memory to keep, as a SIZE (default: all)"},
+                      sanitize_option()},
           .make = make_caching};
 }
 
 }  // namespace quarry::detail
-
-namespace quarry_cub {
-namespace {
-
-cudaError_t cudaMalloc(void** pointer, std::size_t bytes) {
-  return quarry::detail::Backing::current->allocate(pointer, bytes);
-}
-
-cudaError_t cudaFree(void* pointer) {
-  quarry::detail::Backing::current->free(pointer);
-  return cudaSuccess;
-}
-
-}  // namespace
-}  // namespace quarry_cub

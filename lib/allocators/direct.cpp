@@ -1,32 +1,25 @@
 #include <cstdlib>
 
 #include "allocators/builtin.hpp"
-#include "allocators/supervisor/supervisor.hpp"
-#include "backend/capture.hpp"
+#include "pool/range.hpp"
 
 namespace quarry::detail {
 namespace {
 
 class Direct final : public Allocator {
  public:
-  explicit Direct(Device device) : Allocator(device), epoch_(Supervisor::of(*this).epoch()) {}
+  explicit Direct(Device device) : Allocator(device) {}
 
  private:
   void* do_allocate(std::size_t bytes, StreamRef /*stream*/) override {
-    const ContextGuard guard(epoch_);
-    const RelaxedCapture relaxed(epoch_);
     void* pointer = nullptr;
     return had_memory(cudaMalloc(&pointer, bytes), "cudaMalloc") ? pointer : nullptr;
   }
 
   // cudaFree waits for all the device's work, which covers the stream's.
   void do_deallocate(void* pointer, std::size_t /*bytes*/, StreamRef /*stream*/) noexcept override {
-    const ContextGuard guard(epoch_);
-    const RelaxedCapture relaxed(epoch_);
     check_quietly(cudaFree(pointer), "free device memory");
   }
-
-  const Epoch epoch_;
 };
 
 class HostDirect final : public Allocator {

@@ -2,6 +2,7 @@
 test_dep = declare_dependency(dependencies: test_dep, include_directories: private_includes)
 
 tests_on_both += files('pool_test.cpp')
+tests_on_real += files('sanitizer_test.cpp')
 tests_on_simulator += pool_sources + lock_sources + files(
   'biased_lock_test.cpp',
   'free_set_test.cpp',

@@ -8,6 +8,7 @@
 #include "allocators/builtin.hpp"
 #include "allocators/pool/shards.hpp"
 #include "allocators/pool/supply.hpp"
+#include "allocators/sanitized.hpp"
 #include "allocators/supervisor/supervisor.hpp"
 #include "backend/log.hpp"
 
@@ -31,13 +32,16 @@ class Pool final : public Allocator {
         legacy_(StreamAccess::timeline(Stream::legacy(device))),
         supply_(device, epoch_, chunk, supervisor().budget(), store_),
         shards_(epoch_, store_) {
-    supervisor().traits().survives_reset = true;
+    supervisor().traits().self_sufficient = true;
   }
 
   ~Pool() override {
     // Unmapping does not wait for the kernels that use the memory.
     attempt("wait for a pool's last users", [&] {
-      if (epoch_.alive()) do_trim();
+      if (epoch_.alive()) {
+        const ContextGuard guard(epoch_);
+        do_trim();
+      }
       const std::optional<Epoch> epoch = Epoch::running(device());
       if (epoch && supervisor().budget().reserved() != 0) drain_device(*epoch);
     });
@@ -91,7 +95,6 @@ class Pool final : public Allocator {
   }
 
   void do_trim() override {
-    const ContextGuard guard(epoch_);
     const std::scoped_lock lock(mutex_);
     assert(shards_.valid());
     shards_.settle(nullptr);
@@ -221,10 +224,11 @@ class Pool final : public Allocator {
 
 std::shared_ptr<Allocator> make_pool(Device device, const Spec& spec) {
   require_feature(device.properties().virtual_memory, device, spec, "virtual memory management");
+  const std::size_t initial = initial_bytes(spec);
+  if (wants_sanitizing(device, spec)) return make_sanitized(device);
   const std::optional<std::size_t> limit = spec.size("limit");
   auto pool = std::make_shared<Pool>(device, chunk_for(limit));
   pool->set_limit(limit);
-  const std::size_t initial = initial_bytes(spec);
   if (!pool->reserve(initial)) fail_to_reserve(device, initial);
   return pool;
 }
@@ -234,7 +238,7 @@ std::shared_ptr<Allocator> make_pool(Device device, const Spec& spec) {
 Strategy pool_strategy() {
   return {.name = "pool",
           .summary = "Quarry's own stream-ordered pool on virtual memory",
-          .options = {initial_option()},
+          .options = {initial_option(), sanitize_option()},
           .make = make_pool};
 }
 

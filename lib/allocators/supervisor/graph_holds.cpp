@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/capture.hpp"
+#include "backend/log.hpp"
 
 namespace quarry::detail {
 namespace {
@@ -27,18 +28,19 @@ std::shared_ptr<const Capture> GraphHolds::capture_on(CUstream stream) {
   return captures_[id] = capture;
 }
 
-void GraphHolds::add(Hold hold, std::shared_ptr<Allocator> owner) {
+void GraphHolds::add(Hold& hold, std::shared_ptr<Allocator> owner) {
   const std::scoped_lock lock(mutex_);
   holds_.push_back(std::move(hold));
   owner_.swap(owner);
 }
 
-void GraphHolds::add_reusable(Hold hold, const Timeline& stream, std::shared_ptr<Allocator> owner) {
+void GraphHolds::add_reusable(Hold& hold, const Timeline& stream,
+                              std::shared_ptr<Allocator> owner) {
   const ReuseKey key{hold.entry.capture->id, stream.key(), hold.entry.extent.bytes};
   const std::scoped_lock lock(mutex_);
   holds_.push_back(std::move(hold));
   owner_.swap(owner);
-  reusable_.emplace(key, std::prev(holds_.end()));
+  attempt("keep a temporary for reuse", [&] { reusable_.emplace(key, std::prev(holds_.end())); });
 }
 
 std::optional<Extent> GraphHolds::reuse(const Capture& capture, const Timeline& stream,

@@ -43,10 +43,11 @@ class GraphHolds {
   /// The capture under way on `stream`.
   [[nodiscard]] std::shared_ptr<const Capture> capture_on(CUstream stream);
 
-  void add(Hold hold, std::shared_ptr<Allocator> owner);
+  /// Moves `hold` in, unless it throws.
+  void add(Hold& hold, std::shared_ptr<Allocator> owner);
 
   /// Adds a temporary of one capture, which later requests on the same stream may have again.
-  void add_reusable(Hold hold, const Timeline& stream, std::shared_ptr<Allocator> owner);
+  void add_reusable(Hold& hold, const Timeline& stream, std::shared_ptr<Allocator> owner);
 
   /// Takes back such a temporary, of `bytes` or up to twice that.
   [[nodiscard]] std::optional<Extent> reuse(const Capture& capture, const Timeline& stream,

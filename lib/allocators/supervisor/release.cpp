@@ -18,8 +18,10 @@ void Supervisor::release(Entry entry, StreamRef stream) noexcept {
   if (!epoch_.alive()) return abandon(entry);
   const Extent extent = entry.extent;
   const bool was_in_graph = entry.capture != nullptr && !entry.capture->gone;
+  const std::vector<Stream> others = std::move(entry.other_streams);
   Hold hold{.entry = std::move(entry)};
-  if (attempt("order a free", [&] { release_in_order(hold, stream); })) return;
+  const auto in_order = [&] { release_in_order(hold, others, stream); };
+  if (attempt("order a free", in_order) || attempt("order a free again", in_order)) return;
 
   // With no event or no host memory to be had, waiting for everything is the way left. That does
   // not cover a graph, so a block that one may use stays out until the allocator ends.
@@ -31,14 +33,14 @@ void Supervisor::release(Entry entry, StreamRef stream) noexcept {
   if (!may_be_in_graph) give(extent, CU_STREAM_LEGACY);
 }
 
-void Supervisor::release_in_order(Hold& hold, StreamRef stream) {
+void Supervisor::release_in_order(Hold& hold, std::span<const Stream> others, StreamRef stream) {
   const Entry& entry = hold.entry;
   const Timeline* timeline = StreamAccess::timeline(stream);
   const bool is_ours = timeline == nullptr || timeline->epoch() == epoch_;
   const bool is_running = is_ours && mode_of(epoch_, stream) == StreamMode::running;
 
   if (entry.capture != nullptr && !entry.capture->gone) hold.graphs.push_back(entry.capture);
-  for (const Stream& other : entry.other_streams) await(hold, other);
+  for (const Stream& other : others) await(hold, other);
   if (entry.per_thread_key && stream.get() == CU_STREAM_PER_THREAD &&
       (!is_running || entry.per_thread_key != bare_stream_key(epoch_, stream))) {
     // The same name, but another thread's stream. The legacy stream follows every thread's.
@@ -51,12 +53,11 @@ void Supervisor::release_in_order(Hold& hold, StreamRef stream) {
 
   // A bare handle may be a new stream by the next request, and guards must stay as they are.
   const bool is_temporary =
-      !is_running && hold.fences.empty() && entry.other_streams.empty() && only_fences_remain(hold);
-  hold.entry.other_streams.clear();
+      !is_running && hold.fences.empty() && others.empty() && only_fences_remain(hold);
   if (is_temporary && timeline != nullptr && !checker_ && !poisons_) {
-    return holds_.add_reusable(std::move(hold), *timeline, strategy_.weak_from_this().lock());
+    return holds_.add_reusable(hold, *timeline, strategy_.weak_from_this().lock());
   }
-  holds_.add(std::move(hold), strategy_.weak_from_this().lock());
+  holds_.add(hold, strategy_.weak_from_this().lock());
 }
 
 void Supervisor::await(Hold& hold, StreamRef stream) {
@@ -82,7 +83,6 @@ void Supervisor::await(Hold& hold, StreamRef stream) {
 void Supervisor::give_back(const Hold& hold, StreamRef stream) {
   for (const auto& fence : hold.fences) fence->hold_back(epoch_, stream);
   if (checker_) attempt("check a block's guards", [&] { checker_->inspect(hold.entry, stream); });
-  const RelaxedCapture relaxed(epoch_);
   give(hold.entry.extent, stream);
 }
 

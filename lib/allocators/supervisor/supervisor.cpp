@@ -54,14 +54,18 @@ bool Supervisor::legacy_is_running() const noexcept {
   return driver.cuStreamIsCapturing(CU_STREAM_LEGACY, &status) == CUDA_SUCCESS;
 }
 
-void* Supervisor::take_counted(std::size_t bytes, StreamRef stream) {
-  return budget_.obtain(round_up(bytes, granule),
-                        [&] { return strategy_.do_allocate(bytes, stream); });
+void* Supervisor::take_guarded(std::size_t bytes, StreamRef stream) {
+  const ContextGuard guard(epoch_);
+  const RelaxedCapture relaxed(epoch_);
+  const auto take = [&] { return strategy_.do_allocate(bytes, stream); };
+  return counts_blocks_ ? budget_.obtain(round_up(bytes, granule), take) : take();
 }
 
-void Supervisor::give_counted(Extent extent, StreamRef stream) noexcept {
+void Supervisor::give_guarded(Extent extent, StreamRef stream) noexcept {
+  const ContextGuard guard(epoch_);
+  const RelaxedCapture relaxed(epoch_);
   strategy_.do_deallocate(extent.pointer, extent.bytes, stream);
-  budget_.unreserve(round_up(extent.bytes, granule));
+  if (counts_blocks_) budget_.unreserve(round_up(extent.bytes, granule));
 }
 
 void* Supervisor::allocate_slowly(std::size_t bytes, StreamRef stream, std::size_t alignment) {
@@ -130,7 +134,8 @@ void Supervisor::place(Entry& entry, std::size_t alignment, StreamRef stream, bo
   Rollback rollback([&] {
     if (!is_reused) return give(entry.extent, stream);
     attempt("return a graph's temporary", [&] {
-      holds_.add({.entry = entry, .graphs = {entry.capture}}, strategy_.weak_from_this().lock());
+      Hold hold{.entry = entry, .graphs = {entry.capture}};
+      holds_.add(hold, strategy_.weak_from_this().lock());
     });
   });
 
@@ -186,7 +191,10 @@ void Supervisor::use_on(void* pointer, const Stream& stream) {
 
 void Supervisor::trim() {
   epoch_.require("allocator");
+  collect_from_all_graphs();
   collect_from_graphs(true);
+  const ContextGuard guard(epoch_);
+  const RelaxedCapture relaxed(epoch_);
   strategy_.do_trim();
 }
 
@@ -201,6 +209,7 @@ void Supervisor::enable_peer_access(Device peer) {
   if (possible == 0) {
     throw Unsupported(peer.to_string() + " has no peer link to " + device_.to_string());
   }
+  const RelaxedCapture relaxed(epoch_);
   strategy_.do_enable_peer_access(peer);
 }
 

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
 
 #include <quarry/allocator.hpp>
@@ -29,9 +30,13 @@ class Supervisor {
  public:
   /// What a built-in strategy says about its memory, before its first request.
   struct Traits {
-    bool survives_reset = false;  ///< Then the legacy stream's requests need no driver call.
-    bool host_visible = false;    ///< The host may write a block as soon as it has it.
-    void (*free_after_reset)(Device, void*) noexcept = nullptr;  ///< For blocks a reset leaves.
+    /// It sets the device and the capture mode itself where it needs them, and its memory outlasts
+    /// a reset. Its requests on the legacy stream then need no driver call at all.
+    bool self_sufficient = false;
+    /// The host may write a block as soon as it has it.
+    bool host_visible = false;
+    /// Frees a block that a reset has left allocated.
+    void (*free_after_reset)(Device, void*) noexcept = nullptr;
   };
 
   Supervisor(Allocator& strategy, Device device, bool counts_blocks);
@@ -96,7 +101,8 @@ class Supervisor {
     if (epoch_.is_host()) return true;
     if (a_graph_has_gone.load(std::memory_order_relaxed)) return false;
     if (stream.get() == CU_STREAM_LEGACY) {
-      return traits_.survives_reset ? !forked.load(std::memory_order_relaxed) : legacy_is_running();
+      return traits_.self_sufficient ? !forked.load(std::memory_order_relaxed)
+                                     : legacy_is_running();
     }
     if (timeline != nullptr ? !timeline->born_in(epoch_) : stream.get() == CU_STREAM_PER_THREAD) {
       return false;
@@ -107,17 +113,18 @@ class Supervisor {
   }
 
   void* take(std::size_t bytes, StreamRef stream) {
-    return counts_blocks_ ? take_counted(bytes, stream) : strategy_.do_allocate(bytes, stream);
+    return traits_.self_sufficient ? strategy_.do_allocate(bytes, stream)
+                                   : take_guarded(bytes, stream);
   }
 
   void give(Extent extent, StreamRef stream) noexcept {
-    if (counts_blocks_) return give_counted(extent, stream);
+    if (!traits_.self_sufficient) return give_guarded(extent, stream);
     strategy_.do_deallocate(extent.pointer, extent.bytes, stream);
   }
 
   [[nodiscard]] bool legacy_is_running() const noexcept;
-  void* take_counted(std::size_t bytes, StreamRef stream);
-  void give_counted(Extent extent, StreamRef stream) noexcept;
+  void* take_guarded(std::size_t bytes, StreamRef stream);
+  void give_guarded(Extent extent, StreamRef stream) noexcept;
 
   void* allocate_slowly(std::size_t bytes, StreamRef stream, std::size_t alignment);
   void prepare(StreamRef stream);
@@ -129,7 +136,7 @@ class Supervisor {
 
   // In release.cpp.
   void release(Entry entry, StreamRef stream) noexcept;
-  void release_in_order(Hold& hold, StreamRef stream);
+  void release_in_order(Hold& hold, std::span<const Stream> others, StreamRef stream);
   void await(Hold& hold, StreamRef stream);
   void give_back(const Hold& hold, StreamRef stream);
   void abandon(const Entry& entry) noexcept;

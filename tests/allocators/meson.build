@@ -1,0 +1,22 @@
+tests_on_both += files(
+  'capture_test.cpp',
+  'check_test.cpp',
+  'contract_test.cpp',
+  'ordering_test.cpp',
+  'out_of_memory_test.cpp',
+  'per_thread_stream_test.cpp',
+  'process_test.cpp',
+  'registry_test.cpp',
+  'spec_test.cpp',
+  'stress_test.cpp',
+  'stress_worker.cpp',
+  'threads_test.cpp',
+  'trace_test.cpp',
+  'two_devices_test.cpp',
+)
+tests_on_simulator += files(
+  'call_counts_test.cpp',
+  'failure_test.cpp',
+  'limited_devices_test.cpp',
+  'missing_wait_test.cpp',
+)

@@ -3,7 +3,9 @@
 #include <driver_types.h>
 
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 
@@ -18,6 +20,15 @@ namespace quarry::test {
 
 /// While the result lives, the simulator lets deliberate misuse of CUDA pass.
 [[nodiscard]] std::shared_ptr<void> tolerate_violations();
+
+/// Returns a function that, on the simulator, expects the process to hold just what it does now.
+[[nodiscard]] std::function<void()> leak_check();
+
+/// While the result lives, the simulator fails this thread's `k`-th call.
+[[nodiscard]] std::shared_ptr<void> fail_call(std::size_t k, cudaError_t error);
+
+/// While the result lives, all but about `bytes` of the device's free memory is taken.
+[[nodiscard]] std::shared_ptr<void> crowd_device(std::size_t bytes);
 
 /// Leaves the sticky error of an illegal address. For a child process.
 void crash_device();

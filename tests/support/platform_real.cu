@@ -87,6 +87,19 @@ bool simulated() { return false; }
 
 std::shared_ptr<void> tolerate_violations() { return nullptr; }
 
+std::function<void()> leak_check() {
+  return [] {};
+}
+
+std::shared_ptr<void> fail_call(std::size_t /*k*/, cudaError_t /*error*/) { return nullptr; }
+
+std::shared_ptr<void> crowd_device(std::size_t bytes) {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  ok(cudaMemGetInfo(&free, &total));
+  return raw_memory(free - std::min(free, bytes));
+}
+
 void crash_device() {
   Job job;
   job.patterns[0].bytes = 4;

@@ -1,3 +1,5 @@
+#include <gtest/gtest.h>
+
 #include <array>
 #include <atomic>
 
@@ -14,6 +16,26 @@ std::array<std::atomic<std::uint64_t>, sim::device_count> mismatch_counts{};
 bool simulated() { return true; }
 
 std::shared_ptr<void> tolerate_violations() { return std::make_shared<sim::ExpectedViolations>(); }
+
+std::function<void()> leak_check() {
+  return [before = sim::usage()] {
+    sim::finish_work();
+    sim::Usage after = sim::usage();
+    // Quarry keeps a stream of its own on each device, from whenever it first needs one.
+    if (after.streams <= sim::device_count) after.streams = before.streams;
+    EXPECT_EQ(after, before);
+  };
+}
+
+std::shared_ptr<void> fail_call(std::size_t k, cudaError_t error) {
+  return std::make_shared<sim::FailingCall>(k, error);
+}
+
+std::shared_ptr<void> crowd_device(std::size_t bytes) {
+  const int device = current_device();
+  sim::leave_free(device, bytes);
+  return {nullptr, [device](void*) { sim::leave_free(device, sim::device_bytes); }};
+}
 
 void crash_device() { sim::set_sticky_error(current_device()); }
 

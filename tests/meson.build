@@ -30,5 +30,6 @@ foreach name, sources : {'real': tests_on_real, 'simulated': tests_on_simulator}
     link_whole: compiled_once,
     link_language: 'cpp',
   )
-  test(name, program, protocol: 'gtest', timeout: 600)
+  # Meson would have malloc write all of each block, and some of them are gigabytes long.
+  test(name, program, protocol: 'gtest', timeout: 600, env: {'MALLOC_PERTURB_': '0'})
 endforeach

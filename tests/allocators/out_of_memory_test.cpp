@@ -64,6 +64,7 @@ TEST_P(EveryStrategy, TakesWhatIdleAndFinishedStreamsAndThreadsHaveCached) {
 
 TEST_P(EveryGpuStrategy, GetsAnotherAllocatorsCacheOnAFullDevice) {
   const auto other = make_allocator(device(), "pool");
+  default_allocator(device())->trim();  // Other tests may have left it a cache.
   const auto crowd = crowd_device(1_GiB);
   other->deallocate(other->allocate(512_MiB, stream()), 512_MiB, stream());
   give(take(768_MiB));

@@ -20,7 +20,7 @@ constexpr std::uint64_t short_run = 100'000;
 constexpr std::uint32_t thread_count = 4;
 
 std::uint64_t setting(const char* variable, std::uint64_t otherwise) {
-  const char* text = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
+  const char* text = std::getenv(variable);
   return text != nullptr ? static_cast<std::uint64_t>(std::stod(text)) : otherwise;
 }
 

@@ -13,7 +13,7 @@ constexpr std::size_t most_batches = 12;
 
 /// On a real GPU the other strategies take up to a thousand times as long, and get short turns.
 std::uint64_t turn_length(const Subject& subject, std::uint64_t total) {
-  if (subject.strategy == "pool" && !subject.checked) return total / 16;
+  if (subject.strategy == "pool" && subject.asynchronous()) return total / 16;
   return subject.asynchronous() ? std::min<std::uint64_t>(total / 64, 5000) : 200;
 }
 

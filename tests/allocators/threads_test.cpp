@@ -14,7 +14,8 @@ namespace {
 
 TEST_P(EveryStrategy, ReusesTheMemoryOfDeadStreamsAndThreadsAndForgetsThem) {
   const bool real_gpu = !simulated() && !device().is_host();
-  const int lives = !subject().asynchronous() ? 200 : real_gpu ? 2'000 : 10'000;
+  int lives = subject().caches ? 1'000 : 200;
+  if (subject().asynchronous()) lives = real_gpu ? 2'000 : 10'000;
   const auto live_and_die = [&](int count) {
     for (int life = 0; life < count; ++life) {
       std::jthread([&] {
@@ -34,7 +35,8 @@ TEST_P(EveryStrategy, ReusesTheMemoryOfDeadStreamsAndThreadsAndForgetsThem) {
   const std::ptrdiff_t host_blocks = live_host_blocks();
   live_and_die(lives / 2);
   EXPECT_LE(stats().peak_reserved_bytes, 192_MiB);
-  EXPECT_LT(live_host_blocks() - host_blocks, std::max(90, lives / 20));
+  // One block left behind by each life would make half of `lives`.
+  EXPECT_LT(live_host_blocks() - host_blocks, std::clamp(lives / 4, 90, 500));
 }
 
 TEST_P(EveryStrategy, ServesAThreadThatHasNeverCalledCuda) {

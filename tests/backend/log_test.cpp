@@ -8,7 +8,6 @@
 namespace quarry::test {
 namespace {
 
-// NOLINTNEXTLINE(concurrency-mt-unsafe)
 void set_variable(const char* level) { setenv("QUARRY_LOG", level, 1); }
 
 void use_quarry() {

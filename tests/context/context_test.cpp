@@ -115,7 +115,7 @@ TEST(DefaultAllocator, FollowsTheEnvironmentOnGpusAndLastsWhileItIsHeld) {
   QUARRY_NEEDS_GPUS(1);
   in_child([] {
     const auto default_with = [](const char* spec, Device device) {
-      setenv("QUARRY_ALLOCATOR", spec, 1);  // NOLINT(concurrency-mt-unsafe)
+      setenv("QUARRY_ALLOCATOR", spec, 1);
       return Context::create(device).allocator();
     };
     EXPECT_THAT(QUARRY_MESSAGE(InvalidArgument, default_with("puddle", 0)),

@@ -21,8 +21,7 @@ class Handles {
   explicit Handles(const char* kind, Reuse reuse = Reuse::never) : kind_(kind), reuse_(reuse) {}
 
   Handle add(Object object) {
-    if (spare_.empty())
-      spare_.push_back(Handle(last_ += 0x100));  // NOLINT(*-int-to-ptr, *-casting)
+    if (spare_.empty()) spare_.push_back(Handle(last_ += 0x100));
     const Handle handle = spare_.back();
     spare_.pop_back();
     live_.emplace(handle, std::move(object));

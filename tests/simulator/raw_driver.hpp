@@ -24,9 +24,7 @@ inline void ok(CUresult status, const char* file = __builtin_FILE(), int line = 
   ok(static_cast<cudaError_t>(status), file, line);
 }
 
-inline void* pointer_to(CUdeviceptr address) {
-  return reinterpret_cast<void*>(address);  // NOLINT(*-int-to-ptr)
-}
+inline void* pointer_to(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
 
 /// A chunk of device 0's memory at two addresses, followed by a reserved range with no mapping.
 class MappedTwice {

@@ -28,7 +28,6 @@ Gpu& selected_gpu() {
 
 }  // namespace
 
-// NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
 extern "C" {
 
 cudaError_t cudaGetLastError() { return std::exchange(this_thread().last_error, cudaSuccess); }
@@ -107,7 +106,7 @@ cudaError_t cudaMalloc(void** pointer, size_t size) {
   return context_call(__func__, allowed, [&] {
     CUdeviceptr address = 0;
     memory_allocate(&address, size);
-    *pointer = reinterpret_cast<void*>(address);  // NOLINT(*-int-to-ptr)
+    *pointer = reinterpret_cast<void*>(address);
   });
 }
 
@@ -280,4 +279,3 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
 }
 
 }  // extern "C"
-// NOLINTEND(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)

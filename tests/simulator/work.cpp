@@ -8,9 +8,7 @@ namespace {
 
 using Views = std::span<const View>;
 
-std::uint8_t* on_host(CUdeviceptr address) {
-  return reinterpret_cast<std::uint8_t*>(address);  // NOLINT(*-int-to-ptr)
-}
+std::uint8_t* on_host(CUdeviceptr address) { return reinterpret_cast<std::uint8_t*>(address); }
 
 Contents read_host(CUdeviceptr address, std::size_t size) {
   return {size, Bytes(on_host(address), on_host(address) + size)};

@@ -25,7 +25,7 @@ class Reporter : public ::testing::ScopedFakeTestPartResultReporter {
     const Reporter reporter;
     body();
   }
-  std::exit(EXIT_SUCCESS);  // NOLINT(concurrency-mt-unsafe)
+  std::exit(EXIT_SUCCESS);
 }
 
 }  // namespace

@@ -29,7 +29,7 @@ void* allocate(std::size_t bytes, std::size_t alignment) {
 
 void release(void* pointer) noexcept {
   if (pointer != nullptr && exemptions == 0) live_blocks.fetch_sub(1, std::memory_order_relaxed);
-  std::free(pointer);  // NOLINT(*-no-malloc)
+  std::free(pointer);
 }
 
 }  // namespace

@@ -19,11 +19,11 @@ struct Job {
   std::int64_t delay_ns = 0;
   const volatile std::uint32_t* gate = nullptr;  // Ends the delay by reaching `gate_value`.
   std::uint32_t gate_value = 0;
-  Pattern patterns[max_patterns];  // NOLINT(*-c-arrays): std::array has no device members.
+  Pattern patterns[max_patterns];
 };
 
 __device__ std::int64_t nanoseconds_now() {
-  std::int64_t time = 0;  // NOLINT(misc-const-correctness)
+  std::int64_t time = 0;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
   return time;
 }

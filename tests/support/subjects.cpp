@@ -5,6 +5,7 @@
 
 #include <cstdlib>
 #include <ostream>
+#include <utility>
 
 #include <quarry/quarry.hpp>
 
@@ -52,6 +53,7 @@ std::vector<Subject> strategies_under_test() {
       {.strategy = "caching", .caches = true},
       {.strategy = "async", .caches = true},
       {.strategy = "pool", .works_on_host = true, .caches = true},
+      {.strategy = "pool", .variant = "sanitize", .caches = true, .waits = true},
       {.strategy = "homemade", .works_on_host = true},
   };
 }
@@ -59,8 +61,12 @@ std::vector<Subject> strategies_under_test() {
 }  // namespace
 
 std::string Subject::spec(std::string_view options) const {
-  std::string text = strategy + (checked ? ":check" : "");
-  if (!options.empty()) text.append(checked ? "," : ":").append(options);
+  std::string text = strategy;
+  const char* separator = ":";
+  for (const std::string_view option :
+       {std::string_view(variant), {checked ? "check" : ""}, options}) {
+    if (!option.empty()) text.append(std::exchange(separator, ",")).append(option);
+  }
   return text;
 }
 
@@ -73,8 +79,8 @@ std::shared_ptr<Allocator> Subject::make(std::string_view options) const {
 }
 
 std::ostream& operator<<(std::ostream& out, const Subject& subject) {
-  return out << subject.strategy << (subject.checked ? "_check" : "")
-             << (subject.device.is_host() ? "_host" : "_gpu");
+  return out << subject.strategy << (subject.variant.empty() ? "" : "_") << subject.variant
+             << (subject.checked ? "_check" : "") << (subject.device.is_host() ? "_host" : "_gpu");
 }
 
 std::vector<Subject> subjects_on(Device device) {

@@ -14,8 +14,10 @@ namespace quarry::test {
 /// A strategy on a device, as the conformance suite tries it.
 struct Subject {
   std::string strategy;
+  std::string variant{};  ///< A flag that makes it another allocator altogether.
   bool works_on_host = false;
-  bool caches = false;  ///< Whether it keeps freed memory, and so frees without waiting.
+  bool caches = false;  ///< Whether it keeps freed memory.
+  bool waits = false;   ///< Whether a free waits for its stream although it caches.
   bool checked = false;
   Device device = 0;
 
@@ -25,7 +27,7 @@ struct Subject {
   [[nodiscard]] std::shared_ptr<Allocator> make(std::string_view options = {}) const;
 
   /// Whether allocations and frees leave the stream running. `check` waits, to read the guards.
-  [[nodiscard]] bool asynchronous() const { return caches && !checked; }
+  [[nodiscard]] bool asynchronous() const { return caches && !waits && !checked; }
 
   /// Writes a name such as "pool_check_host".
   friend std::ostream& operator<<(std::ostream& out, const Subject& subject);

@@ -20,6 +20,7 @@ subdir('context')
 subdir('buffers')
 subdir('factories')
 subdir('tools')
+subdir('packaging')
 
 compiled_once = static_library('tests-on-both', tests_on_both, dependencies: test_dep)
 foreach name, sources : {'real': tests_on_real, 'simulated': tests_on_simulator}

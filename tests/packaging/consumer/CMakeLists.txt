@@ -1,0 +1,10 @@
+cmake_minimum_required(VERSION 3.18)
+project(consumer CXX)
+
+find_package(quarry ${WANTED_VERSION} REQUIRED)
+
+add_executable(consumer main.cpp)
+target_link_libraries(consumer PRIVATE quarry::quarry)
+
+add_executable(static-consumer main.cpp)
+target_link_libraries(static-consumer PRIVATE quarry::static)

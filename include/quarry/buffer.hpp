@@ -1,17 +1,23 @@
 #pragma once
 
 #include <cstddef>
-#include <type_traits>
+#include <memory>
 #include <utility>
 #include <vector>
 
+#include <quarry/allocator.hpp>
 #include <quarry/detail/binding.hpp>
+#include <quarry/detail/checks.hpp>
+#include <quarry/detail/ownership.hpp>
 #include <quarry/detail/transfer.hpp>
 #include <quarry/element.hpp>
+#include <quarry/error.hpp>
+#include <quarry/view.hpp>
 
 namespace quarry {
 
-/// Owns an array in a device's memory, and keeps its allocator and stream alive.
+/// Owns an array in a device's memory, and keeps its allocator and stream alive. All that it does
+/// is ordered on that stream, and more memory comes from that allocator.
 ///
 /// Its elements are never constructed or destroyed. As with a pointer, a `const` buffer still lets
 /// them be written.
@@ -21,12 +27,11 @@ class Buffer {
   /// The type of an element.
   using value_type = T;
 
-  /// An empty buffer that belongs to no device.
+  /// An empty buffer that belongs to no device, and so cannot grow.
   Buffer() noexcept = default;
 
-  /// Takes over `other`'s memory, and leaves it empty.
-  Buffer(Buffer&& other) noexcept
-      : block_(std::exchange(other.block_, {})), size_(std::exchange(other.size_, 0)) {}
+  /// Takes over `other`'s memory, and leaves it as if default-constructed.
+  Buffer(Buffer&& other) noexcept { swap(other); }
 
   /// Frees this buffer's memory and takes over `other`'s.
   Buffer& operator=(Buffer&& other) noexcept {
@@ -35,15 +40,30 @@ class Buffer {
   }
 
   /// Frees the memory once the work queued on the stream is done with it. Does not wait.
-  ~Buffer() {
-    if (block_.pointer == nullptr) return;
-    block_.binding->allocator->deallocate(block_.pointer, size_bytes(), block_.binding->stream);
+  ~Buffer() { free(); }
+
+  /// Takes over the `count` elements at `data`, a whole block from `allocator` that is safe to use
+  /// on `stream`. If it throws, the block is still the caller's.
+  [[nodiscard]] static Buffer adopt(T* data, std::size_t count,
+                                    std::shared_ptr<Allocator> allocator, const Stream& stream) {
+    detail::check_pointer(data, detail::checked_bytes(count, sizeof(T)), alignof(T));
+    return {detail::adopt_block(data, count, std::move(allocator), stream), count, alignof(T)};
+  }
+
+  /// Gives up the memory and becomes empty. The caller frees it, as `capacity() * sizeof(T)` bytes,
+  /// to `allocator()`.
+  [[nodiscard]] T* release() noexcept {
+    size_ = capacity_ = 0;
+    return static_cast<T*>(std::exchange(block_.pointer, nullptr));
   }
 
   /// Exchanges everything with `other`.
   void swap(Buffer& other) noexcept {
-    std::swap(block_, other.block_);
+    std::swap(block_.pointer, other.block_.pointer);
+    block_.binding.swap(other.block_.binding);
     std::swap(size_, other.size_);
+    std::swap(capacity_, other.capacity_);
+    std::swap(alignment_, other.alignment_);
   }
 
   /// The first element; null if there is no memory.
@@ -55,33 +75,133 @@ class Buffer {
   /// The size of the elements in bytes.
   [[nodiscard]] std::size_t size_bytes() const noexcept { return size_ * sizeof(T); }
 
+  /// The number of elements that there is memory for.
+  [[nodiscard]] std::size_t capacity() const noexcept { return capacity_; }
+
   /// Whether there are no elements.
   [[nodiscard]] bool empty() const noexcept { return size_ == 0; }
 
-  /// Declares that `stream` uses the memory too, so that its free waits for both streams.
-  void use_on(const Stream& stream) const {
-    if (block_.pointer != nullptr) block_.binding->allocator->use_on(block_.pointer, stream);
+  /// The allocator that the memory goes back to. Throws if the buffer belongs to no device.
+  [[nodiscard]] const std::shared_ptr<Allocator>& allocator() const { return binding().allocator; }
+
+  /// The stream that orders its work and its free. Throws if the buffer belongs to no device.
+  [[nodiscard]] const Stream& stream() const { return binding().stream; }
+
+  /// All the elements. The view is good until the memory is freed or replaced.
+  [[nodiscard]] View<T> view() const {
+    return {data(), Layout<T, 1>(size_), block_.binding ? &block_.binding->stream : nullptr};
   }
 
-  /// Waits for the work queued on the buffer's stream, and returns the elements.
+  /// The `count` elements from `offset` on. Throws `InvalidArgument` if they are out of range.
+  [[nodiscard]] View<T> view(std::size_t offset, std::size_t count) const {
+    return view().subview(offset, count);
+  }
+
+  /// Converts to a `cuda::std::span` or a `std::span`.
+  template <template <class, std::size_t> class Span, class U>
+    requires detail::SpanOver<Span<U, detail::dynamic_extent>, T>
+  operator Span<U, detail::dynamic_extent>() const noexcept {  // NOLINT(*-explicit-*)
+    return {data(), size_};
+  }
+
+  /// Declares that `stream` uses the present memory too, so that its free waits for both streams.
+  void use_on(const Stream& stream) const {
+    if (block_.pointer != nullptr) allocator()->use_on(block_.pointer, stream);
+  }
+
+  /// Makes room for exactly `count` elements if there is less, keeping the present ones.
+  void reserve(std::size_t count) {
+    if (count > capacity_) copy_with_capacity(count).swap(*this);
+  }
+
+  /// Changes the size, keeping the elements that fit. New ones are uninitialised.
+  void resize(std::size_t count) {
+    reserve(count);
+    size_ = count;
+  }
+
+  /// Changes the size, and leaves every element uninitialised. Memory that is too small is freed
+  /// before more is taken, so after `OutOfMemory` the buffer is empty.
+  void resize_and_discard(std::size_t count) {
+    if (count > capacity_) {
+      static_cast<void>(detail::checked_bytes(count, sizeof(T)));
+      free();
+      with_capacity(count).swap(*this);
+    }
+    size_ = count;
+  }
+
+  /// Gives back the memory beyond the size, by moving the elements.
+  void shrink_to_fit() {
+    if (size_ < capacity_) copy_with_capacity(size_).swap(*this);
+  }
+
+  /// A new buffer with the same elements.
+  [[nodiscard]] Buffer clone() const {
+    return block_.binding ? copy_with_capacity(size_) : Buffer();
+  }
+
+  /// Sets every element to `value`.
+  void fill(const T& value) const
+    requires Copyable<T>
+  {
+    detail::fill_in_place(region(), std::addressof(value), sizeof(T));
+  }
+
+  /// Sets every byte of the elements to zero.
+  void zero() const {
+    constexpr std::byte nothing{};
+    detail::fill_in_place(region(), &nothing, 1);
+  }
+
+  /// Waits for the work queued on the stream, and returns the elements.
   [[nodiscard]] std::vector<T> to_host() const
     requires Copyable<T>
   {
-    return empty() ? std::vector<T>() : detail::download<T>(region());
+    return detail::download<T>(region());
   }
 
  private:
   friend class Context;
 
-  Buffer(detail::Block block, std::size_t size) noexcept : block_(std::move(block)), size_(size) {}
+  Buffer(detail::Block block, std::size_t size, std::size_t alignment) noexcept
+      : block_(std::move(block)), size_(size), capacity_(size), alignment_(alignment) {}
 
-  [[nodiscard]] detail::Region region() const noexcept {
-    if (empty()) return {};
-    return detail::Region::flat(data(), size_bytes(), &block_.binding->stream);
+  [[nodiscard]] const detail::Binding& binding() const {
+    if (block_.binding) return *block_.binding;
+    throw InvalidArgument(
+        "the buffer belongs to no device: it was moved from, or no context made it");
+  }
+
+  [[nodiscard]] detail::Region region() const { return detail::region_of(view()); }
+
+  [[nodiscard]] Buffer with_capacity(std::size_t count) const {
+    void* memory =
+        allocator()->allocate(detail::checked_bytes(count, sizeof(T)), stream(), alignment_);
+    return {{memory, block_.binding}, count, alignment_};
+  }
+
+  [[nodiscard]] Buffer copy_with_capacity(std::size_t count) const {
+    static_assert(Copyable<T>, "elements that are to be kept must be trivially copyable");
+    Buffer copy = with_capacity(count);
+    copy.size_ = size_;
+    detail::transfer(copy.region(), region(), &stream(), detail::Until::queued);
+    return copy;
+  }
+
+  void free() noexcept {
+    if (block_.pointer == nullptr) return;
+    const std::size_t bytes = capacity_ * sizeof(T);
+    block_.binding->allocator->deallocate(release(), bytes, block_.binding->stream);
   }
 
   detail::Block block_;
   std::size_t size_ = 0;
+  std::size_t capacity_ = 0;
+  std::size_t alignment_ = alignof(T);
 };
+
+/// Untyped memory. `view().as<T>()` gives it a type.
+using ByteBuffer = Buffer<std::byte>;
 
 }  // namespace quarry

@@ -7,20 +7,18 @@
 #include <optional>
 #include <ranges>
 #include <string_view>
-#include <vector>
+#include <type_traits>
 
 #include <quarry/allocator.hpp>
+#include <quarry/batch.hpp>
 #include <quarry/buffer.hpp>
 #include <quarry/detail/export.hpp>
-#include <quarry/detail/factories.hpp>
 #include <quarry/device.hpp>
 #include <quarry/element.hpp>
-#include <quarry/error.hpp>
+#include <quarry/layout.hpp>
+#include <quarry/pitched_buffer.hpp>
 #include <quarry/stream.hpp>
-
-#ifdef __CUDACC__
-#include <quarry/detail/elementwise.hpp>
-#endif
+#include <quarry/view.hpp>
 
 namespace quarry {
 
@@ -70,7 +68,34 @@ class QUARRY_API Context {
   template <class T>
   [[nodiscard]] Buffer<T> allocate(std::size_t count, std::size_t alignment = alignof(T)) const {
     if (alignof(T) > default_alignment && alignment < alignof(T)) alignment = alignof(T);
-    return {allocate_block(count, sizeof(T), alignment), count};
+    return {allocate_block(count, sizeof(T), alignment), count, alignment};
+  }
+
+  /// An uninitialised array of 1, 2 or 3 dimensions, each of whose rows is aligned to 256 bytes.
+  template <class T, std::size_t N>
+  [[nodiscard]] PitchedBuffer<T, N> allocate(const Extent<N>& extent) const {
+    return allocate(Layout<T, N>::padded(extent));
+  }
+
+  /// An uninitialised array in a layout of the caller's choice.
+  template <class T, std::size_t N>
+  [[nodiscard]] PitchedBuffer<T, N> allocate(const Layout<T, N>& layout) const;
+
+  /// `count` uninitialised arrays of `length` elements each, from one allocation.
+  template <class T>
+  [[nodiscard]] Batch<T> allocate_batch(std::size_t count, std::size_t length) const;
+
+  /// A view of memory on this device that no buffer owns, ordered on this context's stream. The
+  /// context, or a copy of it, must outlive the view.
+  template <class T>
+  [[nodiscard]] View<T> view(T* data, std::size_t count) const {
+    return view(data, Layout<std::remove_const_t<T>, 1>(count));
+  }
+
+  /// The same in any layout.
+  template <class T, std::size_t N>
+  [[nodiscard]] View<T, N> view(T* data, const Layout<std::remove_const_t<T>, N>& layout) const {
+    return {data, layout, &stream()};
   }
 
   /// A copy of a range in host memory, which is free to change on return. Its elements are
@@ -119,6 +144,53 @@ class QUARRY_API Context {
   template <Copyable T, class Function>
   [[nodiscard]] Buffer<T> generate_on_host(std::size_t count, Function&& function) const;
 
+  /// \name The factories, into existing memory
+  /// The target is a buffer, a batch or a view on this device. Indices count from its first element
+  /// along its rows. If it has another stream, the work takes its turn there too.
+  /// \{
+
+  /// Uploads as many `values` as the target has elements.
+  template <Writable Target, std::ranges::input_range Range>
+  void upload(const Target& target, Range&& values) const;
+
+  /// Sets every element to `value`.
+  template <Writable Target>
+  void fill(const Target& target, const ElementOf<Target>& value) const;
+
+  /// Sets element i to `first + i * step`.
+  template <Writable Target>
+    requires Number<ElementOf<Target>>
+  void ascending(const Target& target, ElementOf<Target> first = ElementOf<Target>(0),
+                 ElementOf<Target> step = ElementOf<Target>(1)) const;
+
+  /// Draws uniform values.
+  template <Writable Target>
+    requires Number<ElementOf<Target>>
+  void random(const Target& target, ElementOf<Target> min, ElementOf<Target> max,
+              Seed seed = {}) const;
+
+  /// Draws normally distributed values.
+  template <Writable Target>
+    requires Real<ElementOf<Target>>
+  void normal(const Target& target, ElementOf<Target> mean, ElementOf<Target> stddev,
+              Seed seed = {}) const;
+
+  /// Draws uniform values in order.
+  template <Writable Target>
+    requires Number<ElementOf<Target>>
+  void sorted_random(const Target& target, ElementOf<Target> min, ElementOf<Target> max,
+                     Seed seed = {}) const;
+
+  /// Sets element i to `function(i)` on the device. It needs nvcc.
+  template <Writable Target, class Function>
+  void generate(const Target& target, const Function& function) const;
+
+  /// Sets element i to `function(i)`, called in order on this thread.
+  template <Writable Target, class Function>
+  void generate_on_host(const Target& target, Function&& function) const;
+
+  /// \}
+
   /// Whether both are copies of one context.
   friend bool operator==(const Context&, const Context&) noexcept = default;
 
@@ -137,87 +209,12 @@ class QUARRY_API Context {
     return seed ? *seed : next_seed();
   }
 
+  template <Writable Target, class Write>
+  void write_into(const Target& target, const Write& write) const;
+
   std::shared_ptr<State> state_;
 };
 
-template <class T, std::ranges::input_range Range>
-Buffer<detail::Uploaded<T, Range>> Context::upload(Range&& values) const {
-  using Element = detail::Uploaded<T, Range>;
-  if constexpr (detail::ArrayOf<Range, Element>) {
-    return upload<Element>(std::ranges::data(values), std::ranges::size(values));
-  } else {
-    std::vector<Element> gathered;
-    for (auto&& value : values) gathered.push_back(static_cast<Element>(value));
-    return generate_on_host<Element>(gathered.size(), [&](std::size_t i) { return gathered[i]; });
-  }
-}
-
-template <Copyable T>
-Buffer<T> Context::upload(const T* values, std::size_t count) const {
-  if (values == nullptr && count > 0) throw InvalidArgument("cannot upload from a null pointer");
-  Buffer<T> buffer = allocate<T>(count);
-  detail::transfer(buffer.region(), detail::Region::flat(values, buffer.size_bytes()), stream(),
-                   detail::Until::source_is_free);
-  return buffer;
-}
-
-template <Copyable T>
-Buffer<T> Context::fill(std::size_t count, const T& value) const {
-  Buffer<T> buffer = allocate<T>(count);
-  detail::write_copies(buffer.region(), std::addressof(value), sizeof(T), stream());
-  return buffer;
-}
-
-template <Number T>
-Buffer<T> Context::ascending(std::size_t count, T first, T step) const {
-  detail::check_progression({first, step});
-  Buffer<T> buffer = allocate<T>(count);
-  detail::write_ascending(buffer.region(), {first, step}, stream());
-  return buffer;
-}
-
-template <Number T>
-Buffer<T> Context::random(std::size_t count, T min, T max, Seed seed) const {
-  detail::check_bounds({min, max});
-  Buffer<T> buffer = allocate<T>(count);
-  detail::write_random(buffer.region(), {min, max}, resolve(seed), stream());
-  return buffer;
-}
-
-template <Real T>
-Buffer<T> Context::normal(std::size_t count, T mean, T stddev, Seed seed) const {
-  detail::check_moments({mean, stddev});
-  Buffer<T> buffer = allocate<T>(count);
-  detail::write_normal(buffer.region(), {mean, stddev}, resolve(seed), stream());
-  return buffer;
-}
-
-template <Number T>
-Buffer<T> Context::sorted_random(std::size_t count, T min, T max, Seed seed) const {
-  detail::check_bounds({min, max});
-  Buffer<T> buffer = allocate<T>(count);
-  detail::write_sorted_random(buffer.region(), {min, max}, resolve(seed), stream());
-  return buffer;
-}
-
-template <Copyable T, class Function>
-Buffer<T> Context::generate(std::size_t count, [[maybe_unused]] const Function& function) const {
-  Buffer<T> buffer = allocate<T>(count);
-#ifdef __CUDACC__
-  detail::write_elements<T>(buffer.region(), function, stream());
-#else
-  static_assert(sizeof(Function) == 0, "generate needs nvcc; generate_on_host does not");
-#endif
-  return buffer;
-}
-
-template <Copyable T, class Function>
-Buffer<T> Context::generate_on_host(std::size_t count, Function&& function) const {
-  Buffer<T> buffer = allocate<T>(count);
-  const detail::HostArray<T> values(count);
-  for (std::size_t i = 0; i < count; ++i) ::new (values.begin() + i) T(static_cast<T>(function(i)));
-  detail::transfer(buffer.region(), values.region(), stream(), detail::Until::source_is_free);
-  return buffer;
-}
-
 }  // namespace quarry
+
+#include <quarry/detail/context_templates.hpp>

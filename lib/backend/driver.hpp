@@ -29,8 +29,10 @@ namespace quarry::detail {
   X(cuMemCreate, 10020)                         \
   X(cuMemFree, 3020)                            \
   X(cuMemFreeAsync, 11020)                      \
+  X(cuMemFreeHost, 2000)                        \
   X(cuMemGetAllocationGranularity, 10020)       \
   X(cuMemGetInfo, 3020)                         \
+  X(cuMemHostAlloc, 2020)                       \
   X(cuMemMap, 10020)                            \
   X(cuMemPoolCreate, 11020)                     \
   X(cuMemPoolDestroy, 11020)                    \

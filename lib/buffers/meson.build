@@ -1,1 +1,8 @@
-lib_sources += files('transfer.cpp')
+lib_sources += files(
+  'checks.cpp',
+  'copy_engine.cpp',
+  'crew.cpp',
+  'ownership.cpp',
+  'staging.cpp',
+  'transfer.cpp',
+)

@@ -1,50 +1,161 @@
 #include <cstring>
 #include <memory>
-#include <vector>
+#include <string>
 
 #include <quarry/detail/transfer.hpp>
 #include <quarry/error.hpp>
 
 #include "backend/capture.hpp"
 #include "backend/timeline.hpp"
+#include "buffers/copy_engine.hpp"
+#include "buffers/host_rows.hpp"
+#include "buffers/staging.hpp"
 
 namespace quarry::detail {
 namespace {
 
-CUdeviceptr address(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+using Kind = Memory::Kind;
 
-/// Whether CUDA knows nothing of the memory, and so has read it by the time a copy's call returns.
-bool is_pageable(const void* pointer) {
-  CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
-  unsigned type = 0;
-  void* result = &type;
-  check(driver.cuPointerGetAttributes(1, &attribute, &result, address(pointer)),
-        "looking up a pointer");
-  return type == 0;
+/// Whether regions of one shape share a byte. Boxes side by side in one array do not, although each
+/// reaches over the other. At different pitches, reaching over is taken for sharing.
+bool overlap(const Region& a, const Region& b) {
+  const auto address = [](const Region& region) {
+    return reinterpret_cast<std::size_t>(region.data);
+  };
+  if (address(b) < address(a)) return overlap(b, a);
+  const std::size_t distance = address(b) - address(a);
+  if (distance >= a.reach()) return false;
+  if (a.row_pitch != b.row_pitch || (a.depth > 1 && a.slice_pitch != b.slice_pitch)) return true;
+
+  // They share a byte if some row of `a` starts less than a width from a row of `b`.
+  const std::size_t rows_per_slice = a.slice_pitch / a.row_pitch;
+  const auto rows_meet = [&](std::size_t apart) {
+    if (a.depth == 1) return apart < a.height;
+    const std::size_t z = apart / rows_per_slice;
+    const std::size_t y = apart % rows_per_slice;
+    return (z < a.depth && y < a.height) || (z + 1 < a.depth && rows_per_slice - y < a.height);
+  };
+  const std::size_t x = distance % a.row_pitch;
+  return (x < a.width && rows_meet(distance / a.row_pitch)) ||
+         (a.row_pitch - x < a.width && rows_meet(distance / a.row_pitch + 1));
+}
+
+/// The GPU stream that a copy runs on, or null if the host does it.
+const Stream* choose_stream(const Stream* given, const Stream* target_home,
+                            const Stream* source_home) {
+  const Stream* home = gpu_stream(target_home, source_home);
+  if (given == nullptr) {
+    // The caller is going to wait anyway, so this is as good as an event.
+    if (gpu_stream(source_home, nullptr) != nullptr &&
+        (source_home->get() != home->get() || source_home->device() != home->device())) {
+      source_home->synchronize();
+    }
+    return home;
+  }
+  if (!given->device().is_host()) return given;
+  if (home == nullptr) return nullptr;
+  throw InvalidArgument("a stream of the host device cannot copy the memory of " +
+                        home->device().to_string());
+}
+
+bool is_on_gpu(Memory memory) {
+  return memory.kind == Kind::device || memory.kind == Kind::managed;
+}
+
+[[noreturn]] void refuse_to_wait() {
+  throw Unsupported(
+      "this copy must be waited for, which cannot be done while its stream is being captured into "
+      "a graph; name the stream, and copy to contiguous memory");
+}
+
+/// A replay must not read host memory that the caller is free to change, so the graph gets a copy.
+void capture_copy(const Region& target, const Region& source, Memory from, CUstream stream,
+                  Until until) {
+  if (until == Until::finished) refuse_to_wait();
+  const bool reads_source_now =
+      from.kind == Kind::pageable || (until == Until::source_is_free && from.kind != Kind::device);
+  if (!reads_source_now) return enqueue_copy(target, source, stream);
+
+  const auto snapshot = std::make_shared<HostArray<std::byte>>(source.bytes());
+  HostRows(source).exchange(0, source.bytes(), snapshot->begin(), Direction::from_host);
+  retain_in_capture(stream, snapshot);
+  enqueue_copy(target, source.packed_at(snapshot->begin()), stream);
+}
+
+void copy_on_gpu(const Region& target, const Region& source, const Stream& stream, Until until) {
+  const Epoch epoch = live_epoch(stream);
+  const ContextGuard guard(epoch);
+  const Memory to = Memory::at(target.data);
+  const Memory from = Memory::at(source.data);
+  if (mode_of(epoch, stream) == StreamMode::capturing) {
+    return capture_copy(target, source, from, stream, until);
+  }
+  if (from.kind == Kind::pageable && is_on_gpu(to) &&
+      try_staged_copy(target, HostRows(source), Direction::from_host, stream)) {
+    return;
+  }
+  if (to.kind == Kind::pageable && is_on_gpu(from) &&
+      try_staged_copy(source, HostRows(target), Direction::to_host, stream)) {
+    return;
+  }
+  if (to.kind == Kind::device && from.kind == Kind::device && to.ordinal != from.ordinal) {
+    enqueue_peer_copy(target, to.ordinal, source, from.ordinal, stream);
+  } else {
+    enqueue_copy(target, source, stream);
+  }
+  // CUDA has read a pageable source by now, but does not promise to have written such a target.
+  if (until == Until::finished || to.kind == Kind::pageable ||
+      (until == Until::source_is_free && from.kind != Kind::pageable)) {
+    drain_stream(epoch, stream);
+  }
+}
+
+void copy_on_host(const Region& target, const Region& source) {
+  if (target.contiguous() && source.contiguous()) {
+    std::memcpy(target.data, source.data, source.bytes());
+    return;
+  }
+  for (std::size_t y = 0; y < source.rows(); ++y) {
+    std::memcpy(target.row(y), source.row(y), source.width);
+  }
 }
 
 }  // namespace
 
-void transfer(const Region& target, const Region& source, const Stream& stream, Until until) {
-  const std::size_t bytes = source.bytes();
-  if (bytes == 0) return;
-  if (stream.device().is_host()) {
-    std::memcpy(target.data, source.data, bytes);
-    return;
-  }
-  const ContextGuard guard(live_epoch(stream));
-  const bool capturing = stream.capturing();
-  const std::byte* from = source.data;
-  if (capturing) {
-    if (until == Until::finished) {
-      throw Unsupported("cannot wait for a copy while its stream is being captured into a graph");
+void transfer(Region target, Region source, const Stream* stream, Until until) {
+  if (source.bytes() == 0) return;
+  if (!target.same_shape(source)) {
+    if (target.contiguous()) {
+      target = source.packed_at(target.data, target.home);
+    } else {
+      source = target.packed_at(source.data, source.home);
     }
-    auto snapshot = std::make_shared<std::vector<std::byte>>(from, from + bytes);
-    from = snapshot->data();
-    retain_in_capture(stream, std::move(snapshot));
   }
-  check(driver.cuMemcpyAsync(address(target.data), address(from), bytes, stream), "copying");
-  if (until == Until::finished || !is_pageable(from)) stream.synchronize();
+  if (overlap(target, source)) throw InvalidArgument("the target and the source overlap");
+  require_present(target);
+  require_present(source);
+  stream = choose_stream(stream, target.home, source.home);
+  if (stream == nullptr) return copy_on_host(target, source);
+  copy_on_gpu(target, source, *stream, until);
+}
+
+void transfer_rows(const Region& region, std::byte* const* table, Direction direction,
+                   const Stream* stream, Until until) {
+  if (region.bytes() == 0) return;
+  require_present(region);
+  const HostRows rows(table, region);
+  if (const Stream* gpu = choose_stream(stream, region.home, nullptr)) {
+    const ContextGuard guard(live_epoch(*gpu));
+    if (!gpu->capturing() && is_on_gpu(Memory::at(region.data)) &&
+        try_staged_copy(region, rows, direction, *gpu)) {
+      return;
+    }
+  }
+  // Packing the rows first costs far less than a call of CUDA for each.
+  const HostArray<std::byte> packed(region.bytes());
+  if (direction == Direction::to_host) transfer(packed.region(), region, stream, Until::finished);
+  rows.exchange(0, region.bytes(), packed.begin(), direction);
+  if (direction == Direction::from_host) transfer(region, packed.region(), stream, until);
 }
 
 }  // namespace quarry::detail

@@ -89,7 +89,7 @@ void write_copies(const Region& target, const void* value, std::size_t value_byt
     write_elements<Byte>(target, periodic, stream);
   } else {
     // The kernel rewrites the first element with the bytes it already holds, which harms no reader.
-    transfer(Region::flat(target.data, period, target.home), Region::flat(value, period), stream,
+    transfer(Region::flat(target.data, period, target.home), Region::flat(value, period), &stream,
              Until::source_is_free);
     write_elements<Byte>(target, Replica{reinterpret_cast<const Byte*>(target.data), period},
                          stream);

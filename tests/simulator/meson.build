@@ -11,6 +11,7 @@ tests_on_simulator += files(
   'isolation.cpp',
   'memory.cpp',
   'memory_pools.cpp',
+  'pitched_copies.cpp',
   'pointers.cpp',
   'runtime_api.cpp',
   'schedule.cpp',

@@ -1,3 +1,5 @@
+curand_dep = dependency('cuda', modules: ['curand'], static: false, include_type: 'system')
+
 # All but main.cpp, so that the tests can use it.
 benchmark_lib = static_library(
   'quarry-benchmark',
@@ -10,11 +12,13 @@ benchmark_lib = static_library(
   'sections/calls.cpp',
   'sections/factories.cu',
   'sections/generality.cpp',
+  'sections/generators.cu',
   'sections/kernels.cu',
   'sections/limits.cpp',
   'sections/replay.cpp',
+  'sections/transfers.cpp',
   'workloads.cpp',
-  dependencies: [replay_dep, json_dep, dl_dep],
+  dependencies: [replay_dep, json_dep, dl_dep, curand_dep],
 )
 benchmark_dep = declare_dependency(link_with: benchmark_lib, dependencies: [replay_dep, json_dep])
 

@@ -12,8 +12,8 @@ void Bench::record_mean(std::string_view table, const std::vector<double>& value
 }
 
 std::vector<Section> all_sections() {
-  return {calls_section,     replay_section,     kernels_section,
-          factories_section, generality_section, limits_section};
+  return {calls_section,      replay_section,    kernels_section,    factories_section,
+          generators_section, transfers_section, generality_section, limits_section};
 }
 
 }  // namespace quarry::bench

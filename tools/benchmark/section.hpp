@@ -64,6 +64,8 @@ extern const Section calls_section;
 extern const Section replay_section;
 extern const Section kernels_section;
 extern const Section factories_section;
+extern const Section generators_section;
+extern const Section transfers_section;
 extern const Section generality_section;
 extern const Section limits_section;
 

@@ -40,6 +40,21 @@ struct Region {
     return data + index / height * slice_pitch + index % height * row_pitch;
   }
 
+  /// The bytes from the first to the last, padding included. It must not be empty.
+  [[nodiscard]] std::size_t reach() const noexcept {
+    return (depth - 1) * slice_pitch + (height - 1) * row_pitch + width;
+  }
+
+  [[nodiscard]] bool same_shape(const Region& other) const noexcept {
+    return width == other.width && height == other.height && depth == other.depth;
+  }
+
+  /// A region of this shape, without padding, somewhere else.
+  [[nodiscard]] Region packed_at(std::byte* start,
+                                 const Stream* its_home = nullptr) const noexcept {
+    return {start, width, height, depth, width, width * height, its_home};
+  }
+
   /// Whether there is no padding between its rows.
   [[nodiscard]] bool contiguous() const noexcept {
     return (height == 1 || row_pitch == width) && (depth == 1 || slice_pitch == width * height);

@@ -9,6 +9,8 @@
 
 #include <quarry/detail/export.hpp>
 #include <quarry/detail/region.hpp>
+#include <quarry/device.hpp>
+#include <quarry/stream.hpp>
 
 namespace quarry::detail {
 
@@ -19,9 +21,24 @@ enum class Until : std::uint8_t {
   finished,        ///< It is over.
 };
 
-/// Copies `source` to `target`, which has the same shape, in `stream`'s order.
-QUARRY_API void transfer(const Region& target, const Region& source, const Stream& stream,
-                         Until until);
+enum class Direction : std::uint8_t { from_host, to_host };
+
+/// Copies `source` to `target`. They have one shape, or one size and no padding in one of them.
+/// It runs on `stream`; if that is null, after the work on their own streams, until `finished`.
+QUARRY_API void transfer(Region target, Region source, const Stream* stream, Until until);
+
+/// The same between `region` and the rows in host memory whose addresses are in `table`.
+QUARRY_API void transfer_rows(const Region& region, std::byte* const* table, Direction direction,
+                              const Stream* stream, Until until);
+
+/// Starts moving `region` to `device` if it is managed memory.
+QUARRY_API void migrate(const Region& region, Device device);
+
+/// The first of the two that is a stream of a GPU, or null.
+[[nodiscard]] inline const Stream* gpu_stream(const Stream* first, const Stream* second) noexcept {
+  if (first != nullptr && !first->device().is_host()) return first;
+  return second != nullptr && !second->device().is_host() ? second : nullptr;
+}
 
 /// A range whose elements are `T`s side by side.
 template <class Range, class T>
@@ -53,17 +70,17 @@ class HostArray {
   std::size_t count_;
 };
 
-/// The elements of `source`, which has a home, once the work queued there is done.
+/// The elements of `source`, once the work queued on its stream is done.
 template <class T>
 std::vector<T> download(const Region& source) {
   const std::size_t count = source.bytes() / sizeof(T);
   if constexpr (std::is_default_constructible_v<T> && !std::is_same_v<T, bool>) {
     std::vector<T> values(count);
-    transfer(Region::flat(values.data(), source.bytes()), source, *source.home, Until::finished);
+    transfer(Region::flat(values.data(), source.bytes()), source, nullptr, Until::finished);
     return values;
   } else {
     const HostArray<T> values(count);
-    transfer(values.region(), source, *source.home, Until::finished);
+    transfer(values.region(), source, nullptr, Until::finished);
     return std::vector<T>(values.begin(), values.end());
   }
 }

@@ -1,0 +1,166 @@
+#pragma once
+
+#include <cstddef>
+#include <ranges>
+#include <type_traits>
+#include <vector>
+
+#include <quarry/detail/checks.hpp>
+#include <quarry/detail/transfer.hpp>
+#include <quarry/device.hpp>
+#include <quarry/element.hpp>
+#include <quarry/error.hpp>
+#include <quarry/stream.hpp>
+#include <quarry/view.hpp>
+
+namespace quarry {
+
+/// One end of a copy: a `Viewable`, or a range in host memory.
+template <class End>
+concept CopyEnd = Viewable<End> || std::ranges::input_range<End>;
+
+namespace detail {
+
+/// A range of arrays of `T`, which outlast its iterators.
+template <class Range, class T>
+concept RowsOf = ArrayOf<std::ranges::range_reference_t<Range>, T> &&
+                 std::ranges::borrowed_range<std::ranges::range_reference_t<Range>> &&
+                 std::ranges::forward_range<Range>;
+
+template <class Range>
+auto view_of_array(Range& range) {
+  using T = std::remove_reference_t<std::ranges::range_reference_t<Range>>;
+  return View<T>(std::ranges::data(range), std::ranges::size(range));
+}
+
+/// The addresses of `rows`, once they have been checked against the shape of `other`.
+template <class Rows, class T, std::size_t N>
+std::vector<std::byte*> table_of(Rows& rows, const View<T, N>& other, Direction direction) {
+  const auto check = [&](std::size_t ours, std::size_t theirs, const char* things) {
+    if (direction == Direction::to_host) return check_same_count(ours, theirs, things);
+    check_same_count(theirs, ours, things);
+  };
+  std::vector<std::byte*> table;
+  for (auto&& row : rows) {
+    check(std::ranges::size(row), other.extent()[0], "elements in a row");
+    table.push_back(region_of(view_of_array(row)).data);
+  }
+  check(table.size(), region_of(other).rows(), "rows");
+  return table;
+}
+
+template <class T, std::size_t N, class U, std::size_t M>
+void copy_views(const View<T, N>& target, const View<U, M>& source, const Stream* stream,
+                Until until) {
+  static_assert(std::is_same_v<T, std::remove_const_t<U>> && Copyable<T>,
+                "a copy needs a writable target and a source of one trivially copyable type");
+  if constexpr (N == 1 || M == 1) {
+    check_same_count(target.size(), source.size(), "elements");
+  } else {
+    check_same_shape(region_of(target), region_of(source), sizeof(T));
+  }
+  transfer(region_of(target), region_of(source), stream, until);
+}
+
+template <class T, std::size_t N, class Range>
+void copy_from_range(const View<T, N>& target, Range& source, const Stream* stream, Until until) {
+  if constexpr (ArrayOf<Range, T>) {
+    copy_views(target, view_of_array(source), stream, until);
+  } else if constexpr (RowsOf<Range, T>) {
+    transfer_rows(region_of(target), table_of(source, target, Direction::from_host).data(),
+                  Direction::from_host, stream, until);
+  } else {
+    static_assert(std::is_same_v<std::ranges::range_value_t<Range>, T> && Copyable<T>,
+                  "a copy needs a writable target and a source of one trivially copyable type");
+    const HostArray<T> gathered(target.size());
+    std::size_t count = 0;
+    for (const T& value : source) {
+      if (count == target.size()) throw InvalidArgument("the source is longer than the target");
+      ::new (gathered.begin() + count++) T(value);
+    }
+    copy_views(target, View<const T>(gathered.begin(), count), stream, until);
+  }
+}
+
+template <class Range, class U, std::size_t N>
+void copy_to_range(Range& target, const View<U, N>& source, const Stream* stream, Until until) {
+  using T = std::remove_const_t<U>;
+  if constexpr (ArrayOf<Range, T>) {
+    copy_views(view_of_array(target), source, stream, until);
+  } else if constexpr (RowsOf<Range, T>) {
+    static_assert(std::ranges::output_range<std::ranges::range_reference_t<Range>, T>,
+                  "a copy needs a writable target");
+    transfer_rows(region_of(source), table_of(target, source, Direction::to_host).data(),
+                  Direction::to_host, stream, until);
+  } else {
+    static_assert(
+        std::is_same_v<std::ranges::range_value_t<Range>, T> && std::ranges::forward_range<Range>,
+        "a copy's target is a forward range of the source's type");
+    check_same_count(std::ranges::distance(target), source.size(), "elements");
+    const HostArray<T> gathered(source.size());
+    copy_views(View<T>(gathered.begin(), source.size()), source, stream, Until::finished);
+    const T* next = gathered.begin();
+    for (auto&& element : target) element = *next++;
+  }
+}
+
+template <class Target, class Source>
+void copy_ends(Target& target, Source& source, const Stream* stream, Until until) {
+  if constexpr (Viewable<Target> && Viewable<Source>) {
+    copy_views(view_of(target), view_of(source), stream, until);
+  } else if constexpr (Viewable<Target>) {
+    copy_from_range(view_of(target), source, stream, until);
+  } else if constexpr (Viewable<Source>) {
+    copy_to_range(target, view_of(source), stream, until);
+  } else {
+    copy_from_range(view_of_array(target), source, stream, until);
+  }
+}
+
+template <class End>
+const Stream* home_of([[maybe_unused]] const End& end) {
+  if constexpr (Viewable<End>) {
+    return view_of(end).stream();
+  } else {
+    return nullptr;
+  }
+}
+
+}  // namespace detail
+
+/// Copies `source` to `target` after the work queued on their own streams, and waits for it.
+///
+/// Either may be on any device, and a part of one is copied through its view. They have the same
+/// type of element and the same extent, except that one dimension matches any shape with as many
+/// elements. A host range need not be contiguous, and may be a range of rows. If the two do not
+/// match, or overlap, it throws `InvalidArgument` before anything is written.
+template <CopyEnd Target, CopyEnd Source>
+void copy(Target&& target, Source&& source) {
+  detail::copy_ends(target, source, nullptr, detail::Until::finished);
+}
+
+/// Queues the same copy on `stream`, and orders it with no other, as launching a kernel would.
+///
+/// Pinned memory is read or written when the stream gets there. Other host memory has been by the
+/// time this returns, except that in a graph capture a target is written at each replay.
+template <CopyEnd Target, CopyEnd Source>
+void copy(Target&& target, Source&& source, const Stream& stream) {
+  detail::copy_ends(target, source, &stream, detail::Until::queued);
+}
+
+/// Queues the same copy on a bare `cudaStream_t`.
+template <CopyEnd Target, CopyEnd Source>
+void copy(Target&& target, Source&& source, StreamRef stream) {
+  const Stream* home = detail::gpu_stream(detail::home_of(target), detail::home_of(source));
+  quarry::copy(target, source,
+               Stream::borrow(home != nullptr ? home->device() : Device::current(), stream));
+}
+
+/// Starts moving managed memory to `device`, in the order of its own stream. It is a hint, and does
+/// nothing for other memory, so the same code serves under every strategy.
+template <Viewable Storage>
+void prefetch(const Storage& storage, Device device) {
+  detail::migrate(detail::region_of(detail::view_of(storage)), device);
+}
+
+}  // namespace quarry

@@ -1,0 +1,34 @@
+#pragma once
+
+// The checks of sizes and shapes, out of line with their messages. Each throws `InvalidArgument`.
+
+#include <cstddef>
+
+#include <quarry/detail/export.hpp>
+#include <quarry/detail/region.hpp>
+
+namespace quarry::detail {
+
+/// `count * each`, unless that overflows.
+[[nodiscard]] QUARRY_API std::size_t checked_bytes(std::size_t count, std::size_t each);
+
+/// The least multiple of both `element_bytes` and `alignment` that holds `width` elements.
+[[nodiscard]] QUARRY_API std::size_t padded_pitch(std::size_t width, std::size_t element_bytes,
+                                                  std::size_t alignment);
+
+QUARRY_API void check_pitch(std::size_t pitch, std::size_t least, std::size_t multiple_of);
+
+/// That the `count` items from `offset` on are among `size`.
+QUARRY_API void check_range(std::size_t offset, std::size_t count, std::size_t size);
+
+QUARRY_API void check_pointer(const void* data, std::size_t count, std::size_t alignment);
+
+/// That `bytes` make a whole number of elements.
+QUARRY_API void check_whole_elements(std::size_t bytes, std::size_t element_bytes);
+
+QUARRY_API void check_same_count(std::size_t target, std::size_t source, const char* things);
+
+QUARRY_API void check_same_shape(const Region& target, const Region& source,
+                                 std::size_t element_bytes);
+
+}  // namespace quarry::detail

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include <quarry/detail/binding.hpp>
+#include <quarry/detail/export.hpp>
+#include <quarry/detail/region.hpp>
+
+namespace quarry::detail {
+
+/// Binds the user's block of `count` elements to the allocator and the stream it is to go back to.
+[[nodiscard]] QUARRY_API Block adopt_block(void* pointer, std::size_t count,
+                                           std::shared_ptr<Allocator> allocator,
+                                           const Stream& stream);
+
+/// Fills a buffer's region on its own stream.
+QUARRY_API void fill_in_place(const Region& target, const void* value, std::size_t value_bytes);
+
+/// Checks that `target` is on `stream`'s device, and holds `stream` back behind `target`'s own.
+QUARRY_API void take_turn(const Region& target, const Stream& stream);
+
+/// Holds `target`'s own stream, and so its free, back behind `stream`.
+QUARRY_API void end_turn(const Region& target, const Stream& stream);
+
+}  // namespace quarry::detail

@@ -1,0 +1,122 @@
+#include "buffers/copy_engine.hpp"
+
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <array>
+
+#include <quarry/detail/transfer.hpp>
+#include <quarry/error.hpp>
+
+#include "backend/timeline.hpp"
+
+namespace quarry::detail {
+namespace {
+
+constexpr const char* copying = "copying memory";
+
+CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+
+cudaPitchedPtr pitched(const Region& region) {
+  const std::size_t rows =
+      region.depth == 1 ? region.height : region.slice_pitch / region.row_pitch;
+  return {region.data, region.row_pitch, region.width, rows};
+}
+
+/// Makes the copy out of calls of `line(target, source, bytes)`, or one of `box(parameters)`.
+template <class BoxParameters, class Line, class Box>
+void split_copy(const Region& target, const Region& source, Line line, Box box) {
+  constexpr std::size_t widest_pitch = 0x7fff'ffff;
+  if (target.contiguous() && source.contiguous()) {
+    line(target.data, source.data, source.bytes());
+  } else if (std::max(target.row_pitch, source.row_pitch) > widest_pitch) {
+    for (std::size_t y = 0; y < source.rows(); ++y)
+      line(target.row(y), source.row(y), source.width);
+  } else {
+    BoxParameters parameters{};
+    parameters.dstPtr = pitched(target);
+    parameters.srcPtr = pitched(source);
+    parameters.extent = {source.width, source.height, source.depth};
+    box(parameters);
+  }
+}
+
+}  // namespace
+
+Memory Memory::at(const void* pointer) {
+  std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+  unsigned type = 0;
+  unsigned managed = 0;
+  int ordinal = 0;
+  std::array<void*, attributes.size()> results{&type, &managed, &ordinal};
+  check(driver.cuPointerGetAttributes(attributes.size(), attributes.data(), results.data(),
+                                      address_of(pointer)),
+        "looking up a pointer");
+  if (managed != 0) return {Kind::managed};
+  if (type == CU_MEMORYTYPE_DEVICE) return {Kind::device, ordinal};
+  return {type == CU_MEMORYTYPE_HOST ? Kind::pinned : Kind::pageable};
+}
+
+void require_present(const Region& region) {
+  if (gpu_stream(region.home, nullptr) == nullptr) return;
+  const Epoch epoch = live_epoch(*region.home);
+  // Only a default stream outlasts a reset, so only then is the memory in doubt.
+  const Timeline* timeline = StreamAccess::timeline(*region.home);
+  if (timeline != nullptr && timeline->born_in(epoch)) return;
+  const ContextGuard guard(epoch);
+  if (Memory::at(region.data).kind != Memory::Kind::pageable) return;
+  throw DeviceLost("this memory is not on " + region.home->device().to_string() +
+                   "; a reset of the device may have freed it");
+}
+
+void enqueue_copy(const Region& target, const Region& source, CUstream stream) {
+  split_copy<cudaMemcpy3DParms>(
+      target, source,
+      [&](void* to, const void* from, std::size_t bytes) {
+        check(driver.cuMemcpyAsync(address_of(to), address_of(from), bytes, stream), copying);
+      },
+      // The driver's pitched copy is documented to refuse some pitches. The runtime's takes all.
+      [&](cudaMemcpy3DParms& parameters) {
+        parameters.kind = cudaMemcpyDefault;
+        check_cuda(cudaMemcpy3DAsync(&parameters, stream), copying);
+      });
+}
+
+void enqueue_peer_copy(const Region& target, int target_ordinal, const Region& source,
+                       int source_ordinal, CUstream stream) {
+  split_copy<cudaMemcpy3DPeerParms>(
+      target, source,
+      [&](void* to, const void* from, std::size_t bytes) {
+        check_cuda(cudaMemcpyPeerAsync(to, target_ordinal, from, source_ordinal, bytes, stream),
+                   copying);
+      },
+      [&](cudaMemcpy3DPeerParms& parameters) {
+        parameters.dstDevice = target_ordinal;
+        parameters.srcDevice = source_ordinal;
+        check_cuda(cudaMemcpy3DPeerAsync(&parameters, stream), copying);
+      });
+}
+
+void migrate(const Region& region, Device device) {
+  if (!device.is_host()) require_gpu(device);
+  if (region.bytes() == 0 || gpu_stream(region.home, nullptr) == nullptr) return;
+  const Stream& stream = *region.home;
+  const ContextGuard guard(live_epoch(stream));
+  if (Memory::at(region.data).kind != Memory::Kind::managed || stream.capturing()) return;
+
+  // Where the host and a GPU cannot both use managed memory at once, CUDA does not prefetch.
+  for (const Device gpu : {stream.device(), device.is_host() ? stream.device() : device}) {
+    int concurrent = 0;
+    check(driver.cuDeviceGetAttribute(&concurrent, CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
+                                      gpu.ordinal()),
+          "querying the device");
+    if (concurrent == 0) return;
+  }
+  cudaMemLocation location{};
+  location.type = device.is_host() ? cudaMemLocationTypeHost : cudaMemLocationTypeDevice;
+  location.id = device.is_host() ? 0 : device.ordinal();
+  check_cuda(cudaMemPrefetchAsync(region.data, region.reach(), location, 0, stream), "prefetching");
+}
+
+}  // namespace quarry::detail

@@ -1,0 +1,56 @@
+#include <string>
+#include <utility>
+
+#include <quarry/detail/factories.hpp>
+#include <quarry/detail/ownership.hpp>
+#include <quarry/error.hpp>
+#include <quarry/event.hpp>
+
+#include "buffers/copy_engine.hpp"
+
+namespace quarry::detail {
+namespace {
+
+/// An event must not cross into or out of a capture, where the order is the user's to keep.
+bool needs_ordering(const Region& target, const Stream& stream) {
+  return target.bytes() != 0 && target.home != nullptr && target.home->get() != stream.get() &&
+         !stream.capturing() && !target.home->capturing();
+}
+
+}  // namespace
+
+Block adopt_block(void* pointer, std::size_t count, std::shared_ptr<Allocator> allocator,
+                  const Stream& stream) {
+  if (!allocator) throw InvalidArgument("memory cannot be adopted with a null allocator");
+  if (pointer != nullptr && count == 0) throw InvalidArgument("a block cannot have 0 elements");
+  if (allocator->device() != stream.device()) {
+    throw InvalidArgument("the allocator is of " + allocator->device().to_string() +
+                          ", but the stream is of " + stream.device().to_string());
+  }
+  return {pointer, std::make_shared<const Binding>(Binding{std::move(allocator), stream})};
+}
+
+void fill_in_place(const Region& target, const void* value, std::size_t value_bytes) {
+  if (target.bytes() == 0) return;
+  require_present(target);
+  write_copies(target, value, value_bytes, *target.home);
+}
+
+void take_turn(const Region& target, const Stream& stream) {
+  if (target.bytes() == 0) return;
+  const Device owner = target.home != nullptr ? target.home->device() : Device::host();
+  if (owner != stream.device()) {
+    throw InvalidArgument(
+        "the memory is of " + owner.to_string() + ", but the context is of " +
+        stream.device().to_string() +
+        (target.home == nullptr ? "; make a view of a device's memory with Context::view" : ""));
+  }
+  require_present(target);
+  if (needs_ordering(target, stream)) stream.wait(Event(*target.home));
+}
+
+void end_turn(const Region& target, const Stream& stream) {
+  if (needs_ordering(target, stream)) target.home->wait(Event(stream));
+}
+
+}  // namespace quarry::detail

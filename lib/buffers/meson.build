@@ -3,6 +3,7 @@ lib_sources += files(
   'copy_engine.cpp',
   'crew.cpp',
   'ownership.cpp',
+  'raw.cpp',
   'staging.cpp',
   'transfer.cpp',
 )

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <new>
+#include <optional>
+
+#include <quarry/allocator.hpp>
+#include <quarry/detail/export.hpp>
+#include <quarry/stream.hpp>
+
+// Memory for code that frees by pointer alone. Quarry remembers each block's size, allocator and
+// stream, so the block may be freed from any thread, after a swap, or once its context is gone.
+//
+// `cudaDeviceReset` ends a device's raw blocks, as it does those from `cudaMalloc`: their memory is
+// given back by the device's next `allocate_raw`, and their addresses may be handed out again.
+
+namespace quarry {
+
+class Context;
+
+/// What is remembered of a block from `allocate_raw`.
+struct RawBlock {
+  std::size_t bytes = 0;                 ///< The size that was asked for.
+  std::shared_ptr<Allocator> allocator;  ///< The allocator that it goes back to.
+};
+
+/// Like `cudaMalloc`, from `context`'s allocator: the block is ready for every stream on return,
+/// and its free waits for all the device's work. Zero bytes give null.
+[[nodiscard]] QUARRY_API void* allocate_raw(const Context& context, std::size_t bytes,
+                                            std::align_val_t alignment = std::align_val_t{
+                                                default_alignment});
+
+/// Like `cudaMallocAsync`: the block and its free are ordered on `stream`, and neither waits. A
+/// bare `cudaStream_t` must outlive the block, unless its free names another.
+[[nodiscard]] QUARRY_API void* allocate_raw(const Context& context, std::size_t bytes,
+                                            StreamRef stream);
+
+/// Frees a block from `allocate_raw`, and ignores null. Returns false, having done nothing, for any
+/// other pointer, such as one that is already freed.
+QUARRY_API bool free_raw(const void* pointer) noexcept;
+
+/// The same, but only the work queued on `stream` so far may still be using the block.
+QUARRY_API bool free_raw(const void* pointer, StreamRef stream) noexcept;
+
+/// Describes the block from `allocate_raw` that starts at `pointer`, if there is one.
+[[nodiscard]] QUARRY_API std::optional<RawBlock> find_raw(const void* pointer) noexcept;
+
+}  // namespace quarry

@@ -13,6 +13,7 @@ subdir('allocators')
 subdir('context')
 subdir('buffers')
 subdir('factories')
+subdir('interop')
 
 # Before 1.0 the binary interface may change with each minor version.
 version_parts = meson.project_version().split('.')
@@ -23,7 +24,7 @@ quarry_lib = library(
   'quarry',
   lib_sources,
   include_directories: [public_includes, private_includes],
-  dependencies: [cuda_dep, spdlog_dep, threads_dep],
+  dependencies: [cuda_dep, spdlog_dep, threads_dep, dependency('dl')],
   gnu_symbol_visibility: 'inlineshidden',
   link_language: 'cpp',
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / exports,

@@ -20,6 +20,7 @@ subdir('context')
 subdir('buffers')
 subdir('factories')
 subdir('tools')
+subdir('interop')
 subdir('packaging')
 
 compiled_once = static_library('tests-on-both', tests_on_both, dependencies: test_dep)

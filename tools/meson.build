@@ -47,3 +47,7 @@ tour_program = executable('quarry-tour', 'tour/main.cpp', dependencies: replay_d
 if get_option('benchmarks').enabled()
   subdir('benchmark')
 endif
+
+if get_option('default_library') != 'static'
+  subdir('python/quarry')
+endif

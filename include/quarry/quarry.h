@@ -1,0 +1,78 @@
+#pragma once
+
+// Quarry for C, and for any language that can call C. Every function is thread-safe, and acts on a
+// device's standard context, `quarry::Context::for_device`. A null stream is the legacy default
+// stream, however the caller was compiled.
+
+// NOLINTBEGIN(modernize-*): this is C.
+#include <driver_types.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <quarry/detail/export.hpp>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/// What may stand for a device, besides a CUDA ordinal.
+enum {
+  QUARRY_CURRENT_GPU = -1,  ///< The calling thread's current GPU.
+  QUARRY_HOST = -2,         ///< Ordinary memory. Its only stream is null.
+};
+
+/// How a call ended. One that fails changes nothing, and `quarry_last_error` says why.
+typedef enum quarry_status {
+  QUARRY_SUCCESS = 0,           ///< It did what was asked.
+  QUARRY_ERROR = 1,             ///< A failure that has no code of its own.
+  QUARRY_INVALID_ARGUMENT = 2,  ///< The caller passed something that cannot work.
+  QUARRY_OUT_OF_MEMORY = 3,     ///< There is no memory left. The allocator still works.
+  QUARRY_UNSUPPORTED = 4,       ///< This device, driver or strategy cannot serve the request.
+  QUARRY_DEVICE_LOST = 5,       ///< The device was reset, or the process has forked.
+  QUARRY_CUDA_ERROR = 6,        ///< A CUDA call failed.
+} quarry_status;
+
+/// An allocator's counters, as in `quarry::Stats`.
+typedef struct quarry_stats {
+  uint64_t live_bytes;           ///< Requested and not yet freed.
+  uint64_t reserved_bytes;       ///< Held from the device, live or not.
+  uint64_t peak_live_bytes;      ///< The most that was ever live.
+  uint64_t peak_reserved_bytes;  ///< The most that was ever reserved.
+  uint64_t allocations;          ///< Blocks handed out.
+  uint64_t deallocations;        ///< Blocks given back.
+  uint64_t moved_bytes;          ///< Idle memory that `pool` mapped at a new address.
+} quarry_stats;
+
+/// The message of this thread's latest failure, which lasts until its next. Empty before the first.
+QUARRY_API const char* quarry_last_error(void);
+
+/// Sets `*pointer` to `bytes` of memory for work queued on `stream` from now on, or to null for
+/// zero bytes. GPUs that allocate this way can reach each other's blocks, where they have a link.
+QUARRY_API quarry_status quarry_allocate(int device, size_t bytes, cudaStream_t stream,
+                                         void** pointer);
+
+/// Frees a block once the work queued on `stream` so far is done with it. Null is ignored, and any
+/// other pointer that is not a live block is refused.
+QUARRY_API quarry_status quarry_free(void* pointer, cudaStream_t stream);
+
+/// Declares that a block is also used on `stream`, which is of the same device and must outlive the
+/// block. Its free then comes after all the work queued there by that time, too.
+QUARRY_API quarry_status quarry_use_on(void* pointer, cudaStream_t stream);
+
+/// Takes new blocks from a new allocator made from `spec`, such as "pool:limit=8GiB". Existing ones
+/// go back to the allocator that made them.
+QUARRY_API quarry_status quarry_set_allocator(int device, const char* spec);
+
+/// Sets `*spec` to that of the present allocator. It lasts until this thread asks again.
+QUARRY_API quarry_status quarry_get_allocator(int device, const char** spec);
+
+/// Sets `*stats` to the present allocator's counters.
+QUARRY_API quarry_status quarry_get_stats(int device, quarry_stats* stats);
+
+/// Gives unused memory back to the device, after waiting for the work that last used it.
+QUARRY_API quarry_status quarry_trim(int device);
+
+#ifdef __cplusplus
+}
+#endif
+// NOLINTEND(modernize-*)

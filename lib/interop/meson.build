@@ -1,0 +1,1 @@
+lib_sources += files('c_api.cpp', 'libtorch.cpp', 'pytorch.cpp', 'roster.cpp')

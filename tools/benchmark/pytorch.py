@@ -1,0 +1,174 @@
+"""Runs two PyTorch programs on PyTorch's own allocator, plain and expandable, and on Quarry.
+
+    PYTHONPATH=build/tools/python python3 tools/benchmark/pytorch.py --json results.json
+
+Each allocator has a process of its own. They warm up together and then take turns at timed passes,
+so that a change in the machine's speed falls on all alike. It needs a GPU with about 60 GiB.
+"""
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import quarry
+
+ALLOCATORS = ("pytorch", "expandable", "quarry")
+# The most that Quarry may take of plain PyTorch's time, and reserve of expandable segments' memory.
+TIME_TARGET = 1.02
+MEMORY_TARGETS = {"training": 1.0, "inference": 0.5}
+
+
+@dataclass
+class Result:
+    workload: str
+    allocator: str
+    device: str
+    digest: str
+    step_ms: list[float]
+    peak_live_bytes: int
+    peak_reserved_bytes: int
+
+
+class Contender:
+    """One workload on one allocator. It is the only one in its process."""
+
+    this: "Contender"
+
+    def __init__(self, workload: str, allocator: str, dry_run: bool) -> None:
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        os.environ.pop("PYTORCH_CUDA_ALLOC_CONF", None)
+        os.environ["PYTORCH_ALLOC_CONF"] = f"expandable_segments:{allocator == 'expandable'}"
+        import pytorch_workloads as workloads
+        import torch
+
+        if allocator == "quarry" and not dry_run:
+            quarry.use_in_torch()
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False
+        torch.manual_seed(0)
+        device = "cpu" if dry_run else "cuda"
+        kind = workloads.Training if workload == "training" else workloads.Inference
+        self.workload = kind(device, dry_run)
+        self.synchronize = torch.get_device_module(device).synchronize
+        name = device if dry_run else torch.cuda.get_device_name()
+        self.result = Result(workload, allocator, name, "", [], 0, 0)
+
+        # Waiting at each step keeps the other processes' load from shaping this one's memory.
+        self.synchronize()
+        for _ in self.workload.steps():
+            self.synchronize()
+
+    def time_pass(self) -> Result:
+        import torch
+        from pytorch_workloads import digest
+
+        start = time.perf_counter()
+        outputs = list(self.workload.steps())
+        self.synchronize()
+        self.result.step_ms.append(1000 * (time.perf_counter() - start) / len(outputs))
+        self.result.digest = digest(outputs, after=self.result.digest)
+        self.result.peak_live_bytes = torch.cuda.max_memory_allocated()
+        self.result.peak_reserved_bytes = torch.cuda.max_memory_reserved()
+        return self.result
+
+
+def start(workload: str, allocator: str, dry_run: bool) -> None:
+    Contender.this = Contender(workload, allocator, dry_run)
+
+
+def time_pass() -> Result:
+    return Contender.this.time_pass()
+
+
+def measure(workload: str, passes: int, dry_run: bool) -> dict[str, Result]:
+    with contextlib.ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        processes = {
+            name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in ALLOCATORS
+        }
+        starts = [each.submit(start, workload, name, dry_run) for name, each in processes.items()]
+        for started in starts:
+            started.result()
+        for _ in range(passes):
+            results = {name: each.submit(time_pass).result() for name, each in processes.items()}
+        return results
+
+
+@dataclass
+class Verdict:
+    workload: str
+    same_results: bool
+    time_ratio: float
+    time_target: float
+    memory_ratio: float
+    memory_target: float
+
+
+def judge(workload: str, results: dict[str, Result]) -> Verdict:
+    plain, expandable, ours = (results[name] for name in ALLOCATORS)
+    return Verdict(
+        workload,
+        same_results=plain.digest == expandable.digest == ours.digest,
+        time_ratio=statistics.median(ours.step_ms) / statistics.median(plain.step_ms),
+        time_target=TIME_TARGET,
+        memory_ratio=ours.peak_reserved_bytes / max(expandable.peak_reserved_bytes, 1),
+        memory_target=MEMORY_TARGETS[workload],
+    )
+
+
+def describe(results: dict[str, Result], verdict: Verdict) -> Iterator[str]:
+    def against(ratio: float, target: float) -> str:
+        return f"{ratio:.3f} (target {target:.2f}: {'met' if ratio <= target else 'MISSED'})"
+
+    yield f"{verdict.workload} on {results['quarry'].device}"
+    yield "  allocator   step ms: median    best   live MiB  reserved MiB  results"
+    for name, result in results.items():
+        yield (
+            f"  {name:<10}{statistics.median(result.step_ms):17.2f}{min(result.step_ms):8.2f}"
+            f"{result.peak_live_bytes >> 20:11}{result.peak_reserved_bytes >> 20:14}"
+            f"  {result.digest[:12]}"
+        )
+    yield f"  results:                   {'the same' if verdict.same_results else 'DIFFERENT'}"
+    yield f"  time over pytorch's:       {against(verdict.time_ratio, verdict.time_target)}"
+    yield f"  memory over expandable's:  {against(verdict.memory_ratio, verdict.memory_target)}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--workload", choices=MEMORY_TARGETS, help="run only this one")
+    parser.add_argument("--passes", type=int, default=5, help="timed passes of each allocator")
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="try the script on the CPU; the figures mean nothing"
+    )
+    arguments = parser.parse_args()
+    if arguments.passes < 1:
+        parser.error("--passes must be at least 1")
+
+    report: dict[str, list[object]] = {"results": [], "verdicts": []}
+    all_same = True
+    for workload in [arguments.workload] if arguments.workload else MEMORY_TARGETS:
+        results = measure(workload, arguments.passes, arguments.dry_run)
+        verdict = judge(workload, results)
+        print(*describe(results, verdict), sep="\n", flush=True)
+        all_same &= verdict.same_results
+        report["results"] += map(asdict, results.values())
+        report["verdicts"].append(asdict(verdict))
+        if arguments.json:
+            arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+    return 0 if all_same else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

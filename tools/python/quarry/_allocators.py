@@ -1,0 +1,71 @@
+"""Choosing, watching and trimming a device's allocator."""
+
+import ctypes
+import os
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from quarry import _abi
+from quarry._errors import InvalidArgumentError
+
+Device: TypeAlias = int | Literal["host"] | None
+
+
+@dataclass(frozen=True)
+class Stats:
+    """An allocator's counters."""
+
+    live_bytes: int
+    """Requested and not yet freed."""
+    reserved_bytes: int
+    """Held from the device, live or not."""
+    peak_live_bytes: int
+    """The most that was ever live."""
+    peak_reserved_bytes: int
+    """The most that was ever reserved."""
+    allocations: int
+    """Blocks handed out."""
+    deallocations: int
+    """Blocks given back."""
+    moved_bytes: int
+    """Idle memory that `pool` mapped at a new address."""
+
+
+def _number_of(device: Device) -> int:
+    if device is None:
+        return _abi.CURRENT_GPU
+    if device == "host":
+        return _abi.HOST
+    # ctypes would wrap a larger number round to some other device's.
+    if isinstance(device, int) and 0 <= device < 2**31:
+        return device
+    raise InvalidArgumentError(f'{device!r} is not a CUDA ordinal, "host" or None')
+
+
+def set_allocator(spec: str, device: Device = None) -> None:
+    """Takes new memory from a new allocator made from `spec`, such as "pool:limit=8GiB".
+
+    Tensors and arrays that are alive stay valid, and go back to the allocator that made them.
+    """
+    if "\0" in spec:
+        raise InvalidArgumentError(f"the spec {spec!r} holds a null character")
+    _abi.check(_abi.library().quarry_set_allocator(_number_of(device), os.fsencode(spec)))
+
+
+def get_allocator(device: Device = None) -> str:
+    """The spec of the allocator that new memory comes from."""
+    spec = ctypes.c_char_p()
+    _abi.check(_abi.library().quarry_get_allocator(_number_of(device), spec))
+    return os.fsdecode(spec.value or b"")
+
+
+def stats(device: Device = None) -> Stats:
+    """The counters of the allocator that new memory comes from."""
+    counters = _abi.Counters()
+    _abi.check(_abi.library().quarry_get_stats(_number_of(device), counters))
+    return Stats(*counters)
+
+
+def trim(device: Device = None) -> None:
+    """Gives unused memory back to the device, after waiting for the work that last used it."""
+    _abi.check(_abi.library().quarry_trim(_number_of(device)))

@@ -12,6 +12,8 @@ Strategy direct_strategy();
 Strategy caching_strategy();
 Strategy async_strategy();
 Strategy pool_strategy();
+Strategy pinned_strategy();
+Strategy managed_strategy();
 
 /// Throws `Unsupported`, naming what does work on `device`, unless the feature is `present`.
 void require_feature(bool present, Device device, const Spec& spec, const char* feature);

@@ -5,6 +5,8 @@ lib_sources += files(
   'caching.cpp',
   'caching_backing.cpp',
   'direct.cpp',
+  'managed.cpp',
+  'pinned.cpp',
   'pool/pool.cpp',
   'pool/shard.cpp',
   'pool/shards.cpp',

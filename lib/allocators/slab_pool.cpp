@@ -34,17 +34,8 @@ void* SlabPool::do_allocate(std::size_t bytes, StreamRef /*stream*/) {
   const std::size_t size = round_up(bytes, granule) + 2 * source_->margin();
   const std::scoped_lock lock(mutex_);
   std::uintptr_t start = take(size);
-  if (start == 0) {
-    reclaim_finished();
-    start = take(size);
-  }
-  if (start == 0) {
-    const std::size_t usual = round_up(
-        std::clamp(Supervisor::of(*this).budget().reserved() / 4, smallest_slab, largest_slab),
-        smallest_slab);
-    if (!(size < usual && add_slab(usual)) && !add_slab(size)) return nullptr;
-    start = take(size);
-  }
+  if (start == 0) start = take_slowly(size);
+  if (start == 0) return nullptr;
   void* block = pointer_to(start + source_->margin());
   source_->on_allocate(pointer_to(slab_of(start).first), block, bytes);
   return block;
@@ -64,6 +55,14 @@ void SlabPool::do_deallocate(void* pointer, std::size_t bytes, StreamRef stream)
 void SlabPool::do_trim() {
   const std::scoped_lock lock(mutex_);
   reclaim_all();
+  free_idle_slabs();
+}
+
+void SlabPool::do_enable_peer_access(Device peer) {
+  if (!source_->open_to_all()) Allocator::do_enable_peer_access(peer);
+}
+
+void SlabPool::free_idle_slabs() noexcept {
   for (auto next = slabs_.begin(); next != slabs_.end();) {
     const auto slab = next++;
     if (slab->second.free.bytes() != slab->second.size) continue;
@@ -78,6 +77,28 @@ std::uintptr_t SlabPool::take(std::size_t size) noexcept {
     if (const Range range = slab.free.cut(size, size); !range.empty()) return range.start;
   }
   return 0;
+}
+
+std::uintptr_t SlabPool::take_slowly(std::size_t size) {
+  reclaim_finished();
+  if (const std::uintptr_t start = take(size)) return start;
+
+  // Nothing else would stop a host that runs ahead of its stream, or whose requests keep growing,
+  // from pinning all of the machine's memory.
+  const Stats now = stats();
+  if (now.reserved_bytes > 2 * std::max(now.peak_live_bytes, size) + largest_slab) {
+    while (!pending_.empty()) {
+      const Pending& oldest = pending_.front();
+      oldest.fence->wait();
+      slab_of(oldest.range.start).second.free.put(oldest.range);
+      pending_.pop_front();
+      if (const std::uintptr_t start = take(size)) return start;
+    }
+    free_idle_slabs();
+  }
+  const std::size_t usual =
+      round_up(std::clamp(now.reserved_bytes / 4, smallest_slab, largest_slab), smallest_slab);
+  return (size < usual && add_slab(usual)) || add_slab(size) ? take(size) : 0;
 }
 
 bool SlabPool::add_slab(std::size_t size) {

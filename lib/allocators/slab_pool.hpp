@@ -29,6 +29,9 @@ class SlabSource {
   /// Bytes to leave unused on either side of each block; a multiple of 256.
   [[nodiscard]] virtual std::size_t margin() const noexcept { return 0; }
 
+  /// Whether peers need no leave to use the memory.
+  [[nodiscard]] virtual bool open_to_all() const noexcept { return false; }
+
   virtual void on_allocate(void* /*slab*/, void* /*block*/, std::size_t /*bytes*/) noexcept {}
   virtual void on_free(void* /*block*/, CUstream /*stream*/) noexcept {}
 };
@@ -60,8 +63,11 @@ class SlabPool final : public Allocator {
   void* do_allocate(std::size_t bytes, StreamRef stream) override;
   void do_deallocate(void* pointer, std::size_t bytes, StreamRef stream) noexcept override;
   void do_trim() override;
+  void do_enable_peer_access(Device peer) override;
 
   std::uintptr_t take(std::size_t size) noexcept;
+  std::uintptr_t take_slowly(std::size_t size);
+  void free_idle_slabs() noexcept;
   bool add_slab(std::size_t size);
   void reclaim_finished();
   void reclaim_all();

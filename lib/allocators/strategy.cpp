@@ -19,7 +19,7 @@ using namespace detail;
 struct Registry {
   std::mutex mutex;
   std::vector<Strategy> strategies{direct_strategy(), caching_strategy(), async_strategy(),
-                                   pool_strategy()};
+                                   pool_strategy(), pinned_strategy(), managed_strategy()};
 };
 
 struct Defaults {

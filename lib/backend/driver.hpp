@@ -26,6 +26,7 @@ namespace quarry::detail {
   X(cuMemAddressFree, 10020)                    \
   X(cuMemAddressReserve, 10020)                 \
   X(cuMemAllocFromPoolAsync, 11020)             \
+  X(cuMemAllocManaged, 6000)                    \
   X(cuMemCreate, 10020)                         \
   X(cuMemFree, 3020)                            \
   X(cuMemFreeAsync, 11020)                      \
@@ -40,6 +41,7 @@ namespace quarry::detail {
   X(cuMemPoolSetAccess, 11020)                  \
   X(cuMemPoolSetAttribute, 11020)               \
   X(cuMemPoolTrimTo, 11020)                     \
+  X(cuMemPrefetchAsync, 12020)                  \
   X(cuMemRelease, 10020)                        \
   X(cuMemSetAccess, 10020)                      \
   X(cuMemUnmap, 10020)                          \

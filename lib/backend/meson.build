@@ -8,6 +8,7 @@ lib_sources += lock_sources + files(
   'event.cpp',
   'fence.cpp',
   'log.cpp',
+  'managed.cpp',
   'pages.cpp',
   'stream.cpp',
   'timeline.cpp',

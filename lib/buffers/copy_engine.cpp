@@ -8,6 +8,7 @@
 #include <quarry/detail/transfer.hpp>
 #include <quarry/error.hpp>
 
+#include "backend/managed.hpp"
 #include "backend/timeline.hpp"
 
 namespace quarry::detail {
@@ -104,19 +105,7 @@ void migrate(const Region& region, Device device) {
   const Stream& stream = *region.home;
   const ContextGuard guard(live_epoch(stream));
   if (Memory::at(region.data).kind != Memory::Kind::managed || stream.capturing()) return;
-
-  // Where the host and a GPU cannot both use managed memory at once, CUDA does not prefetch.
-  for (const Device gpu : {stream.device(), device.is_host() ? stream.device() : device}) {
-    int concurrent = 0;
-    check(driver.cuDeviceGetAttribute(&concurrent, CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
-                                      gpu.ordinal()),
-          "querying the device");
-    if (concurrent == 0) return;
-  }
-  cudaMemLocation location{};
-  location.type = device.is_host() ? cudaMemLocationTypeHost : cudaMemLocationTypeDevice;
-  location.id = device.is_host() ? 0 : device.ordinal();
-  check_cuda(cudaMemPrefetchAsync(region.data, region.reach(), location, 0, stream), "prefetching");
+  prefetch_managed(region.data, region.reach(), stream.device(), device, stream);
 }
 
 }  // namespace quarry::detail

@@ -57,15 +57,15 @@ void* Supervisor::take_or_recover(std::size_t bytes, std::size_t requested, Stre
     if (bytes > largest_request) break;
     if (void* pointer = take(bytes, stream)) return pointer;
     // Emptying the caches for a request that can never fit would only slow the program down.
-    if (bytes > budget_.limit().value_or(bytes) || bytes > device_.memory().total_bytes) continue;
+    if (bytes > budget_.limit().value_or(bytes) || bytes > home().memory().total_bytes) continue;
 
     log(Level::info, spec_, " is out of memory for ", requested, " bytes, and empties the caches");
     trim();
     if (void* pointer = take(bytes, stream)) return pointer;
     if (!budget_.has_room_for(bytes)) continue;
     for (const auto& other : census()) {
-      if (other.get() == &strategy_ || other->device() != device_) continue;
-      if (of(*other).epoch_ == epoch_) attempt("trim another allocator", [&] { other->trim(); });
+      if (other.get() == &strategy_ || of(*other).home() != home()) continue;
+      if (of(*other).epoch_.alive()) attempt("trim another allocator", [&] { other->trim(); });
     }
     if (void* pointer = take(bytes, stream)) return pointer;
   } while (ask_handler());
@@ -76,19 +76,20 @@ void* Supervisor::take_or_recover(std::size_t bytes, std::size_t requested, Stre
 
 std::string Supervisor::out_of_memory_message(std::size_t requested) const {
   const Stats now = stats();
-  const MemoryInfo device = device_.memory();
+  const MemoryInfo device = home().memory();
   const std::optional<std::size_t> limit = budget_.limit();
+  const char* place = home().is_host() ? "host" : "device";
   std::ostringstream out;
   out << "out of memory on " << device_.to_string() << ": " << format_size(requested) << " ("
       << requested << " bytes) requested from " << spec_ << ", which has "
       << format_size(now.live_bytes) << " live in " << now.allocations - now.deallocations
       << " blocks, " << format_size(now.reserved_bytes) << " reserved, and "
-      << (limit ? "a limit of " + format_size(*limit) : "no limit") << ". The device has "
+      << (limit ? "a limit of " + format_size(*limit) : "no limit") << ". The " << place << " has "
       << format_size(device.free_bytes) << " free of " << format_size(device.total_bytes) << '.';
   describe_largest_holders(ledger_, out);
 
   if (requested > device.total_bytes) {
-    out << " That is more than the whole device: check the size, or split the work.";
+    out << " That is more than the whole " << place << ": check the size, or split the work.";
     return out.str();
   }
   if (const std::size_t held = holds_.bytes()) {
@@ -97,7 +98,7 @@ std::string Supervisor::out_of_memory_message(std::size_t requested) const {
   if (limit && *limit - std::min(*limit, now.reserved_bytes) < device.free_bytes) {
     out << " Raise the limit, free buffers, or work on less at a time.";
   } else {
-    out << " Free buffers, work on less at a time, or stop other users of the device, which hold "
+    out << " Free buffers, work on less at a time, or stop other users of the " << place << ", which hold "
         << format_size(device.total_bytes -
                        std::min(device.total_bytes, device.free_bytes + now.reserved_bytes))
         << '.';

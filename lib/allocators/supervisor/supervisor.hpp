@@ -144,6 +144,10 @@ class Supervisor {
   static void collect_from_all_graphs() noexcept;
 
   // In recovery.cpp.
+  /// The device whose memory runs out.
+  [[nodiscard]] Device home() const noexcept {
+    return traits_.host_visible ? Device::host() : device_;
+  }
   void* take_or_recover(std::size_t bytes, std::size_t requested, StreamRef stream);
   [[nodiscard]] std::string out_of_memory_message(std::size_t requested) const;
 

@@ -14,6 +14,7 @@ subdir('context')
 subdir('buffers')
 subdir('factories')
 subdir('interop')
+subdir('compat')
 
 # Before 1.0 the binary interface may change with each minor version.
 version_parts = meson.project_version().split('.')

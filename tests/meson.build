@@ -10,6 +10,7 @@ test_dep = declare_dependency(
 tests_on_both = []
 tests_on_real = []
 tests_on_simulator = []
+test_libraries = []  # For both programs: tests that need flags of their own.
 
 subdir('support')
 subdir('simulator')
@@ -19,6 +20,7 @@ subdir('allocators')
 subdir('context')
 subdir('buffers')
 subdir('factories')
+subdir('compat')
 subdir('tools')
 subdir('interop')
 subdir('packaging')
@@ -29,7 +31,7 @@ foreach name, sources : {'real': tests_on_real, 'simulated': tests_on_simulator}
     f'quarry-tests-@name@',
     sources,
     dependencies: test_dep,
-    link_whole: compiled_once,
+    link_whole: [compiled_once, test_libraries],
     link_language: 'cpp',
   )
   # Meson would have malloc write all of each block, and some of them are gigabytes long.

@@ -1,0 +1,64 @@
+#pragma once
+
+// What the headers in compat/ share: CUDA's own habits, on top of Quarry.
+
+#include <driver_types.h>
+
+#include <cstddef>
+#include <exception>
+#include <memory>
+
+#include <quarry/context.hpp>
+#include <quarry/detail/export.hpp>
+#include <quarry/raw.hpp>
+
+namespace quarry::detail {
+
+/// The standard context of the calling thread's GPU.
+[[nodiscard]] inline Context current_context() { return Context::for_device(Device::current()); }
+
+/// The standard context of the raw block at `pointer`, or else the current one.
+[[nodiscard]] QUARRY_API Context context_of(const void* pointer);
+
+/// Throws `InvalidArgument` if `pointer` is null, or starts a raw block, and has fewer `bytes`.
+QUARRY_API void check_holds(const void* pointer, std::size_t bytes);
+
+/// Like `cudaMemcpy`, but checks both ends with `check_holds`, and has always finished on return.
+QUARRY_API void copy_bytes(void* target, const void* source, std::size_t bytes);
+
+/// Like `cudaStreamCreate`: the legacy default stream waits for it, and it for that stream.
+[[nodiscard]] QUARRY_API Stream create_blocking_stream(Device device);
+
+/// Like `cudaEventCreateWithFlags`. It is safe to drop after a reset.
+[[nodiscard]] QUARRY_API std::shared_ptr<CUevent_st> create_event(Device device, unsigned flags);
+
+/// What CUDA would have returned for this failure.
+[[nodiscard]] QUARRY_API cudaError_t status_of(const std::exception& error) noexcept;
+
+/// A deleter for one raw block. After a reset another block may have its address, and is spared.
+class QUARRY_API RawDeleter {
+ public:
+  RawDeleter() noexcept = default;
+  explicit RawDeleter(const void* pointer) noexcept;
+
+  /// Whether the address has passed to another block.
+  [[nodiscard]] bool is_outdated(const void* pointer) const noexcept;
+
+  void operator()(const void* pointer) const noexcept {
+    if (!is_outdated(pointer)) free_raw(pointer);
+  }
+
+ private:
+  std::weak_ptr<Allocator> allocator_;  // None outlasts a reset.
+};
+
+template <class T>
+using RawPointer = std::unique_ptr<T, RawDeleter>;
+
+/// Takes over a block from `allocate_raw`.
+template <class T>
+[[nodiscard]] RawPointer<T> own_raw(T* pointer) noexcept {
+  return {pointer, RawDeleter(pointer)};
+}
+
+}  // namespace quarry::detail

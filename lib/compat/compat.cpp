@@ -1,0 +1,75 @@
+#include <new>
+#include <string>
+
+#include <quarry/detail/compat.hpp>
+#include <quarry/error.hpp>
+
+#include "backend/timeline.hpp"
+
+namespace quarry::detail {
+namespace {
+
+/// The legacy stream of the GPU that holds the raw block at `pointer`, if one does.
+std::optional<Stream> home_of_block(const void* pointer) {
+  const std::optional<RawBlock> block = find_raw(pointer);
+  if (!block || block->allocator->device().is_host()) return std::nullopt;
+  return Stream::legacy(block->allocator->device());
+}
+
+}  // namespace
+
+Context context_of(const void* pointer) {
+  const std::optional<RawBlock> block = find_raw(pointer);
+  return block ? Context::for_device(block->allocator->device()) : current_context();
+}
+
+void check_holds(const void* pointer, std::size_t bytes) {
+  check_pointer(pointer, checked_bytes(bytes, 1), 1);
+  const std::optional<RawBlock> block = find_raw(pointer);
+  if (!block || bytes <= block->bytes) return;
+  throw InvalidArgument("out of range: " + std::to_string(bytes) + " bytes of a block that has " +
+                        std::to_string(block->bytes));
+}
+
+void copy_bytes(void* target, const void* source, std::size_t bytes) {
+  check_holds(target, bytes);
+  check_holds(source, bytes);
+  if (bytes == 0 || target == source) return;
+  const std::optional<Stream> to = home_of_block(target);
+  const std::optional<Stream> from = home_of_block(source);
+  if (to && from && to->device() != from->device()) from->synchronize();
+  const Stream stream = to ? *to : from ? *from : Stream::legacy(Device::current());
+  transfer(Region::flat(target, bytes), Region::flat(source, bytes), &stream, Until::finished);
+}
+
+Stream create_blocking_stream(Device device) {
+  const Epoch epoch = Epoch::current(device);
+  const ContextGuard guard(epoch);
+  CUstream handle = nullptr;
+  check(driver.cuStreamCreate(&handle, CU_STREAM_DEFAULT), "creating a stream");
+  return Timeline::open(device, epoch, handle, true);
+}
+
+std::shared_ptr<CUevent_st> create_event(Device device, unsigned flags) {
+  const auto fence = std::make_shared<Fence>(Epoch::current(device), flags);
+  return {fence, fence->event()};
+}
+
+cudaError_t status_of(const std::exception& error) noexcept {
+  if (const auto* cuda = dynamic_cast<const CudaError*>(&error)) return cuda->code();
+  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return cudaErrorMemoryAllocation;
+  if (dynamic_cast<const DeviceLost*>(&error) != nullptr) return cudaErrorContextIsDestroyed;
+  if (dynamic_cast<const Unsupported*>(&error) != nullptr) return cudaErrorNotSupported;
+  return cudaErrorInvalidValue;
+}
+
+RawDeleter::RawDeleter(const void* pointer) noexcept
+    : allocator_(find_raw(pointer).value_or(RawBlock()).allocator) {}
+
+bool RawDeleter::is_outdated(const void* pointer) const noexcept {
+  const bool knows_its_block = std::weak_ptr<Allocator>().owner_before(allocator_);
+  const std::optional<RawBlock> block = find_raw(pointer);
+  return knows_its_block && block && block->allocator != allocator_.lock();
+}
+
+}  // namespace quarry::detail

@@ -1,5 +1,40 @@
 add_languages('c', native: false)
-tests_on_both += files('c_api_test.cpp', 'manual.c')
+tests_on_both += files('adaptors_test.cu', 'c_api_test.cpp', 'manual.c')
+
+tested_examples = ''
+foreach file : ['adaptors_test.cu', 'libraries_test.cpp', 'manual.c']
+  tested_examples += ''.join(fs.read(file).split())
+endforeach
+foreach passage : (fs.read('../../docs/interop.md') + fs.read('../../docs/python.md')).split('```')
+  foreach language : ['c', 'cpp']
+    if passage.startswith(language + '\n')
+      example = passage.substring(language == 'c' ? 1 : 3)
+      assert(''.join(example.split()) in tested_examples, 'tests/interop lacks this example:' + example)
+    endif
+  endforeach
+endforeach
+
+cpp = meson.get_compiler('cpp')
+optional_libraries = []
+foreach name, header : {'cublas': 'cublas_v2.h', 'nccl': 'nccl.h'}
+  found = cpp.find_library(name, dirs: cuda_libdir, required: false)
+  if found.found() and cpp.has_header(header, dependencies: cuda_dep)
+    optional_libraries += declare_dependency(
+      dependencies: found,
+      compile_args: '-DQUARRY_HAS_' + name.to_upper(),
+    )
+  endif
+endforeach
+test(
+  'libraries',
+  executable(
+    'quarry-tests-libraries',
+    'libraries_test.cpp',
+    dependencies: [dependency('gtest_main', include_type: 'system'), test_dep, optional_libraries],
+  ),
+  protocol: 'gtest',
+  timeout: 120,
+)
 
 if is_variable('python_package_parent')
   foreach name : ['python', 'pytorch', 'cupy']

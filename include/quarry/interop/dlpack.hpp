@@ -1,0 +1,114 @@
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <type_traits>
+#include <utility>
+
+#include <quarry/detail/memory_kind.hpp>
+#include <quarry/element.hpp>
+#include <quarry/error.hpp>
+#include <quarry/event.hpp>
+#include <quarry/view.hpp>
+
+namespace quarry {
+
+/// Calls a DLPack tensor's own deleter.
+struct DlpackDeleter {
+  void operator()(DLManagedTensor* tensor) const noexcept { tensor->deleter(tensor); }
+};
+
+/// Owns a DLPack tensor until `release()` hands it to a consumer, who then calls its deleter.
+using DlpackTensor = std::unique_ptr<DLManagedTensor, DlpackDeleter>;
+
+namespace detail {
+
+/// `std::complex` or `cuda::std::complex`, recognised without the cost of their headers.
+template <class T>
+concept Complex = Real<typename T::value_type> && requires(T value) { value.imag(); };
+
+/// A buffer, a pitched buffer or a batch of numbers, as an rvalue.
+template <class Owner>
+concept Exportable = !std::is_reference_v<Owner> && !std::copyable<std::remove_const_t<Owner>> &&
+                     std::movable<Owner> && (Number<ElementOf<Owner>> || Complex<ElementOf<Owner>>);
+
+template <class T>
+constexpr DLDataType dlpack_type() noexcept {
+  DLDataTypeCode code = std::is_signed_v<T> ? kDLInt : kDLUInt;
+  if (Real<T>) code = std::is_same_v<T, __nv_bfloat16> ? kDLBfloat : kDLFloat;
+  if (Complex<T>) code = kDLComplex;
+  return {static_cast<std::uint8_t>(code), 8 * sizeof(T), 1};
+}
+
+inline DLDevice dlpack_device(Device device, const void* data) {
+  const MemoryKind kind = memory_kind(device, data);
+  if (kind == MemoryKind::host) return {kDLCPU, 0};
+  if (kind == MemoryKind::pinned) return {kDLCUDAHost, 0};
+  if (kind == MemoryKind::managed) return {kDLCUDAManaged, 0};
+  return {kDLCUDA, device.ordinal()};
+}
+
+/// Calls `hand_over` with the owner's stream, and takes the owner only if nothing has thrown.
+template <class Owner, class HandOver>
+DlpackTensor export_dlpack(Owner& owner, const HandOver& hand_over) {
+  using T = ElementOf<Owner>;
+  const auto view = view_of(owner);
+  constexpr std::size_t rank = decltype(view)::rank;
+  if (view.stream() == nullptr) {
+    throw InvalidArgument("the buffer belongs to no device, so it cannot be exported");
+  }
+
+  struct Export {
+    DLManagedTensor tensor{};
+    std::int64_t shape[rank]{};
+    std::int64_t strides[rank]{};
+    Owner owner;
+  };
+  auto result = std::make_unique<Export>();
+  for (std::size_t i = 0; i < rank; ++i) {
+    check_whole_elements(view.layout().pitch(i), sizeof(T));
+    result->shape[rank - 1 - i] = static_cast<std::int64_t>(view.extent()[i]);
+    result->strides[rank - 1 - i] = static_cast<std::int64_t>(view.layout().pitch(i) / sizeof(T));
+  }
+  result->tensor = {
+      .dl_tensor = {.data = view.data(),
+                    .device = dlpack_device(view.stream()->device(), view.data()),
+                    .ndim = rank,
+                    .dtype = dlpack_type<T>(),
+                    .shape = result->shape,
+                    .strides = result->strides,
+                    .byte_offset = 0},
+      .manager_ctx = result.get(),
+      .deleter = [](DLManagedTensor* self) { delete static_cast<Export*>(self->manager_ctx); }};
+  hand_over(*view.stream());
+  result->owner = std::move(owner);
+  return DlpackTensor(&result.release()->tensor);
+}
+
+}  // namespace detail
+
+/// Turns a buffer, a pitched buffer or a batch into a DLPack tensor, without a copy. Its shape
+/// lists the slowest dimension first. If this throws, the buffer is still the caller's.
+///
+/// It waits for the buffer's stream, so the elements are ready for anyone. The consumer's work must
+/// have finished by the time that it calls the deleter.
+template <detail::Exportable Owner>
+[[nodiscard]] DlpackTensor to_dlpack(Owner&& buffer) {
+  return detail::export_dlpack(buffer, [](const Stream& own) { own.synchronize(); });
+}
+
+/// The same for a consumer that works on `stream`. Nothing waits: the elements are ready on that
+/// stream, and the deleter's free comes after the work queued there.
+template <detail::Exportable Owner>
+[[nodiscard]] DlpackTensor to_dlpack(Owner&& buffer, const Stream& stream) {
+  return detail::export_dlpack(buffer, [&](const Stream& own) {
+    stream.wait(Event(own));
+    buffer.use_on(stream);
+  });
+}
+
+}  // namespace quarry

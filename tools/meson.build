@@ -6,6 +6,8 @@ tools_includes = include_directories('.')
 # For code that only reads arguments and prints. It compiles in half the time.
 not_timed = {'optimization': '0'}
 
+subdir('report')
+
 replay_lib = static_library(
   'quarry-replay',
   'common/table.cpp',
@@ -17,6 +19,7 @@ replay_lib = static_library(
   'trace/lines.cpp',
   'trace/reader.cpp',
   'trace/trace.cpp',
+  report_sources,
   dependencies: quarry_dep,
 )
 replay_dep = declare_dependency(
@@ -31,9 +34,12 @@ libdir_from_bindir = fs.relative_to(
 )
 command_program = executable(
   'quarry',
+  'command/comparison.cpp',
   'command/info.cpp',
   'command/main.cpp',
   'command/replay.cpp',
+  'command/report.cpp',
+  'report/page.cpp',
   cpp_args: '-DQUARRY_VERSION="@0@"'.format(meson.project_version()),
   dependencies: [replay_dep, cli11_dep, json_dep, dl_dep],
   link_language: 'cpp',

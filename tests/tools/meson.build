@@ -6,7 +6,7 @@ if not is_variable('command_program')
   subdir_done()
 endif
 
-tools_tests = files('player_test.cpp', 'reader_test.cpp', 'verify_test.cpp')
+tools_tests = files('player_test.cpp', 'reader_test.cpp', 'report_test.cpp', 'verify_test.cpp')
 tools_dep = replay_dep
 if is_variable('benchmark_dep')
   tools_tests += files('benchmark_test.cpp')
@@ -37,12 +37,14 @@ if is_variable('benchmark_program')
   programs += benchmark_program
   programs_env.set('QUARRY_BENCH', benchmark_program.full_path())
 endif
-test(
-  'programs',
-  python,
-  args: [tap_runner, files('programs_test.py')],
-  env: programs_env,
-  depends: programs,
-  protocol: 'tap',
-  timeout: 300,
-)
+foreach name : ['programs', 'report']
+  test(
+    name,
+    python,
+    args: [tap_runner, files(f'@name@_test.py')],
+    env: programs_env,
+    depends: programs,
+    protocol: 'tap',
+    timeout: 300,
+  )
+endforeach

@@ -6,39 +6,10 @@ import os
 import pty
 import subprocess
 import sys
-import tempfile
 import unittest
-from pathlib import Path
 from xml.etree import ElementTree
 
-SOURCE = Path(os.environ["QUARRY_SOURCE"])
-TRACES = SOURCE / "tools/traces"
-QUARRY = os.environ["QUARRY_COMMAND"]
-NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-
-SMALL_LOG = """Thread,Time,Action,Pointer,Size,Stream
-1,00:00:00.1,allocate,0x1000,4000,0
-1,00:00:00.2,allocate,0x2000,1000,0x50
-1,00:00:00.3,free,0x1000,4000,0
-"""
-
-
-class ProgramTest(unittest.TestCase):
-    def setUp(self):
-        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
-
-    def write_log(self, text=SMALL_LOG, name="log.csv"):
-        (self.folder / name).write_text(text)
-        return self.folder / name
-
-    def run_program(self, *command, succeeds=True, **options):
-        result = subprocess.run(command, capture_output=True, text=True, **options)
-        self.assertEqual(result.returncode == 0, succeeds, result.stderr)
-        self.assertGreaterEqual(result.returncode, 0, "it was killed by a signal")
-        return result
-
-    def replay(self, *arguments, **options):
-        return self.run_program(QUARRY, "replay", "--device", "host", *arguments, **options)
+from programs import NO_GPU, QUARRY, SMALL_LOG, SOURCE, TRACES, ProgramTest
 
 
 class Command(ProgramTest):
@@ -97,6 +68,13 @@ class Command(ProgramTest):
         ):
             with self.subTest(cause):
                 self.assertIn(cause, self.replay(*arguments, succeeds=False).stderr)
+
+    def test_replay_records_a_log_that_replays_alike_but_never_over_its_input(self):
+        log, copy = self.write_log(), self.folder / "copy.csv"
+        self.assertIn("overwrite", self.replay(log, f"-apool:trace={log}", succeeds=False).stderr)
+        self.assertEqual(log.read_text(), SMALL_LOG)
+        self.replay(log, f"-apool:trace={copy}")
+        self.assertIn("on 2 streams, 4.88 KiB live at the peak", self.replay(copy).stdout)
 
     def test_replay_never_falls_back_to_the_host_unasked(self):
         result = self.run_program(QUARRY, "replay", self.write_log(), succeeds=False, env=NO_GPU)

@@ -1,22 +1,18 @@
 #pragma once
 
 #include <string>
-#include <vector>
+
+#include "command/comparison.hpp"
 
 namespace quarry::tools {
-
-struct ReplayOptions {
-  std::string trace;
-  std::string device = "0";
-  std::vector<std::string> allocators;
-  bool verify = false;
-  bool json = false;
-};
 
 /// `quarry info`.
 void run_info();
 
 /// `quarry replay`. Returns whether every allocator got through the trace.
-[[nodiscard]] bool run_replay(const ReplayOptions& options);
+[[nodiscard]] bool run_replay(const ComparisonOptions& options, bool json);
+
+/// `quarry report`. Returns whether every allocator got through the trace.
+[[nodiscard]] bool run_report(const ComparisonOptions& options, const std::string& output);
 
 }  // namespace quarry::tools

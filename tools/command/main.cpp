@@ -16,6 +16,20 @@ void load(const std::string& library) {
   }
 }
 
+void add_comparison_options(CLI::App& command, quarry::tools::ComparisonOptions& options) {
+  command.add_option("trace", options.trace, "A log in RMM's CSV format, of up to 4 GiB")
+      ->required();
+  command.add_option("-d,--device", options.device, "A GPU's number, or host")
+      ->type_name("N|host")
+      ->capture_default_str();
+  command
+      .add_option("-a,--allocator", options.allocators,
+                  "Such as pool:limit=8GiB; repeat it to compare (default: all that fit)")
+      ->type_name("SPEC")
+      ->allow_extra_args(false);
+  command.add_flag("--verify", options.verify, "Write and check a pattern in every block");
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
@@ -26,23 +40,21 @@ int main(int argc, char** argv) try {
 
   CLI::App* info = app.add_subcommand("info", "List the devices, strategies and options");
 
-  quarry::tools::ReplayOptions options;
+  quarry::tools::ComparisonOptions options;
+  bool json = false;
   CLI::App* replay = app.add_subcommand("replay", "Replay an allocation log on each allocator");
-  replay->add_option("trace", options.trace, "A log in RMM's CSV format, of up to 4 GiB")
+  add_comparison_options(*replay, options);
+  replay->add_flag("--json", json, "Print JSON in place of the table");
+
+  std::string output;
+  CLI::App* report = app.add_subcommand("report", "Draw an allocation log's memory in a web page");
+  add_comparison_options(*report, options);
+  report->add_option("-o,--output", output, "The page to write")
+      ->type_name("FILE.html")
       ->required();
-  replay->add_option("-d,--device", options.device, "A GPU's number, or host")
-      ->type_name("N|host")
-      ->capture_default_str();
-  replay
-      ->add_option("-a,--allocator", options.allocators,
-                   "Such as pool:limit=8GiB; repeat it to compare (default: all that fit)")
-      ->type_name("SPEC")
-      ->allow_extra_args(false);
-  replay->add_flag("--verify", options.verify, "Write and check a pattern in every block");
-  replay->add_flag("--json", options.json, "Print JSON in place of the table");
 
   std::vector<std::string> libraries;
-  for (CLI::App* command : {info, replay}) {
+  for (CLI::App* command : {info, replay, report}) {
     command->add_option("--load", libraries, "A shared library that registers a strategy")
         ->type_name("FILE")
         ->allow_extra_args(false);
@@ -55,7 +67,9 @@ int main(int argc, char** argv) try {
   if (*info) {
     quarry::tools::run_info();
   } else if (*replay) {
-    succeeded = quarry::tools::run_replay(options);
+    succeeded = quarry::tools::run_replay(options, json);
+  } else if (*report) {
+    succeeded = quarry::tools::run_report(options, output);
   } else {
     std::cerr << app.help();
     succeeded = false;

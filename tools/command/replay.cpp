@@ -1,41 +1,18 @@
 #include "replay/replay.hpp"
 
-#include <filesystem>
 #include <iostream>
 #include <nlohmann/json.hpp>
-
-#include <quarry/error.hpp>
-#include <quarry/strategy.hpp>
 
 #include "command/commands.hpp"
 #include "common/device_name.hpp"
 #include "common/status_line.hpp"
-#include "trace/reader.hpp"
 
 namespace quarry::tools {
 namespace {
 
 using Json = nlohmann::ordered_json;
 
-Device existing_device(const std::string& name) {
-  const Device device = parse_device(name);
-  try {
-    static_cast<void>(device.properties());
-  } catch (const Error& error) {
-    throw Error(error.what() + std::string("\nWith --device host, a replay needs no GPU."));
-  }
-  return device;
-}
-
-Trace read_with_warnings(const std::filesystem::path& file) {
-  Trace trace = read_trace(file, StatusLine(file.filename()).progress());
-  for (const std::string& warning : trace.warnings) {
-    std::cerr << "quarry: warning: " << file.string() << ": " << warning << '\n';
-  }
-  return trace;
-}
-
-void print_json(const ReplayOptions& options, Device device, const Trace& trace,
+void print_json(const ComparisonOptions& options, Device device, const Trace& trace,
                 const std::vector<ReplayResult>& results, const Json& failures) {
   Json rows = Json::array();
   for (const ReplayResult& result : results) {
@@ -56,14 +33,8 @@ void print_json(const ReplayOptions& options, Device device, const Trace& trace,
 
 }  // namespace
 
-bool run_replay(const ReplayOptions& options) {
-  const Device device = existing_device(options.device);
-  const std::vector<std::string> specs =
-      options.allocators.empty() ? comparable_strategies(device) : options.allocators;
-  const Trace trace = read_with_warnings(options.trace);
-  // A mistake in the last spec should not wait for the replays before it.
-  for (const std::string& spec : specs) static_cast<void>(make_allocator(device, spec));
-
+bool run_replay(const ComparisonOptions& options, bool json) {
+  const auto [device, specs, trace] = Comparison(options);
   std::vector<ReplayResult> results;
   Json failures = Json::array();
   for (const std::string& spec : specs) {
@@ -75,7 +46,7 @@ bool run_replay(const ReplayOptions& options) {
     }
   }
 
-  if (options.json) {
+  if (json) {
     print_json(options, device, trace, results, failures);
   } else if (!results.empty()) {
     print_comparison(std::cout, trace, device, results);

@@ -4,7 +4,6 @@
 #include <quarry/strategy.hpp>
 
 #include "common/table.hpp"
-#include "replay/player.hpp"
 #include "replay/verify.hpp"
 
 namespace quarry::tools {
@@ -14,6 +13,15 @@ constexpr std::size_t warm_passes = 5;
 constexpr Seconds warm_budget(0.5);  // A slow strategy is timed on fewer passes, or part of one.
 
 }  // namespace
+
+double time_warm_passes(Player& player, const std::vector<Stream>& streams,
+                        const Progress& progress) {
+  progress("warm passes", 0);
+  return median_of(warm_passes, warm_budget, [&] {
+    synchronize(streams);
+    return player.pass(warm_budget).ns_per_event();
+  });
+}
 
 ReplayResult replay(const Trace& trace, Device device, const std::string& spec, bool verified,
                     const Progress& progress) {
@@ -27,11 +35,7 @@ ReplayResult replay(const Trace& trace, Device device, const std::string& spec, 
   QuarryTarget target(allocator, streams);
   Player player(trace, target);
   const Timing cold = player.pass("first pass", progress);
-  progress("warm passes", 0);
-  const double warm = median_of(warm_passes, warm_budget, [&] {
-    synchronize(streams);
-    return player.pass(warm_budget).ns_per_event();
-  });
+  const double warm = time_warm_passes(player, streams, progress);
   return {spec,
           trace.peak_live_bytes,
           allocator->stats().peak_reserved_bytes,

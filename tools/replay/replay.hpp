@@ -8,6 +8,7 @@
 #include <quarry/device.hpp>
 
 #include "common/progress.hpp"
+#include "replay/player.hpp"
 #include "trace/trace.hpp"
 
 namespace quarry::tools {
@@ -21,6 +22,10 @@ struct ReplayResult {
   double warm_ns_per_event = 0;         ///< The median of the later passes.
   bool verified = false;
 };
+
+/// Nanoseconds per event on an allocator that has been through the trace once.
+[[nodiscard]] double time_warm_passes(Player& player, const std::vector<Stream>& streams,
+                                      const Progress& progress);
 
 /// Times the trace on a new allocator made from `spec`, without touching the memory. With
 /// `verified`, it is first verified on another new allocator, so that growth is checked too.

@@ -86,6 +86,11 @@ class RowReader {
     Trace trace = std::move(builder_).finish();
     if (trace.events.empty()) throw TraceError("it holds no allocation");
     for (const Warning& warning : warnings_) trace.warnings.push_back(warning.to_string());
+    trace.stream_names.assign(streams_.size() + 1, "0");
+    for (const auto& [key, stream] : streams_) {
+      const std::string& thread = key.second;
+      trace.stream_names[stream.number] = stream.spelling + (thread.empty() ? "" : " of " + thread);
+    }
     return trace;
   }
 

@@ -23,6 +23,7 @@ struct Trace {
   std::size_t closing_frees = 0;  ///< How many events were added at the end to free what was left.
   std::size_t slots = 0;          ///< The most blocks live at once.
   std::size_t streams = 1;
+  std::vector<std::string> stream_names;  ///< As a log spells them, if the trace is from one.
   std::size_t peak_live_bytes = 0;
   std::vector<std::string> warnings;  ///< What a log held that could not be played as it stood.
 

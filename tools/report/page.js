@@ -1,0 +1,258 @@
+"use strict";
+
+// Users' text reaches the page only through append(), which never parses it.
+
+const byId = (id) => document.getElementById(id);
+const report = JSON.parse(byId("figures").textContent);
+
+function filled(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children.flat());
+  return element;
+}
+const html = (tag, attributes, ...children) =>
+  filled(document.createElement(tag), attributes, children);
+const svg = (tag, attributes, ...children) =>
+  filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+const count = (number) => number.toLocaleString("en");
+const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+function size(bytes) {
+  const power = Math.max(0, Math.floor(Math.log2(bytes) / 10));
+  const unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power];
+  return `${(bytes / 1024 ** power).toFixed(power === 0 ? 0 : 2)} ${unit}`;
+}
+const roundSize = (bytes) => size(bytes).replace(/\.00|(?<=\.\d)0/, "");
+
+const lineColour = (index) => `var(--line-${index % 8})`;
+const keyed = (colour, ...label) =>
+  html("span", {}, html("i", { class: "swatch", style: `background: ${colour}` }), ...label);
+const note = (text) => html("p", { class: "note" }, text);
+
+function streamColour(number) {
+  const place = report.streams.listed.findIndex((stream) => stream.number === number);
+  return place < 0 ? "var(--other)" : `var(--stream-${place})`;
+}
+
+function table(headings, rows) {
+  const row = (tag, cells) => html("tr", {}, cells.map((cell) => html(tag, {}, cell)));
+  return html("table", {}, row("th", headings), rows.map((cells) => row("td", cells)));
+}
+
+function drawHeader() {
+  document.title = `${report.log} - Quarry report`;
+  byId("log").textContent = report.log;
+  byId("summary").append(
+    `${counted(report.events, "event")} on ${counted(report.streams.count, "stream")}, `,
+    `with ${size(report.peakLive)} live at the peak. Replayed on ${report.device}.`,
+  );
+  byId("warnings").append(...report.warnings.map((warning) => html("li", {}, warning)));
+}
+
+function drawAdvice() {
+  const { spec, reason } = report.advice;
+  if (!spec) {
+    byId("advice").append(html("h2", { class: "failure" }, reason));
+    return;
+  }
+  const forShell = /^[\w:=,.%/-]+$/.test(spec) ? spec : `'${spec.replaceAll("'", "'\\''")}'`;
+  byId("advice").append(
+    html("h2", {}, "Use ", html("code", {}, spec)),
+    html("p", {}, reason),
+    report.onHost
+      ? note("These are the host device's figures. To choose for a GPU, make the report on it.")
+      : html("p", {}, html("code", {}, `export QUARRY_ALLOCATOR=${forShell}`)),
+  );
+}
+
+function drawAllocators() {
+  const rows = report.allocators.map((allocator, index) => [
+    keyed(lineColour(index), allocator.spec, allocator.verified ? " (verified)" : ""),
+    ...("failure" in allocator
+      ? [html("span", { class: "failure" }, "failed"), "", ""]
+      : [
+          size(allocator.peakReserved),
+          (allocator.peakReserved / report.peakLive).toFixed(2),
+          `${count(Math.round(allocator.warmNs))} ns`,
+        ]),
+  ]);
+  const headings = ["allocator", "peak reserved", "over live", "time per event"];
+  byId("allocators").append(table(headings, rows));
+  for (const { spec, playedEvents, failure } of report.allocators) {
+    if (failure === undefined) continue;
+    const when = playedEvents < report.events ? `at event ${count(playedEvents + 1)}` : "later on";
+    byId("allocators").append(html("p", { class: "failure" }, `${spec} failed ${when}: ${failure}`));
+  }
+}
+
+// The multiples of `step` from 0 to `end`.
+const ticks = (step, end) => Array.from({ length: Math.floor(end / step) + 1 }, (_, i) => i * step);
+
+// Names each curve, with its value at `point`, or its peak if there is no point.
+function drawLegend(point) {
+  const value = (values, peak) => {
+    const bytes = point === undefined ? peak : values[point];
+    return html("b", {}, bytes === undefined ? "" : ` ${size(bytes)}`);
+  };
+  const first = point * report.step + 1;
+  const last = Math.min(first + report.step - 1, report.events);
+  const when = first === last ? `Event ${count(first)}` : `Events ${count(first)} to ${count(last)}`;
+  byId("legend").replaceChildren(
+    html("span", { class: "note" }, point === undefined ? "At most" : when),
+    keyed("var(--live)", "live", value(report.liveHighs, report.peakLive)),
+    ...report.allocators.map(({ spec, reserved, peakReserved }, index) =>
+      keyed(lineColour(index), `reserved by ${spec}`, value(reserved, peakReserved)),
+    ),
+  );
+}
+
+function drawTimeline() {
+  const [width, height, left, right, top, bottom] = [1100, 290, 70, 1070, 20, 250];
+  const most = Math.max(report.peakLive, ...report.allocators.map((each) => each.peakReserved));
+  const x = (events) => left + (Math.min(events / report.events, 1) * (right - left));
+  const y = (bytes) => bottom - (bytes / most) * (bottom - top);
+  const steps = (values) =>
+    values.map((bytes, i) => `V${y(bytes).toFixed(1)}H${x((i + 1) * report.step).toFixed(1)}`);
+  const outline = (values) => `M${left},${bottom}${steps(values).join("")}`;
+  const area = (values, fill) => svg("path", { d: `${outline(values)}V${bottom}Z`, fill });
+  const label = (x, y, anchor, text) => svg("text", { x, y, "text-anchor": anchor }, text);
+  const upright = (at) => svg("line", { class: "marker", x1: at, x2: at, y1: top - 4, y2: bottom });
+
+  const byteStep = 2 ** Math.max(0, Math.ceil(Math.log2(most / 6)));
+  const decade = 10 ** Math.max(0, Math.floor(Math.log10(report.events / 8)));
+  const eventStep = [1, 2, 5, 10].map((k) => k * decade).find((k) => report.events / k <= 8);
+  const cursor = svg("g", {});
+  const chart = svg(
+    "svg",
+    { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "Memory over the log's events" },
+    ticks(byteStep, most).flatMap((bytes) => [
+      svg("line", { class: "grid", x1: left, x2: right, y1: y(bytes), y2: y(bytes) }),
+      label(left - 8, y(bytes) + 4, "end", roundSize(bytes)),
+    ]),
+    ticks(eventStep, report.events).map((at) => label(x(at), bottom + 17, "middle", count(at))),
+    label((left + right) / 2, height - 4, "middle", "allocations and frees, in the log's order"),
+    area(report.liveHighs, "var(--live-range)"),
+    area(report.liveLows, "var(--live)"),
+    report.allocators.flatMap(({ reserved, playedEvents }, index) => {
+      const stroke = lineColour(index);
+      const line = svg("path", { class: "reserved", d: outline(reserved), stroke });
+      if (playedEvents === report.events) return [line];
+      const end = `M${x(playedEvents)},${y(reserved.at(-1) ?? 0)}`;
+      return [line, svg("path", { class: "reserved", d: `${end}m-6-6l12 12m0-12l-12 12`, stroke })];
+    }),
+    upright(x(report.peakEvent - 0.5)),
+    label(x(report.peakEvent - 0.5), top - 8, "middle", "peak"),
+    cursor,
+  );
+
+  chart.addEventListener("pointermove", (event) => {
+    const box = chart.getBoundingClientRect();
+    const share = (((event.clientX - box.left) / box.width) * width - left) / (right - left);
+    const nearest = Math.floor((share * report.events) / report.step);
+    const point = Math.max(0, Math.min(nearest, report.liveHighs.length - 1));
+    cursor.replaceChildren(upright(x((point + 0.5) * report.step)));
+    drawLegend(point);
+  });
+  chart.addEventListener("pointerleave", () => {
+    cursor.replaceChildren();
+    drawLegend();
+  });
+  drawLegend();
+  byId("timeline").append(chart);
+  if (report.step > 1) {
+    byId("timeline").append(
+      note(`Each step is ${count(report.step)} events. Lines show the most in a step, and the pale
+            band runs from the least that was live to the most.`),
+    );
+  }
+}
+
+function drawMap({ spec, pieces, mapLength }, longest) {
+  if (pieces.length === 0) return html("p", {}, html("b", {}, spec), " failed before the peak.");
+  const x = (offset) => (offset / mapLength) * 1000;
+  const mark = (kind, offset) =>
+    svg("line", { class: kind, x1: x(offset), x2: x(offset), y1: 0, y2: kind === "cut" ? 0.3 : 1 });
+  const blocks = pieces.map(([offset, length, address, live, number, stream]) =>
+    svg(
+      "rect",
+      { x: x(offset), width: x(length), height: 1, fill: streamColour(stream),
+        "fill-opacity": 0.25 + (0.75 * live) / length, "shape-rendering": "crispEdges" },
+      svg("title", {}, `${size(live)} in ${counted(number, "block")} at 0x${address.toString(16)}`),
+    ),
+  );
+  const marks = pieces.flatMap(([offset, length, , , , , afterCut]) => [
+    ...(x(length) > 3 ? [mark("edge", offset)] : []),
+    ...(afterCut ? [mark("cut", offset)] : []),
+  ]);
+  const total = pieces.reduce((sum, piece) => sum + piece[4], 0);
+  const shape = { viewBox: "0 0 1000 1", preserveAspectRatio: "none" };
+  const style = `width: ${Math.max((100 * mapLength) / longest, 20)}%`;
+  return html(
+    "div",
+    {},
+    html("b", {}, spec),
+    html("span", { class: "note" }, ` ${counted(total, "block")} across ${size(mapLength)}`),
+    svg("svg", { class: "map", style, ...shape }, blocks, marks),
+  );
+}
+
+function drawMaps() {
+  const { listed, count: streams } = report.streams;
+  byId("stream-legend").append(
+    ...listed.map(({ number, name }) => keyed(streamColour(number), `stream ${name}`)),
+    streams > listed.length ? keyed("var(--other)", "other streams") : "",
+  );
+  const longest = Math.max(...report.allocators.map((allocator) => allocator.mapLength));
+  byId("maps").append(...report.allocators.map((allocator) => drawMap(allocator, longest)));
+}
+
+function drawSizes() {
+  const bar = (usage, key, text) => {
+    const most = Math.max(...report.sizes.map((other) => other[key]));
+    const style = `--share: ${usage[key] / most}`;
+    return html("div", { class: "bar", style }, html("span", {}, text));
+  };
+  const rows = [...report.sizes.entries()]
+    .filter(([, usage]) => usage.allocations > 0)
+    .map(([power, usage]) => [
+      roundSize(2 ** power),
+      bar(usage, "allocations", count(usage.allocations)),
+      bar(usage, "atPeak", size(usage.atPeak)),
+    ]);
+  byId("sizes").append(table(["up to", "allocations", "live at the peak"], rows));
+}
+
+function drawStreams() {
+  const { listed, count: streams } = report.streams;
+  const rows = listed.map((stream) => [
+    keyed(streamColour(stream.number), stream.name),
+    count(stream.allocations),
+    count(stream.freedElsewhere),
+    size(stream.atPeak),
+    size(stream.atEnd),
+  ]);
+  const headings = ["stream", "allocations", "freed on another", "live at the peak", "never freed"];
+  byId("streams").append(
+    table(headings, rows),
+    streams > listed.length ? note(`And ${counted(streams - listed.length, "other")}.`) : "",
+  );
+}
+
+function drawLargest() {
+  const rows = report.largest.map(({ bytes, allocations, firstEvent, most, atPeak }) => [
+    html("span", { title: counted(bytes, "byte") }, size(bytes)),
+    ...[allocations, firstEvent, most / bytes, atPeak / bytes].map(count),
+  ]);
+  const headings = ["size", "allocations", "first at event", "most at once", "live at the peak"];
+  byId("largest").append(table(headings, rows));
+}
+
+drawHeader();
+drawAdvice();
+drawAllocators();
+drawTimeline();
+drawMaps();
+drawSizes();
+drawStreams();
+drawLargest();

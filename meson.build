@@ -43,6 +43,9 @@ add_project_arguments(
   language: 'cuda',
 )
 
+# Precompiled headers halve a cold build, but would keep ccache from serving a warm one.
+precompile = not meson.get_compiler('cpp').cmd_array()[0].endswith('ccache')
+
 subdir('include')
 subdir('lib')
 

@@ -12,6 +12,7 @@ subdir('pool')
 subdir('allocators')
 subdir('context')
 subdir('buffers')
+lib_sources_without_kernels = lib_sources
 subdir('factories')
 subdir('interop')
 subdir('compat')
@@ -26,6 +27,7 @@ quarry_lib = library(
   lib_sources,
   include_directories: [public_includes, private_includes],
   dependencies: [cuda_dep, spdlog_dep, threads_dep, dependency('dl')],
+  cpp_pch: precompile ? 'pch/standard.hpp' : [],
   gnu_symbol_visibility: 'inlineshidden',
   link_language: 'cpp',
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / exports,

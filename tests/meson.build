@@ -25,7 +25,18 @@ subdir('tools')
 subdir('interop')
 subdir('packaging')
 
-compiled_once = static_library('tests-on-both', tests_on_both, dependencies: test_dep)
+# Tests compile several times faster unoptimised. The library that they call is built as it ships.
+test_settings = {
+  'cpp_pch': precompile ? 'pch/testing.hpp' : [],
+  'override_options': {'optimization': '0'},
+}
+
+compiled_once = static_library(
+  'tests-on-both',
+  tests_on_both,
+  dependencies: test_dep,
+  kwargs: test_settings,
+)
 foreach name, sources : {'real': tests_on_real, 'simulated': tests_on_simulator}
   program = executable(
     f'quarry-tests-@name@',
@@ -33,7 +44,19 @@ foreach name, sources : {'real': tests_on_real, 'simulated': tests_on_simulator}
     dependencies: test_dep,
     link_whole: [compiled_once, test_libraries],
     link_language: 'cpp',
+    kwargs: test_settings,
   )
   # Meson would have malloc write all of each block, and some of them are gigabytes long.
   test(name, program, protocol: 'gtest', timeout: 600, env: {'MALLOC_PERTURB_': '0'})
 endforeach
+
+# The stress test alone, for builds with -Db_sanitize. It needs no kernel, and so no nvcc.
+executable(
+  'quarry-stress',
+  lib_sources_without_kernels + simulator_sources + support_sources + stress_sources,
+  'support/platform_simulated.cpp',
+  include_directories: [public_includes, private_includes],
+  dependencies: [cuda_dep, spdlog_dep, threads_dep, gtest_dep, gmock_dep],
+  build_by_default: false,
+  kwargs: test_settings,
+)

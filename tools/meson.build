@@ -20,6 +20,7 @@ replay_lib = static_library(
   'trace/reader.cpp',
   'trace/trace.cpp',
   report_sources,
+  cpp_pch: precompile ? '../lib/pch/standard.hpp' : [],
   dependencies: quarry_dep,
 )
 replay_dep = declare_dependency(

@@ -1,4 +1,5 @@
-tests_on_both += files(
+stress_sources = files('stress_test.cpp', 'stress_worker.cpp')
+tests_on_both += stress_sources + files(
   'capture_test.cpp',
   'check_test.cpp',
   'contract_test.cpp',
@@ -8,8 +9,6 @@ tests_on_both += files(
   'process_test.cpp',
   'registry_test.cpp',
   'spec_test.cpp',
-  'stress_test.cpp',
-  'stress_worker.cpp',
   'threads_test.cpp',
   'trace_test.cpp',
   'two_devices_test.cpp',

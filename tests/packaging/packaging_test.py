@@ -1,7 +1,7 @@
 """Each way to get Quarry into a program, tried outside the checkout.
 
-Quarry is built twice, without optimisation: from the archive of `meson dist` into the prefix that
-most cases share, and as a subproject.
+Most cases install the build that is under test. One more build serves for both the archive of
+`meson dist` and the subproject.
 """
 
 import functools
@@ -15,6 +15,7 @@ import unittest
 from pathlib import Path
 
 SOURCE = Path(os.environ["QUARRY_SOURCE"])
+BUILD = os.environ["QUARRY_BUILD_ROOT"]
 ARCH = os.environ["QUARRY_GPU_ARCH"]
 VERSION = os.environ["QUARRY_VERSION"]
 # Meson points this at the build that runs the tests.
@@ -49,15 +50,9 @@ def repository():
 
 @functools.cache
 def prefix():
-    run("meson", "setup", "dist-build", repository(), "-Dtests=disabled")
-    run("meson", "dist", "-C", "dist-build", "--no-tests", "--formats=gztar")
-    shutil.unpack_archive(WORK / f"dist-build/meson-dist/quarry-{VERSION}.tar.gz", WORK)
-    options = ["-Dtests=disabled", "-Doptimization=0", f"-Dgpu_arch={ARCH}"]
-    run("meson", "setup", "build", f"quarry-{VERSION}", f"--prefix={WORK}/prefix", *options)
-    run("meson", "install", "-C", "build")
-    for folder in ("build", f"quarry-{VERSION}"):
-        shutil.rmtree(WORK / folder)
-    return WORK / "prefix"
+    """The build under test, installed. It lies elsewhere than it was configured for."""
+    run("meson", "install", "-C", BUILD, "--no-rebuild", "--destdir", WORK / "installed")
+    return WORK / "installed" / Path(os.environ["QUARRY_PREFIX"]).relative_to("/")
 
 
 @functools.cache
@@ -67,7 +62,7 @@ def static_prefix():
 
 
 def libdir(root):
-    return next(root.rglob("libquarry.a")).parent
+    return next(root.rglob("quarry.pc")).parents[1]
 
 
 def pkg_config(root, *options):
@@ -86,6 +81,9 @@ class ConsumerTest(unittest.TestCase):
         self.folder = WORK / self.id()
         shutil.copytree(SOURCE / "tests/packaging/consumer", self.folder)
 
+    def compile(self, *command):
+        run(*command, "-std=c++20", "-o", "consumer", cwd=self.folder)
+
     def check_program(self, name, *, shared):
         program = self.folder / name
         self.assertEqual(run(program), "45 caught\n")
@@ -94,9 +92,6 @@ class ConsumerTest(unittest.TestCase):
 
 
 class Installed(ConsumerTest):
-    def compile(self, *command):
-        run(*command, "-std=c++20", "-o", "consumer", cwd=self.folder)
-
     def test_gxx_links_the_shared_library_through_pkg_config(self):
         self.compile("g++", "main.cpp", *pkg_config(prefix()))
         self.check_program("consumer", shared=True)
@@ -115,7 +110,8 @@ class Installed(ConsumerTest):
 
     def test_meson_finds_it(self):
         search = libdir(prefix()) / "pkgconfig"
-        run("meson", "setup", "build", cwd=self.folder, PKG_CONFIG_PATH=search)
+        relocate = f"pkg-config --define-variable=prefix={prefix()}"
+        run("meson", "setup", "build", cwd=self.folder, PKG_CONFIG_PATH=search, PKG_CONFIG=relocate)
         run("meson", "compile", "-C", "build", cwd=self.folder)
         self.check_program("build/consumer", shared=True)
 
@@ -148,19 +144,37 @@ class Installed(ConsumerTest):
             self.assertIn(name[1] if name else symbol, declared, symbol)
 
 
-class Subproject(ConsumerTest):
-    def test_a_git_wrap_builds_the_library_and_nothing_else(self):
+class Archive(ConsumerTest):
+    def unpack_archive(self):
+        run("meson", "setup", "dist-build", repository(), "-Dtests=disabled", "-Dtools=disabled")
+        run("meson", "dist", "-C", "dist-build", "--no-tests", "--formats=gztar")
+        shutil.unpack_archive(WORK / f"dist-build/meson-dist/quarry-{VERSION}.tar.gz", WORK)
+        return WORK / f"quarry-{VERSION}"
+
+    def test_it_builds_and_installs_through_a_git_wrap_without_tests_or_tools(self):
+        source = self.unpack_archive()
+        commit_all(source)
+        run("meson", "setup", "whole", source)  # It fails if a test or a tool lacks a source file.
+
         (self.folder / "subprojects").mkdir()
         (self.folder / "subprojects/quarry.wrap").write_text(
-            f"[wrap-git]\nurl = {repository().as_uri()}\nrevision = HEAD\n\n"
+            f"[wrap-git]\nurl = {source.as_uri()}\nrevision = HEAD\n\n"
             "[provide]\ndependency_names = quarry\n"
         )
+        root = self.folder / "prefix"
         options = ["--force-fallback-for=quarry", f"-Dquarry:gpu_arch={ARCH}", "-Ddebug=false"]
+        options += ["-Dquarry:optimization=0", f"--prefix={root}"]
         run("meson", "setup", "build", *options, cwd=self.folder)
         run("meson", "compile", "-C", "build", cwd=self.folder)
         self.check_program("build/consumer", shared=True)
         for folder in ("tests", "tools"):
             self.assertFalse((self.folder / "build/subprojects/quarry" / folder).exists())
+
+        run("meson", "install", "-C", "build", cwd=self.folder)
+        for folder in (self.folder / "build", self.folder / "subprojects", source):
+            shutil.rmtree(folder)
+        self.compile("g++", "main.cpp", *pkg_config(root))
+        self.check_program("consumer", shared=True)
 
 
 # What stands in for each dependency's repository: where its files go, and the system's copy.

@@ -1,4 +1,4 @@
-tests_on_simulator += files(
+simulator_sources = files(
   'accesses.cpp',
   'address_space.cpp',
   'call.cpp',
@@ -21,5 +21,5 @@ tests_on_simulator += files(
   'work.cpp',
 )
 
-tests_on_simulator += files('violations_test.cpp')
+tests_on_simulator += simulator_sources + files('violations_test.cpp')
 tests_on_both += files('capture_rules_test.cpp', 'rules_test.cpp')

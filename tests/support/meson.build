@@ -1,4 +1,4 @@
-tests_on_both += files(
+support_sources = files(
   'child.cpp',
   'conformance.cpp',
   'cuda.cpp',
@@ -7,5 +7,6 @@ tests_on_both += files(
   'subjects.cpp',
   'work.cpp',
 )
+tests_on_both += support_sources
 tests_on_real += files('platform_real.cu')
 tests_on_simulator += files('platform_simulated.cpp')

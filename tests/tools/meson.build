@@ -18,6 +18,7 @@ test(
     'quarry-tests-tools',
     tools_tests,
     dependencies: [dependency('gtest_main', include_type: 'system'), test_dep, tools_dep],
+    cpp_pch: precompile ? '../pch/testing.hpp' : [],
     link_language: 'cpp',
     override_options: not_timed,
   ),

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-SOURCES = {".cpp", ".cu"}
+SOURCES = {".c", ".cpp", ".cu"}
 HEADERS = {".h", ".hpp", ".cuh"}
 # These include another project's headers, so only a build that found that project has their flags.
 OPTIONAL = ROOT / "tools/benchmark/optional"
@@ -51,18 +51,30 @@ def flags_by_file(build: Path) -> dict[Path, list[str]]:
     }
 
 
+def precompiled_test_flags(build: Path) -> list[str]:
+    """clang-tidy cannot write a precompiled header, but it keeps a module, which does as well."""
+    header = ROOT / "tests/pch/testing.hpp"
+    module_map = build / "lint.modulemap"
+    text = f'module testing [system] {{ header "{header}" export * }}\n'
+    if not module_map.exists() or module_map.read_text() != text:
+        module_map.write_text(text)
+    flags = ["-fmodules", "-fno-implicit-module-maps", f"-fmodule-map-file={module_map}"]
+    return [*flags, f"-fmodules-cache-path={build}/lint-modules", "-include", str(header)]
+
+
 def tidy_commands(files: list[Path], build: Path) -> Iterator[Command]:
     known = flags_by_file(build)
     cuda = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parents[1]
     gcc = Path(output_of("g++", "-print-libgcc-file-name").strip()).parent
-    common = ["-std=c++20", "-Wall", "-Wextra", "-Wno-missing-field-initializers"]
+    common = ["-Wall", "-Wextra", "-Wno-missing-field-initializers"]
     common += [
         f"--gcc-install-dir={gcc}",
         f"-isystem{cuda}/include",
         f"-isystem{cuda}/include/cccl",
     ]
-    as_cuda = ["-xcuda", "--cuda-host-only", "-nocudalib", f"--cuda-path={cuda}"]
+    as_cuda = ["-xcuda", "-std=c++20", "--cuda-host-only", "-nocudalib", f"--cuda-path={cuda}"]
     as_cuda += ["-Wno-unknown-cuda-version"]
+    languages = {".c": ["-xc"], ".cu": as_cuda, ".cuh": as_cuda}
     unbuilt = [f"-I{ROOT / folder}" for folder in ("include", "lib", "tests", "tools")]
 
     for file in files:
@@ -70,7 +82,9 @@ def tidy_commands(files: list[Path], build: Path) -> Iterator[Command]:
             print(f"clang-tidy skips {file.relative_to(ROOT)}: the build lacks its dependency")
             continue
         flags = known.get(file, unbuilt) + common
-        flags += as_cuda if file.suffix in {".cu", ".cuh"} else ["-xc++"]
+        flags += languages.get(file.suffix, ["-xc++", "-std=c++20"])
+        if file.name.endswith("_test.cpp"):
+            flags += precompiled_test_flags(build)
         if file.suffix in HEADERS:
             flags += ["-Wno-pragma-once-outside-header", "-Wno-unused"]
         yield ["clang-tidy", "--quiet", file, "--", *flags]

@@ -24,6 +24,7 @@ subdir('compat')
 subdir('tools')
 subdir('interop')
 subdir('packaging')
+subdir('manual')
 
 # Tests compile several times faster unoptimised. The library that they call is built as it ships.
 test_settings = {

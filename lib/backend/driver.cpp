@@ -37,4 +37,10 @@ void check(CUresult status, const char* action) {
   if (status != CUDA_SUCCESS) throw CudaError(static_cast<cudaError_t>(status), action);
 }
 
+bool had_memory(CUresult status, const char* action) {
+  if (status == CUDA_ERROR_OUT_OF_MEMORY) return false;
+  check(status, action);
+  return true;
+}
+
 }  // namespace quarry::detail

@@ -79,4 +79,7 @@ void load_driver();
 /// Throws a `CudaError` that names `action` unless `status` is success.
 void check(CUresult status, const char* action);
 
+/// Like `check`, but answers a lack of memory with false.
+[[nodiscard]] bool had_memory(CUresult status, const char* action);
+
 }  // namespace quarry::detail

@@ -28,7 +28,7 @@ class GpuPages final : public Pages {
   std::optional<Address> reserve_addresses(std::size_t bytes) override {
     CUdeviceptr start = 0;
     const CUresult status = driver.cuMemAddressReserve(&start, bytes, granularity_, 0, 0);
-    return had_room(status, "reserving addresses") ? std::optional(start) : std::nullopt;
+    return had_memory(status, "reserving addresses") ? std::optional(start) : std::nullopt;
   }
 
   void free_addresses(Address start, std::size_t bytes) noexcept override {
@@ -38,7 +38,7 @@ class GpuPages final : public Pages {
   std::optional<Chunk> create(std::size_t bytes) override {
     CUmemGenericAllocationHandle chunk = 0;
     const CUresult status = driver.cuMemCreate(&chunk, bytes, &properties_, 0);
-    return had_room(status, "allocating device memory") ? std::optional(chunk) : std::nullopt;
+    return had_memory(status, "allocating device memory") ? std::optional(chunk) : std::nullopt;
   }
 
   void release(Chunk chunk) noexcept override {
@@ -46,7 +46,7 @@ class GpuPages final : public Pages {
   }
 
   bool map(Address start, std::size_t bytes, Chunk chunk) override {
-    return had_room(driver.cuMemMap(start, bytes, 0, chunk, 0), "mapping device memory");
+    return had_memory(driver.cuMemMap(start, bytes, 0, chunk, 0), "mapping device memory");
   }
 
   void unmap(Address start, std::size_t bytes) noexcept override {
@@ -55,16 +55,10 @@ class GpuPages final : public Pages {
 
   bool open_to(Device user, Address start, std::size_t bytes) override {
     const CUmemAccessDesc access{location_of(user), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    return had_room(driver.cuMemSetAccess(start, bytes, &access, 1), "opening device memory");
+    return had_memory(driver.cuMemSetAccess(start, bytes, &access, 1), "opening device memory");
   }
 
  private:
-  static bool had_room(CUresult status, const char* action) {
-    if (status == CUDA_ERROR_OUT_OF_MEMORY) return false;
-    check(status, action);
-    return true;
-  }
-
   template <class Call>
   static void give_back(const char* action, const Call& call) noexcept {
     if (forked) return;

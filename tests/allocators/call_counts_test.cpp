@@ -7,6 +7,7 @@ namespace quarry::test {
 namespace {
 
 TEST_P(EveryGpuStrategy, ReportsAsReservedWhatItHoldsOfTheDevice) {
+  if (subject().host_visible) GTEST_SKIP() << "this strategy holds nothing of the device";
   const std::size_t before = sim::bytes_in_use(0);
   const auto expect_agreement = [&] {
     // cudaMalloc rounds each block up a little, which nobody can see from outside.
@@ -25,9 +26,11 @@ TEST_P(EveryGpuStrategy, ReportsAsReservedWhatItHoldsOfTheDevice) {
 TEST_P(EveryGpuStrategy, TakesNothingNewFromTheDeviceOnceWarm) {
   if (!subject().caches) GTEST_SKIP() << "this strategy keeps no cache";
   const auto device_allocations = [] {
-    return sim::calls("cudaMalloc") + sim::calls("cuMemCreate") + sim::calls("cuMemMap");
+    return sim::calls("cudaMalloc") + sim::calls("cuMemCreate") + sim::calls("cuMemMap") +
+           sim::calls("cuMemHostAlloc");
   };
   use_briefly(3_MiB, stream());
+  stream().synchronize();
   const std::size_t warm = device_allocations();
   for (int round = 0; round < 20; ++round) {
     use_briefly(3_MiB, stream());
@@ -40,6 +43,16 @@ TEST_P(EveryGpuStrategy, MakesNoCallForNothing) {
   const std::size_t before = sim::calls();
   give(take(0));
   EXPECT_EQ(sim::calls(), before);
+}
+
+TEST(Managed, PrefetchesANewBlockOnlyIfAsked) {
+  const Stream stream = Stream::create(0);
+  for (const auto& [spec, prefetches] : {std::pair{"managed", 0U}, {"managed:prefetch", 1U}}) {
+    const auto managed = make_allocator(0, spec);
+    const std::size_t before = sim::calls("cuMemPrefetchAsync");
+    managed->deallocate(managed->allocate(1_KiB, stream), 1_KiB, stream);
+    EXPECT_EQ(sim::calls("cuMemPrefetchAsync") - before, prefetches);
+  }
 }
 
 TEST(PoolOnOneStream, RecordsNoEventForAFree) {

@@ -3,6 +3,7 @@ tests_on_both += stress_sources + files(
   'capture_test.cpp',
   'check_test.cpp',
   'contract_test.cpp',
+  'host_memory_test.cpp',
   'ordering_test.cpp',
   'out_of_memory_test.cpp',
   'per_thread_stream_test.cpp',
@@ -13,6 +14,7 @@ tests_on_both += stress_sources + files(
   'trace_test.cpp',
   'two_devices_test.cpp',
 )
+tests_on_real += files('manual_test.cpp')
 tests_on_simulator += files(
   'call_counts_test.cpp',
   'failure_test.cpp',

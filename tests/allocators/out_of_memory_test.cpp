@@ -63,6 +63,7 @@ TEST_P(EveryStrategy, TakesWhatIdleAndFinishedStreamsAndThreadsHaveCached) {
 }
 
 TEST_P(EveryGpuStrategy, GetsAnotherAllocatorsCacheOnAFullDevice) {
+  if (subject().host_visible) GTEST_SKIP() << "this strategy does not fill the device";
   const auto other = make_allocator(device(), "pool");
   default_allocator(device())->trim();  // Other tests may have left it a cache.
   const auto crowd = crowd_device(1_GiB);

@@ -1,19 +1,6 @@
 add_languages('c', native: false)
 tests_on_both += files('adaptors_test.cu', 'c_api_test.cpp', 'manual.c')
 
-tested_examples = ''
-foreach file : ['adaptors_test.cu', 'libraries_test.cpp', 'manual.c']
-  tested_examples += ''.join(fs.read(file).split())
-endforeach
-foreach passage : (fs.read('../../docs/interop.md') + fs.read('../../docs/python.md')).split('```')
-  foreach language : ['c', 'cpp']
-    if passage.startswith(language + '\n')
-      example = passage.substring(language == 'c' ? 1 : 3)
-      assert(''.join(example.split()) in tested_examples, 'tests/interop lacks this example:' + example)
-    endif
-  endforeach
-endforeach
-
 cpp = meson.get_compiler('cpp')
 optional_libraries = []
 foreach name, header : {'cublas': 'cublas_v2.h', 'nccl': 'nccl.h'}

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <iterator>
 #include <sstream>
+#include <utility>
 
 #include "simulator/model.hpp"
 
@@ -16,6 +17,9 @@ bool is_open_to(const Mapping& mapping, const Gpu& gpu) {
       return mapping.pool->open_to.test(gpu.ordinal);
     case Mapping::Origin::virtual_memory:
       return mapping.open_to.test(gpu.ordinal);
+    case Mapping::Origin::pinned:
+    case Mapping::Origin::managed:
+      return true;
   }
   return false;
 }
@@ -31,7 +35,12 @@ std::string describe(CUdeviceptr address, std::size_t size) {
 Contents View::load() const {
   Contents contents(size);
   for (std::size_t done = 0; const Part& part : parts) {
-    contents.assign(done, part.storage->contents, part.offset, part.size);
+    if (const std::uint8_t* host = part.storage->on_host.get()) {
+      Bytes bytes(host + part.offset, host + part.offset + part.size);
+      contents.assign(done, {part.size, std::move(bytes)}, 0, part.size);
+    } else {
+      contents.assign(done, part.storage->contents, part.offset, part.size);
+    }
     done += part.size;
   }
   return contents;
@@ -39,9 +48,22 @@ Contents View::load() const {
 
 void View::store(const Contents& contents) const {
   for (std::size_t done = 0; const Part& part : parts) {
-    part.storage->contents.assign(part.offset, contents, done, part.size);
+    if (std::uint8_t* host = part.storage->on_host.get()) {
+      Contents piece(part.size);
+      piece.assign(0, contents, done, part.size);
+      piece.read(host + part.offset);
+    } else {
+      part.storage->contents.assign(part.offset, contents, done, part.size);
+    }
     done += part.size;
   }
+}
+
+const Mapping* mapping_of(CUdeviceptr address) {
+  const auto after = machine().mappings.upper_bound(address);
+  if (after == machine().mappings.begin()) return nullptr;
+  const auto& [start, mapping] = *std::prev(after);
+  return address - start < mapping.size() ? &mapping : nullptr;
 }
 
 std::optional<View> resolve(const Access& access, const Gpu& gpu) {

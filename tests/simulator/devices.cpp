@@ -53,9 +53,8 @@ void reset(Gpu& gpu) {
   std::erase_if(m.default_streams, [&](const auto& entry) { return entry.second.gpu == &gpu; });
   for (auto next = m.mappings.begin(); next != m.mappings.end();) {
     const auto& [address, mapping] = *next++;
-    if (mapping.origin == Mapping::Origin::malloc && &mapping.storage->charge.gpu() == &gpu) {
-      displace(address);
-    }
+    const bool survives = mapping.pool || mapping.origin == Mapping::Origin::virtual_memory;
+    if (!survives && &mapping.storage->charge.gpu() == &gpu) displace(address);
   }
   for (Gpu& other : m.gpus) other.open_to.reset(gpu.ordinal);
   gpu.open_to.reset();
@@ -78,6 +77,7 @@ void device_get_attribute(int* value, CUdevice_attribute attribute, CUdevice dev
       {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 132},
       {CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, 2048},
       {CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY, 1},
+      {CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS, 1},
       {CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, 0},
       {CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, gpu.has_virtual_memory() ? 1 : 0},
       {CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, gpu.has_memory_pools() ? 1 : 0},

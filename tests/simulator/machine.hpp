@@ -82,6 +82,7 @@ struct Storage {
 
   Charge charge;
   Contents contents;
+  std::shared_ptr<std::uint8_t> on_host;  ///< Where the bytes are instead, if the host sees them.
   std::vector<Use> uses;
 };
 
@@ -101,7 +102,7 @@ struct MemoryPool {
 
 /// Storage at an address.
 struct Mapping {
-  enum class Origin : std::uint8_t { malloc, memory_pool, virtual_memory };
+  enum class Origin : std::uint8_t { malloc, memory_pool, virtual_memory, pinned, managed };
 
   Origin origin = Origin::malloc;
   std::shared_ptr<Storage> storage;

@@ -35,7 +35,8 @@ Mapping& allocation_at(CUdeviceptr address) {
 }
 
 void displace(CUdeviceptr address) {
-  machine().addresses.give_back(address, footprint(allocation_at(address).size()));
+  const Mapping& mapping = allocation_at(address);
+  if (!mapping.storage->on_host) machine().addresses.give_back(address, footprint(mapping.size()));
   remove_mapping(address);
 }
 

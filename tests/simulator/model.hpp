@@ -81,6 +81,7 @@ void graph_retain_user_object(CUgraph graph, CUuserObject handle, unsigned count
 
 // accesses.cpp
 std::string describe(CUdeviceptr address, std::size_t size);
+const Mapping* mapping_of(CUdeviceptr address);
 std::optional<View> resolve(const Access& access, const Gpu& gpu);
 void note_use(const View& view, bool writes, Ticket ticket, const Clock& clock);
 void remove_mapping(CUdeviceptr address);

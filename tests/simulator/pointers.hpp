@@ -4,14 +4,15 @@
 
 #include <cstddef>
 
-// Pinned memory, and what kind of memory an address is. These follow the rules of model.hpp.
+// Pinned and managed memory, and what kind of memory an address is. These follow the rules of
+// model.hpp.
 namespace quarry::sim {
 
 void host_allocate(void** pointer, std::size_t size, unsigned flags);
 void host_free(void* pointer);
-
-/// Whether `address` is in memory from `host_allocate` that no reset has taken since.
-bool is_pinned(CUdeviceptr address);
+void managed_allocate(CUdeviceptr* address, std::size_t size, unsigned flags);
+void managed_prefetch(CUdeviceptr address, std::size_t size, CUmemLocation destination,
+                      unsigned flags, CUstream handle);
 
 void pointer_get_attributes(unsigned count, const CUpointer_attribute* attributes, void** results,
                             CUdeviceptr address);

@@ -10,6 +10,11 @@ using Views = std::span<const View>;
 
 std::uint8_t* on_host(CUdeviceptr address) { return reinterpret_cast<std::uint8_t*>(address); }
 
+/// Whether the address is CUDA's, as opposed to pageable memory.
+bool is_known(CUdeviceptr address) {
+  return AddressSpace::contains(address) || mapping_of(address) != nullptr;
+}
+
 Contents read_host(CUdeviceptr address, std::size_t size) {
   return {size, Bytes(on_host(address), on_host(address) + size)};
 }
@@ -34,15 +39,15 @@ void memset_async(CUdeviceptr address, unsigned char value, std::size_t size, CU
   if (size != 0) submit(stream, fill_work(address, size, {value}));
 }
 
-// Host memory is pageable: an upload is staged before the call returns, and a download waits. A
-// captured copy touches the host memory at each launch.
+// An upload of pageable memory is staged before the call returns, and a download waits. A captured
+// copy touches the host memory at each launch.
 void copy_async(CUdeviceptr destination, CUdeviceptr source, std::size_t size, CUstream handle) {
   Stream& stream = use_stream(handle);
   if (size == 0) return;
   if (destination == 0 || source == 0) reject(CUDA_ERROR_INVALID_VALUE, "copy with a null pointer");
   const bool captured = stream.position.capture != nullptr;
-  const bool from_device = AddressSpace::contains(source);
-  const bool to_device = AddressSpace::contains(destination);
+  const bool from_device = is_known(source);
+  const bool to_device = is_known(destination);
 
   Work work;
   std::function<Contents(Views)> load;

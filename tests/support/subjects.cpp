@@ -54,6 +54,8 @@ std::vector<Subject> strategies_under_test() {
       {.strategy = "async", .caches = true},
       {.strategy = "pool", .works_on_host = true, .caches = true},
       {.strategy = "pool", .variant = "sanitize", .caches = true, .waits = true},
+      {.strategy = "pinned", .caches = true, .host_visible = true},
+      {.strategy = "managed", .host_visible = true},
       {.strategy = "homemade", .works_on_host = true},
   };
 }

@@ -16,8 +16,9 @@ struct Subject {
   std::string strategy;
   std::string variant{};  ///< A flag that makes it another allocator altogether.
   bool works_on_host = false;
-  bool caches = false;  ///< Whether it keeps freed memory.
-  bool waits = false;   ///< Whether a free waits for its stream although it caches.
+  bool caches = false;        ///< Whether it keeps freed memory.
+  bool waits = false;         ///< Whether a free waits for its stream although it caches.
+  bool host_visible = false;  ///< Whether its memory is the host's, and not the GPU's.
   bool checked = false;
   Device device = 0;
 

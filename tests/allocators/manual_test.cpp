@@ -1,0 +1,144 @@
+// The examples of the manual's pages on allocators, streams and debugging.
+
+#include <cuda_runtime_api.h>
+
+#include <cstring>
+#include <vector>
+
+#include <quarry/quarry.hpp>
+
+#include "support/cuda.hpp"
+#include "support/each_device.hpp"
+#include "support/errors.hpp"
+
+namespace quarry::test {
+namespace {
+
+using ::testing::Each;
+
+class AllocatorsManual : public OnEachDevice {};
+QUARRY_RUN_ON_EACH_DEVICE(AllocatorsManual);
+
+TEST_P(AllocatorsManual, SwapsWithBuffersAlive) {
+  Context ctx = Context::create(device());
+  auto before = ctx.fill(1000, 1.0F);
+  ctx.set_allocator("direct:limit=64MiB");
+  auto after = ctx.fill(1000, 2.0F);
+
+  EXPECT_THAT(before.to_host(), Each(1.0F));
+  EXPECT_THAT(after.to_host(), Each(2.0F));
+  EXPECT_EQ(ctx.allocator()->stats().allocations, 1U);
+}
+
+TEST_P(AllocatorsManual, UsesAnAllocatorOnItsOwn) {
+  Context ctx = Context::create(device());
+  std::shared_ptr<quarry::Allocator> pool = quarry::make_allocator(ctx.device(), "pool");
+  ctx.set_allocator(pool);
+  void* memory = pool->allocate(4096, ctx.stream());
+  pool->deallocate(memory, 4096, ctx.stream());
+  pool->trim();
+  quarry::Stats stats = pool->stats();
+
+  EXPECT_EQ(stats.peak_live_bytes, 4096U);
+  EXPECT_EQ(stats.reserved_bytes, 0U);
+}
+
+TEST_P(AllocatorsManual, DropsACacheWhenMemoryRunsOut) {
+  Context ctx = Context::create(device());
+  ctx.set_allocator("pool:limit=64MiB");
+  auto cache = ctx.allocate<char>(40 << 20);
+  ctx.allocator()->set_out_of_memory_handler([&](std::size_t /*bytes*/) {
+    if (cache.empty()) return false;
+    cache = {};
+    return true;  // try again
+  });
+  auto needed = ctx.allocate<char>(40 << 20);
+
+  EXPECT_TRUE(cache.empty());
+  EXPECT_FALSE(needed.empty());
+}
+
+/// Hands out zeroed memory from another allocator.
+class Zeroed final : public quarry::Allocator {
+ public:
+  explicit Zeroed(quarry::Device device)
+      : Allocator(device), upstream_(quarry::make_allocator(device, "pool")) {}
+
+ private:
+  void* do_allocate(std::size_t bytes, quarry::StreamRef stream) override {
+    void* memory = upstream_->allocate(bytes, stream);
+    if (device().is_host()) return std::memset(memory, 0, bytes);
+    quarry::check_cuda(cudaMemsetAsync(memory, 0, bytes, stream), "cudaMemsetAsync");
+    return memory;
+  }
+
+  void do_deallocate(void* memory, std::size_t bytes, quarry::StreamRef stream) noexcept override {
+    upstream_->deallocate(memory, bytes, stream);
+  }
+
+  void do_trim() override { upstream_->trim(); }
+
+  std::shared_ptr<quarry::Allocator> upstream_;
+};
+
+TEST(AllocatorsManualOnce, RegistersAStrategyOfTheUsers) {
+  Context ctx = Context::create(gpu_count() > 0 ? Device(0) : Device::host());
+  quarry::register_strategy(
+      {.name = "zeroed", .make = [](quarry::Device device, const quarry::Spec&) {
+         return std::make_shared<Zeroed>(device);
+       }});
+  ctx.set_allocator("zeroed:limit=1GiB");
+
+  std::ignore = ctx.fill(1000, 7);
+  EXPECT_THAT(ctx.allocate<int>(1000).to_host(), Each(0));
+}
+
+TEST_P(AllocatorsManual, UsesABufferOnASecondStream) {
+  const Context ctx = Context::create(device());
+  const quarry::Context reader = quarry::Context::create(ctx.device());
+  auto result = reader.allocate<int>(1000);
+  {
+    auto data = ctx.ascending<int>(1000);
+    reader.stream().wait(quarry::Event(ctx.stream()));
+    data.use_on(reader.stream());
+    quarry::copy(result, data, reader.stream());
+  }  // its memory is not reused until the copy is done
+
+  reader.synchronize();
+  EXPECT_EQ(result.to_host().back(), 999);
+}
+
+TEST(AllocatorsManualOnce, CapturesAGraph) {
+  QUARRY_NEEDS_GPUS(1);
+  const Context ctx = Context::create(0);
+  auto output = ctx.allocate<float>(1000);
+  cudaGraph_t graph = nullptr;
+  cudaStreamBeginCapture(ctx.stream(), cudaStreamCaptureModeGlobal);
+  {
+    auto temporary = ctx.fill(1000, 2.0F);
+    quarry::copy(output, temporary, ctx.stream());
+  }
+  cudaStreamEndCapture(ctx.stream(), &graph);
+
+  const Graph owner(graph);
+  ok(cudaGraphLaunch(instantiate(owner).get(), ctx.stream()));
+  EXPECT_THAT(output.to_host(), Each(2.0F));
+}
+
+TEST_P(AllocatorsManual, ReportsAMisuseByItsLabel) {
+  Context ctx = Context::create(device());
+  ctx.set_allocator("pool:check");
+  std::vector<quarry::Misuse> found;
+  ctx.allocator()->set_misuse_handler(
+      [&](const quarry::Misuse& misuse) { found.push_back(misuse); });
+  const quarry::Label model("model");
+  const quarry::Label layer("attention");
+  auto weights = ctx.allocate<float>(1000);  // "model/attention"
+
+  ctx.allocator()->deallocate(weights.release(), 1, ctx.stream());
+  ASSERT_EQ(found.size(), 1U);
+  EXPECT_THAT(found.front().message, HasSubstr("model/attention"));
+}
+
+}  // namespace
+}  // namespace quarry::test

@@ -13,7 +13,8 @@ if cutlass != ''
     fs.is_file(cutlass / 'tools/util/include/cutlass/util/host_tensor.h'),
     f'cutlass_dir: @cutlass@ does not hold tools/util/include/cutlass/util/host_tensor.h',
   )
-  cutlass_flags = ['-I' + cutlass / 'include', '-I' + cutlass / 'tools/util/include']
+  # g++ rejects an alias in CUTLASS's own HostTensor, which is written for nvcc.
+  cutlass_flags = ['-fpermissive', '-I' + cutlass / 'include', '-I' + cutlass / 'tools/util/include']
 endif
 test_libraries += static_library(
   'tests-cutlass',

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <limits>
+#include <tuple>
 
 #include "allocators/builtin.hpp"
 #include "allocators/supervisor/supervisor.hpp"
@@ -32,7 +33,10 @@ void free_without_stream(Device device, void* pointer) noexcept {
 class Async final : public Allocator {
  public:
   Async(Device device, std::size_t keep_bytes)
-      : Allocator(device), epoch_(Supervisor::of(*this).epoch()), pool_(nullptr, {epoch_}) {
+      : Allocator(device),
+        epoch_(Supervisor::of(*this).epoch()),
+        stream_(Stream::create(device)),
+        pool_(nullptr, {epoch_}) {
     Supervisor::of(*this).traits().free_after_reset = free_without_stream;
     const ContextGuard guard(epoch_);
     const RelaxedCapture relaxed(epoch_);
@@ -50,11 +54,10 @@ class Async final : public Allocator {
 
   [[nodiscard]] bool reserve(std::size_t bytes) {
     const RelaxedCapture relaxed(epoch_);
-    const Stream stream = Stream::create(device());
-    void* pointer = do_allocate(bytes, stream);
+    void* pointer = do_allocate(bytes, stream_);
     if (pointer == nullptr) return false;
-    do_deallocate(pointer, bytes, stream);
-    stream.synchronize();
+    do_deallocate(pointer, bytes, stream_);
+    stream_.synchronize();
     return true;
   }
 
@@ -76,7 +79,10 @@ class Async final : public Allocator {
 
   void do_trim() override {
     if (attribute(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT) == 0) return;
-    drain_device(epoch_);  // CUDA keeps what the host has not seen freed.
+    // CUDA keeps what it has not seen freed. It looks when the freeing streams are synchronised,
+    // but those may be gone or capturing, and before it refuses a request, so here is one.
+    drain_device(epoch_);
+    std::ignore = reserve(16 * device().memory().total_bytes);
     check(driver.cuMemPoolTrimTo(pool_.get(), 0), "trimming a memory pool");
   }
 
@@ -99,6 +105,7 @@ class Async final : public Allocator {
   }
 
   const Epoch epoch_;
+  const Stream stream_;
   std::unique_ptr<CUmemPoolHandle_st, DestroyPool> pool_;
 };
 

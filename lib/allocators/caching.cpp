@@ -43,7 +43,10 @@ class Caching final : public Allocator {
       : Allocator(device, Accounting::manual),
         epoch_(Supervisor::of(*this).epoch()),
         backing_(Supervisor::of(*this).budget()),
-        cub_(2, std::countr_zero(default_alignment), Cub::INVALID_BIN, max_cached_bytes, true) {}
+        cub_(2, std::countr_zero(default_alignment), Cub::INVALID_BIN, max_cached_bytes, true) {
+    // CUB would add this entry halfway through an allocation, where a failure leaves it in pieces.
+    cub_.cached_bytes.try_emplace(device.ordinal());
+  }
 
   ~Caching() override {
     if (!epoch_.alive()) return;
@@ -160,7 +163,7 @@ class Caching final : public Allocator {
 
 std::shared_ptr<Allocator> make_caching(Device device, const Spec& spec) {
   require_feature(!device.is_host(), device, spec, "a GPU's memory");
-  if (wants_sanitizing(device, spec)) return make_sanitized(device);
+  if (wants_sanitizing(device, spec)) return make_sanitized(device, 0);
   return std::make_shared<Caching>(device, spec.size("max_cached").value_or(Cub::INVALID_SIZE));
 }
 

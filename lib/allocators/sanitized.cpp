@@ -96,8 +96,10 @@ bool wants_sanitizing(Device device, const Spec& spec) {
   return spec.flag("sanitize").value_or(is_watched) && !device.is_host();
 }
 
-std::shared_ptr<Allocator> make_sanitized(Device device) {
-  return std::make_shared<SlabPool>(device, std::make_unique<DeclaredSlabs>(device));
+std::shared_ptr<Allocator> make_sanitized(Device device, std::size_t initial) {
+  auto pool = std::make_shared<SlabPool>(device, std::make_unique<DeclaredSlabs>(device));
+  if (initial != 0 && !pool->reserve(initial)) fail_to_reserve(device, initial);
+  return pool;
 }
 
 }  // namespace quarry::detail

@@ -16,6 +16,6 @@ bool wants_sanitizing(Device device, const Spec& spec);
 ///
 /// It stands in for the strategy that was asked for, because the sanitizer refuses to be told about
 /// blocks in virtual memory. That way the ordinary pool's hot path does not pay even a branch.
-std::shared_ptr<Allocator> make_sanitized(Device device);
+std::shared_ptr<Allocator> make_sanitized(Device device, std::size_t initial);
 
 }  // namespace quarry::detail

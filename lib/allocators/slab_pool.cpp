@@ -30,6 +30,12 @@ SlabPool::~SlabPool() {
   for (const auto& [start, slab] : slabs_) source_->free(pointer_to(start));
 }
 
+bool SlabPool::reserve(std::size_t bytes) {
+  const ContextGuard guard(epoch_);
+  const RelaxedCapture relaxed(epoch_);
+  return bytes < SizeBins::size_limit && add_slab(round_up(bytes, granule));
+}
+
 void* SlabPool::do_allocate(std::size_t bytes, StreamRef /*stream*/) {
   const std::size_t size = round_up(bytes, granule) + 2 * source_->margin();
   const std::scoped_lock lock(mutex_);

@@ -46,6 +46,9 @@ class SlabPool final : public Allocator {
   SlabPool(const SlabPool&) = delete;
   SlabPool& operator=(const SlabPool&) = delete;
 
+  /// Adds a slab of this size, before the first request.
+  [[nodiscard]] bool reserve(std::size_t bytes);
+
  private:
   struct Slab {
     Slab(std::size_t size, NodeStore& store) noexcept : size(size), free(store), unfenced(store) {}

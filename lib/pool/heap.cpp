@@ -1,5 +1,6 @@
 #include "pool/heap.hpp"
 
+#include <algorithm>
 namespace quarry::detail {
 
 void Heap::tidy() noexcept {
@@ -15,11 +16,14 @@ std::uintptr_t Heap::draw_alike(Heap& source, std::size_t size) noexcept {
   if (&source == this) tidy();
   if (size <= largest_small) return take_from_slab(source.small_.cut(size, slab), size);
 
-  const Range found = source.large_.cut(size, size);
-  if (found.empty() || &source == this) return found.start;
+  if (&source == this) return large_.cut(size, size).start;
+
+  const Range found = source.large_.cut(size, std::max(size, run));
+  if (found.empty()) return 0;
   // Start in the hole of this heap's that leads up to it, as a single heap would have.
   const Range lead = large_.cut_tail(found.start, size);
-  if (!lead.empty()) source.large_.put({found.end() - lead.size, lead.size});
+  const Range rest{found.start + size - lead.size, found.size + lead.size - size};
+  if (!rest.empty()) (found.size > size ? large_ : source.large_).put(rest);
   return found.start - lead.size;
 }
 

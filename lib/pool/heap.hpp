@@ -48,7 +48,9 @@ class Heap {
   }
 
   /// Finds a block of `size` bytes among the memory for blocks of its kind in `source`, which may
-  /// be this heap. Up to a slab comes here with a small one. Returns 0 if there is no room.
+  /// be this heap. Up to a slab comes here with a small one and up to a run with a large one, so
+  /// that streams do not come back for each block, nor interleave theirs. Returns 0 if there is
+  /// none.
   [[nodiscard]] std::uintptr_t draw_alike(Heap& source, std::size_t size) noexcept;
 
   /// The same, but may set up to a run of the large blocks' memory aside for small ones.

@@ -166,6 +166,7 @@ TEST_P(EveryStrategy, TrimsAroundLiveBlocksAndWorksAfterwards) {
 
 TEST_P(EveryStrategy, KeepsReservedBytesLevelAcrossSynchronisations) {
   use_briefly(3_MiB, stream());
+  stream().synchronize();
   const std::size_t reserved = stats().reserved_bytes;
   EXPECT_EQ(reserved != 0, subject().caches);
   for (int round = 0; round < 20; ++round) {

@@ -18,7 +18,9 @@ namespace {
 class Life {
  public:
   explicit Life(const Subject& subject)
-      : device_(subject.device), spec_(subject.spec("limit=64MiB")) {}
+      : device_(subject.device),
+        is_real_memory_(subject.device.is_host() || subject.host_visible),
+        spec_(subject.spec("limit=64MiB")) {}
 
   void on_streams() {
     begin();
@@ -88,7 +90,7 @@ class Life {
 
   /// On the host, writing all of every block would take too long.
   Pattern touched(Pattern block) const {
-    if (device_.is_host()) block.bytes = 1_KiB;
+    if (is_real_memory_) block.bytes = 1_KiB;
     return block;
   }
 
@@ -109,6 +111,7 @@ class Life {
   }
 
   Device device_;
+  bool is_real_memory_;
   std::string spec_;
   std::shared_ptr<Allocator> allocator_;
   std::optional<Stream> first_;

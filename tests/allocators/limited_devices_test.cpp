@@ -40,6 +40,7 @@ TEST_P(EveryGpuStrategy, RefusesADeviceThatCannotBeAPeerAndCarriesOn) {
 }
 
 TEST_P(EveryGpuStrategy, TakesMemoryFromItsOwnDeviceAlone) {
+  if (subject().host_visible) GTEST_SKIP() << "this strategy holds nothing of the device";
   Subject second = subject();
   second.device = 1;
   const auto there = second.make();

@@ -172,6 +172,7 @@ TEST_P(Ordering, ACachingStrategyNeverWaitsForABusyStream) {
 }
 
 TEST_P(Ordering, OneStreamReusesItsBusyBlocksInPlaceOfGrowing) {
+  if (subject().host_visible) GTEST_SKIP() << "the host could write a block that is still busy";
   if (!subject().asynchronous()) GTEST_SKIP() << "this strategy waits by design";
   for (const Path path : both_paths) {
     remake({});

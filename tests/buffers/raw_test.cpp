@@ -115,6 +115,7 @@ TEST(Raw, AForkFreesItsBlocksWhateverOtherThreadsWereDoing) {
 TEST(Raw, BlocksFromBeforeAResetAreForgottenAndGivenBack) {
   QUARRY_NEEDS_GPUS(1);
   in_child([] {
+    ok(cudaSetDevice(0));
     const Context context = Context::for_device(0);
     for (const char* spec : {"direct", "caching", "async", "pool"}) {
       SCOPED_TRACE(spec);

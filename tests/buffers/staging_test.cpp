@@ -44,6 +44,7 @@ TEST(BuffersAfterAReset, SayWhyTheyCannotBeUsed) {
     const Context contexts[] = {Context::create(0), Context::for_device(0)};
     contexts[1].set_allocator("direct");
     const Buffer<int> buffers[] = {contexts[0].allocate<int>(10), contexts[1].allocate<int>(10)};
+    ok(cudaSetDevice(0));
     ok(cudaDeviceReset());
     for (const auto& old : buffers) {
       EXPECT_THROW((void)old.to_host(), DeviceLost);

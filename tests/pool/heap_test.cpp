@@ -32,19 +32,21 @@ TEST_F(HeapTest, KeepsSmallBlocksOutOfLargeHoles) {
   EXPECT_NE(heap.take(100_MiB - Heap::run), 0U);
 }
 
-TEST_F(HeapTest, DrawsALargeBlockAndNothingMore) {
+TEST_F(HeapTest, DrawsARunWithALargeBlockThatIsShorter) {
   source.large().put({base, 100_MiB});
-  EXPECT_EQ(heap.draw(source, 3_MiB), base);
+  EXPECT_EQ(heap.draw(source, 30_MiB), base);
   EXPECT_TRUE(heap.empty());
-  EXPECT_EQ(source.bytes(), 97_MiB);
+  EXPECT_EQ(heap.draw(source, 3_MiB), base + 30_MiB);
+  EXPECT_EQ(heap.bytes(), Heap::run - 3_MiB);
+  EXPECT_EQ(source.bytes(), 70_MiB - Heap::run);
 }
 
 TEST_F(HeapTest, StartsADrawnBlockInItsOwnHoleThatLeadsUpToIt) {
   heap.put({base, 2_MiB});
-  source.large().put({base + 2_MiB, 10_MiB});
-  EXPECT_EQ(heap.draw(source, 5_MiB), base);
+  source.large().put({base + 2_MiB, 20_MiB});
+  EXPECT_EQ(heap.draw(source, 15_MiB), base);
   EXPECT_TRUE(heap.empty());
-  EXPECT_THAT(source.large().ranges(), ::testing::ElementsAre(Range{base + 5_MiB, 7_MiB}));
+  EXPECT_THAT(source.large().ranges(), ::testing::ElementsAre(Range{base + 15_MiB, 7_MiB}));
 }
 
 TEST_F(HeapTest, KeepsTheGapsBetweenSmallBlocksWhenItGivesUpItsSpareMemory) {

@@ -67,6 +67,15 @@ TEST_F(PoolPolicy, GrowsBeforeItMakesAStreamWait) {
   EXPECT_EQ(sim::calls("cuStreamWaitEvent") + host_waits(), 0U);
 }
 
+TEST_F(PoolPolicy, GivesBusyStreamsNoPeakEachWhenThatTakesGigabytes) {
+  const std::array streams{first, second, Stream::create(0), Stream::create(0)};
+  for (int round = 0; round < 3; ++round) {
+    for (const Stream& stream : streams) use(*pool, 1_GiB, stream);
+  }
+  EXPECT_EQ(pool->stats().reserved_bytes, 2_GiB);
+  EXPECT_EQ(host_waits(), 0U);
+}
+
 TEST_F(PoolPolicy, AtItsLimitMakesTheStreamWaitAndNotTheHost) {
   pool->set_limit(64_MiB);
   void* pointer = use(*pool, 64_MiB, first);

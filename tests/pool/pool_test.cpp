@@ -79,6 +79,31 @@ TEST_P(Pool, MovesPagesRatherThanGrowFarPastItsPeak) {
   finish(blocks);
 }
 
+TEST_P(Pool, StaysNearItsPeakWhenManyStreamsMixSmallAndLargeBlocks) {
+  struct Block {
+    void* pointer = nullptr;
+    std::size_t bytes = 0;
+    std::size_t stream = 0;
+  };
+  open("pool");
+  std::vector<Stream> streams;
+  while (streams.size() < 32) streams.push_back(Stream::create(device()));
+  std::vector<Block> blocks(10'000);
+  std::mt19937_64 random(1);
+  const auto free = [&](const Block& block) {
+    pool->deallocate(block.pointer, block.bytes, streams[block.stream]);
+  };
+  for (std::size_t i = 0; i < 3 * blocks.size(); ++i) {
+    Block& block = blocks[i < blocks.size() ? i : random() % blocks.size()];
+    free(block);
+    block.bytes = 1 + (random() % (1_MiB >> (random() % 10)));
+    block.stream = random() % streams.size();
+    block.pointer = pool->allocate(block.bytes, streams[block.stream]);
+  }
+  EXPECT_LT(pool->stats().reserved_bytes, 5 * pool->stats().peak_live_bytes / 2);
+  for (const Block& block : blocks) free(block);
+}
+
 TEST_P(Pool, DoesNotRemapInASteadyLoop) {
   open("pool:limit=128MiB");
   const std::vector<Pattern> blocks = checkerboard();

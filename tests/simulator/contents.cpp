@@ -1,6 +1,7 @@
 #include "simulator/contents.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <iterator>
 #include <utility>
 
@@ -25,17 +26,33 @@ void Contents::assign(std::size_t offset, const Contents& source, std::size_t so
 
 void Contents::read(std::uint8_t* destination) const {
   for (auto run = runs_.begin(); run != runs_.end(); ++run) {
+    const Bytes& pattern = *run->second.pattern;
     const std::size_t count = length(run);
-    for (std::size_t i = 0; i < count; ++i) destination[run->first + i] = run->second.at(i);
+    const std::size_t phase = run->second.phase % pattern.size();
+    std::uint8_t* const start = destination + run->first;
+    const std::size_t head = std::min(count, pattern.size() - phase);
+    std::memcpy(start, pattern.data() + phase, head);
+    std::memcpy(start + head, pattern.data(), std::min(count - head, phase));
+    for (std::size_t done = pattern.size(); done < count; done *= 2) {
+      std::memcpy(start + done, start, std::min(done, count - done));
+    }
   }
 }
 
 bool Contents::repeats(std::span<const std::uint8_t> pattern) const {
+  const std::size_t period = pattern.size();
   for (auto run = runs_.begin(); run != runs_.end(); ++run) {
     // Two periodic sequences that agree over a common period agree for ever.
-    const std::size_t count = std::min(length(run), run->second.pattern->size() * pattern.size());
+    const Bytes& own = *run->second.pattern;
+    std::size_t count = std::min(length(run), own.size() * period);
+    // So does a long stretch that agrees at its start, and with itself a period later.
+    if (count > period && run->second.phase + count <= own.size()) {
+      const std::uint8_t* start = own.data() + run->second.phase;
+      if (std::memcmp(start, start + period, count - period) != 0) return false;
+      count = period;
+    }
     for (std::size_t i = 0; i < count; ++i) {
-      if (run->second.at(i) != pattern[(run->first + i) % pattern.size()]) return false;
+      if (run->second.at(i) != pattern[(run->first + i) % period]) return false;
     }
   }
   return true;

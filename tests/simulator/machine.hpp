@@ -96,6 +96,7 @@ struct MemoryPool {
   std::uint64_t release_threshold = 0;
   std::uint64_t used = 0;
   std::uint64_t being_freed = 0;
+  std::uint64_t freed_unseen = 0;  ///< Its free has run, but the pool has not been told.
   std::uint64_t peak_used = 0;
   std::uint64_t peak_reserved = 0;
 };

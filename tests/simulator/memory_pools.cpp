@@ -11,7 +11,8 @@ constexpr std::size_t growth = std::size_t{32} << 20;
 
 void shrink(MemoryPool& pool, std::size_t keep) {
   if (keep >= pool.reserved.bytes()) return;
-  const std::size_t needed = round_up(std::max(keep, pool.used + pool.being_freed), growth);
+  const std::size_t needed =
+      round_up(std::max(keep, pool.used + pool.being_freed + pool.freed_unseen), growth);
   pool.reserved.resize(std::min(pool.reserved.bytes(), needed));
 }
 
@@ -29,7 +30,10 @@ void mark(Stream& stream, CUdeviceptr address, Work work) {
 }  // namespace
 
 void release_above_thresholds() {
-  for (const auto& [handle, pool] : machine().memory_pools) shrink(*pool, pool->release_threshold);
+  for (const auto& [handle, pool] : machine().memory_pools) {
+    pool->freed_unseen = 0;
+    shrink(*pool, pool->release_threshold);
+  }
 }
 
 void pool_create(CUmemoryPool* handle, const CUmemPoolProps* properties) {
@@ -101,7 +105,10 @@ void pool_allocate(CUdeviceptr* address, std::size_t size, CUmemoryPool handle,
   forbid_during_capture();
   *address = 0;
   if (size == 0) return;
-  if (size > device_bytes) fail(CUDA_ERROR_OUT_OF_MEMORY);
+  if (size > device_bytes) {
+    pool->freed_unseen = 0;
+    fail(CUDA_ERROR_OUT_OF_MEMORY);
+  }
   const std::size_t needed = round_up(pool->used + size, growth);
   if (needed > round_up(pool->max_bytes, growth)) fail(CUDA_ERROR_OUT_OF_MEMORY);
   pool->reserved.resize(std::max(pool->reserved.bytes(), needed));
@@ -126,6 +133,7 @@ void free_async(CUdeviceptr address, CUstream stream_handle) {
   mapping.pool->being_freed += size;
   mark(stream, address, {.effect = [pool = mapping.pool, size](std::span<const View>) {
          pool->being_freed -= size;
+         if (machine().function == "cudaFree") pool->freed_unseen += size;
        }});
   mapping.storage->uses.clear();  // All of them have just been checked against the free.
   displace(address);

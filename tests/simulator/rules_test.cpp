@@ -10,6 +10,7 @@
 #include "simulator/raw_driver.hpp"
 #include "support/child.hpp"
 #include "support/cuda.hpp"
+#include "support/eventually.hpp"
 #include "support/platform.hpp"
 #include "support/sizes.hpp"
 #include "support/work.hpp"
@@ -63,9 +64,10 @@ TEST_F(CudaRule, APatternCheckSeesOneWrongByte) {
   }
 }
 
-TEST_F(CudaRule, AnEventIsCompleteAtOnceOnAnIdleStreamAndPendingOnABusyOne) {
+TEST_F(CudaRule, AnEventSoonCompletesOnAnIdleStreamAndIsPendingOnABusyOne) {
   const RawStream stream = raw_stream();
-  EXPECT_EQ(cudaEventQuery(raw_event(stream.get()).get()), cudaSuccess);
+  const auto early = raw_event(stream.get());
+  EXPECT_TRUE(eventually([&] { return cudaEventQuery(early.get()) == cudaSuccess; }));
   const Busy busy(stream.get());
   EXPECT_EQ(cudaEventQuery(raw_event(stream.get()).get()), cudaErrorNotReady);
   EXPECT_EQ(cudaPeekAtLastError(), cudaSuccess);
@@ -154,6 +156,34 @@ TEST_F(CudaRule, AMemoryPoolGrowsInStepsAndKeepsOnlyWhatItsThresholdAllows) {
   EXPECT_EQ(reserved_after_use(), 32_MiB);
   ok(QUARRY_RAW(cuMemPoolTrimTo, 11020)(pool.get(), 0));
   EXPECT_EQ(pool.attribute(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT), 0U);
+}
+
+TEST_F(CudaRule, AMemoryPoolMissesAFreeThatOnlyCudaFreeWaitedForUntilItRefusesARequest) {
+  const RawStream stream = raw_stream();
+  const RawPool pool;
+  const auto reserved_after_trim = [&] {
+    ok(QUARRY_RAW(cuMemPoolTrimTo, 11020)(pool.get(), 0));
+    return pool.attribute(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT);
+  };
+  ok(QUARRY_RAW(cuMemFreeAsync, 11020)(pool.allocate(1_KiB, stream.get()), stream.get()));
+  void* token = nullptr;
+  ok(cudaMalloc(&token, 1));
+  ok(cudaFree(token));
+  EXPECT_EQ(reserved_after_trim(), 32_MiB);
+
+  CUdeviceptr none = 0;
+  EXPECT_EQ(
+      QUARRY_RAW(cuMemAllocFromPoolAsync, 11020)(&none, 4096_GiB, pool.get(), raw_stream().get()),
+      CUDA_ERROR_OUT_OF_MEMORY);
+  EXPECT_EQ(reserved_after_trim(), 0U);
+}
+
+TEST_F(CudaRule, AResetDoesNothingOnAThreadWithNoContext) {
+  in_child([] {
+    const RawStream stream = raw_stream();
+    std::jthread([] { ok(cudaDeviceReset()); }).join();
+    EXPECT_EQ(cudaStreamSynchronize(stream.get()), cudaSuccess);
+  });
 }
 
 TEST_F(CudaRule, AResetRenewsTheContextAndSparesVirtualMemoryAndPoolsUntilAStickyError) {

@@ -96,8 +96,11 @@ cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned /*flags*/) {
 
 cudaError_t cudaDeviceSynchronize() { return context_call(__func__, allowed, context_synchronize); }
 
+// It does nothing on a thread that has no current context.
 cudaError_t cudaDeviceReset() {
-  return runtime_call(__func__, never, [] { reset(selected_gpu()); });
+  return runtime_call(__func__, never, [] {
+    if (this_thread().context != nullptr) reset(selected_gpu());
+  });
 }
 
 // Memory

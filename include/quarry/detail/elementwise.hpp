@@ -73,6 +73,9 @@ class Tiling {
     whole_below_ = aligned && width_ >= lanes<T> ? width_ - lanes<T> + 1 : 0;
     const std::size_t most_skew = pitches % pack_bytes == 0 ? skew(region_.data) : lanes<T> - 1;
     packs_per_row_ = (most_skew + width_ + lanes<T> - 1) / lanes<T>;
+    // A warp that starts inside a cache line shares it with another, which slows both down.
+    constexpr std::size_t line = 128 / pack_bytes;
+    if (rows_ > 1 && packs_per_row_ > 8 * line) packs_per_row_ += -packs_per_row_ % line;
     if (rows_ == 1 && most_skew == 0 && whole_below_ > 0 && packable<T>) {
       plain_blocks_ = static_cast<unsigned>(width_ / lanes<T> / packs_per_block);
     }
@@ -97,18 +100,17 @@ class Tiling {
   template <class Element>
   __host__ __device__ void write(std::size_t row, std::size_t pack, const Element& element) const {
     std::byte* const start = region_.row(row);
-    // Before the row's start this wraps around, and so fails the same tests as past its end.
+    // Before the row's start this wraps around, and so fails the same test as past its end.
     const std::size_t x = pack * lanes<T> - skew(start);
-    const std::size_t index = row * width_ + x;
     if constexpr (packable<T>) {
-      if (x < whole_below_) return store(start + x * sizeof(T), pack_at(index, element));
+      if (x < whole_below_) return store(start + x * sizeof(T), pack_at(row * width_ + x, element));
     }
+    const std::size_t end = x + lanes<T> < width_ ? x + lanes<T> : width_;
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
-    for (unsigned lane = 0; lane < lanes<T>; ++lane) {
-      if (x + lane >= width_) continue;
-      ::new (start + (x + lane) * sizeof(T)) T(static_cast<T>(element(index + lane)));
+    for (std::size_t at = pack == 0 ? 0 : x; at < end; ++at) {
+      ::new (start + at * sizeof(T)) T(static_cast<T>(element(row * width_ + at)));
     }
   }
 

@@ -17,6 +17,11 @@ namespace {
 
 constexpr std::size_t largest_chunk = std::size_t{8} << 20U;
 
+/// What the pool will pay for busy streams to run side by side. A host that runs far ahead of the
+/// device would otherwise give each stream a peak of its own, and work that needs this much memory
+/// fills the GPU without help from other streams.
+constexpr std::size_t price_of_overlap = std::size_t{1} << 30U;
+
 /// Each chunk costs the same 40 microseconds to map, whatever its size, and a live block keeps its
 /// whole chunk from other uses. So they are 8 MiB, and smaller where a limit makes memory dear.
 std::size_t chunk_for(std::optional<std::size_t> limit) {
@@ -157,16 +162,21 @@ class Pool final : public Allocator {
     if (gathered()) return start;
 
     // Growth spares streams from robbing, or waiting for, each other, up to half again the peak. A
-    // stream that holds more than that is being fed other streams' blocks, and would be for ever.
+    // sheltered stream may have a chunk more for each kind of block.
     const Stats now = stats();
     const std::size_t peak = std::max(now.peak_live_bytes, now.live_bytes + size);
     const std::size_t generous = peak + peak / 2;
-    if (now.reserved_bytes + size > generous + sheltered * largest_chunk) {
+    if (now.reserved_bytes + size > generous + 2 * sheltered * largest_chunk) {
       shards_.collect(shard, Shards::Reach::everything);
       if (gathered()) return start;
     }
+    // A stream that holds more than that is being fed other streams' blocks, and would be for ever.
     const std::size_t hoard = generous + 8 * largest_chunk;
-    if (now.reserved_bytes > hoard && shards_.seize({shard, stream}, hoard, gathered)) return start;
+    const bool is_bloated = now.reserved_bytes + size > generous + price_of_overlap;
+    if ((is_bloated || now.reserved_bytes > hoard) &&
+        shards_.seize({shard, stream}, is_bloated ? 0 : hoard, gathered)) {
+      return start;
+    }
     if (found_by(&Pool::grow, peak)) return start;
 
     // The pool cannot grow enough, so it is worth waiting: on the device, and at last on the host.
@@ -192,7 +202,8 @@ class Pool final : public Allocator {
       if (const std::uintptr_t start = draw(shard, size, how)) return start;
     }
     shard.unpark();
-    shards_.idle().move_all_to(shard.heap);
+    // Memory for small blocks stays idle, or other streams would set more aside in its place.
+    shards_.idle().large().move_to(shard.heap.large());
     const std::uintptr_t start = shard.heap.draw(shard.heap, size);
     return start != 0 ? start : supply_.reuse_stitch(size, shard.heap.large());
   }
@@ -225,7 +236,7 @@ class Pool final : public Allocator {
 std::shared_ptr<Allocator> make_pool(Device device, const Spec& spec) {
   require_feature(device.properties().virtual_memory, device, spec, "virtual memory management");
   const std::size_t initial = initial_bytes(spec);
-  if (wants_sanitizing(device, spec)) return make_sanitized(device);
+  if (wants_sanitizing(device, spec)) return make_sanitized(device, initial);
   const std::optional<std::size_t> limit = spec.size("limit");
   auto pool = std::make_shared<Pool>(device, chunk_for(limit));
   pool->set_limit(limit);

@@ -27,10 +27,10 @@ std::shared_ptr<const Fence> Shard::fence() noexcept {
 
 void Shard::reset() noexcept {
   key = no_stream;
-  operations = operations_when_visited = operations_when_robbed = quick_robberies = 0;
+  operations = operations_when_visited = operations_when_robbed = grievance = 0;
   timeline.reset();
   parked_fence.reset();
-  sheltered_until = {};
+  robbed_at = {};
   last_free_.reset();
   last_free_failed_ = false;
 }

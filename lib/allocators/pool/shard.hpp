@@ -66,9 +66,9 @@ struct alignas(thread_spacing) Shard {
   std::shared_ptr<const Fence> parked_fence;
   std::uint64_t operations_when_visited = 0;
   std::uint64_t operations_when_robbed = 0;
-  std::uint64_t quick_robberies = 0;
+  std::uint64_t grievance = 0;  ///< Rises with each robbery that soon follows another.
   const ThreadSlot* last_user = nullptr;
-  std::chrono::steady_clock::time_point sheltered_until;
+  std::chrono::steady_clock::time_point robbed_at;
 
  private:
   void record_bare(const Epoch& epoch, CUstream stream) noexcept;

@@ -11,8 +11,16 @@ namespace {
 // thread costs far more, because it interrupts that thread.
 constexpr std::uint64_t quick_within_a_thread = 64;
 constexpr std::uint64_t quick_between_threads = 16384;
-constexpr std::uint64_t robberies_before_shelter = 8;
+constexpr std::uint64_t grievance_for_shelter = 8;
 constexpr std::chrono::milliseconds shelter_time{20};
+
+using Time = std::chrono::steady_clock::time_point;
+
+bool robbed_lately(const Shard& shard, Time now) { return now < shard.robbed_at + shelter_time; }
+
+bool is_sheltered(const Shard& shard, Time now) {
+  return shard.grievance >= grievance_for_shelter && robbed_lately(shard, now) && !shard.ended();
+}
 
 }  // namespace
 
@@ -21,15 +29,16 @@ Shard& Shards::of(Identity stream) {
   if (found == by_key_.end()) {
     if (retired_.empty()) retired_.emplace_back(store_);
     Shard& shard = retired_.front();
-    found = by_key_.emplace(stream.key, &shard).first;
+    found = by_key_.emplace(stream.key, retired_.begin()).first;
     active_.splice(active_.end(), retired_, retired_.begin());
     ++newcomers_;
     const std::scoped_lock lock(shard.lock);
     shard.key = stream.key;
     if (stream.timeline != nullptr) shard.timeline = stream.timeline->shared_from_this();
   }
-  recent_[stream.key % recent_.size()].store(found->second, std::memory_order_release);
-  return *found->second;
+  active_.splice(active_.end(), active_, found->second);
+  recent_[stream.key % recent_.size()].store(&active_.back(), std::memory_order_release);
+  return active_.back();
 }
 
 void Shards::take_turn(Shard& taker) {
@@ -40,7 +49,7 @@ void Shards::take_turn(Shard& taker) {
     return;
   }
   const auto now = std::chrono::steady_clock::now();
-  if (now < previous->sheltered_until) return;
+  if (is_sheltered(*previous, now)) return;
   const std::scoped_lock lock(previous->lock);
   rob(*previous, Reach::finished, now);
 }
@@ -48,6 +57,7 @@ void Shards::take_turn(Shard& taker) {
 std::size_t Shards::collect(const Shard& taker, Reach reach) {
   const auto now = std::chrono::steady_clock::now();
   std::size_t sheltered = 0;
+  const bool was_crowded = crowded();
   newcomers_ = 0;
   for (auto next = active_.begin(); next != active_.end();) {
     const auto place = next++;
@@ -57,15 +67,15 @@ std::size_t Shards::collect(const Shard& taker, Reach reach) {
       if (!shard.parked_fence->passed()) continue;
       shard.parked->move_all_to(idle_);
     }
-    if (reach == Reach::spare && now < shard.sheltered_until && !shard.ended()) {
+    if (reach == Reach::spare && is_sheltered(shard, now)) {
       ++sheltered;
       continue;
     }
 
     const std::scoped_lock lock(shard.lock);
     rob(shard, reach, now);
-    if (shard.dormant() && now >= shard.sheltered_until && shard.heap.empty() &&
-        shard.parked_bytes() == 0) {
+    if (shard.dormant() && (was_crowded || shard.ended() || !robbed_lately(shard, now)) &&
+        shard.heap.empty() && shard.parked_bytes() == 0) {
       by_key_.erase(shard.key);
       shard.reset();
       retired_.splice(retired_.begin(), active_, place);
@@ -93,14 +103,16 @@ void Shards::rob(Shard& shard, Reach reach, std::chrono::steady_clock::time_poin
     destination = shard.parked.get();
   }
   everything ? shard.heap.move_all_to(*destination) : shard.heap.move_spare_to(*destination);
-  if (shard.dormant()) return;
 
   const bool same_thread = shard.last_user == ThreadSlot::mine();
-  const std::uint64_t before = std::exchange(shard.operations_when_robbed, shard.operations);
-  const bool is_quick =
-      shard.operations - before < (same_thread ? quick_within_a_thread : quick_between_threads);
-  shard.quick_robberies = is_quick ? shard.quick_robberies + 1 : 0;
-  if (shard.quick_robberies >= robberies_before_shelter) shard.sheltered_until = now + shelter_time;
+  const std::uint64_t since =
+      shard.operations - std::exchange(shard.operations_when_robbed, shard.operations);
+  if (since >= (same_thread ? quick_within_a_thread : quick_between_threads)) {
+    shard.grievance /= 2;
+  } else {
+    shard.grievance += same_thread ? 1 : grievance_for_shelter / 2;
+  }
+  shard.robbed_at = now;
 }
 
 bool Shards::seize(Taker taker, std::size_t least, const std::function<bool()>& enough) {

@@ -66,7 +66,8 @@ class Shards {
   std::size_t collect(const Shard& taker, Reach reach);
 
   /// Takes the memory of each stream that holds over `least` bytes, and makes the taker's stream
-  /// wait for it, until `enough` says so. Returns whether it did.
+  /// wait for it, until `enough` says so. Returns whether it did. It begins with the stream whose
+  /// work is likely to finish first.
   bool seize(Taker taker, std::size_t least, const std::function<bool()>& enough);
 
   /// Moves all free memory, except that of `skipped`, into `idle`, and blocks until it is.
@@ -81,9 +82,9 @@ class Shards {
   NodeStore& store_;
   std::array<std::atomic<Shard*>, 1024> recent_{};
   // A shard is never destroyed before the pool, since a thread may be about to lock it.
-  std::list<Shard> active_;
+  std::list<Shard> active_;  // From the one that was longest ago in need.
   std::list<Shard> retired_;
-  std::unordered_map<std::uint64_t, Shard*> by_key_;
+  std::unordered_map<std::uint64_t, std::list<Shard>::iterator> by_key_;
   Shard* last_taker_ = nullptr;
   std::size_t newcomers_ = 0;
   Heap idle_;

@@ -6,9 +6,10 @@
 namespace quarry::detail {
 namespace {
 
-// Once threads have taken room from each other this often, the ceilings may add up to a little more
-// than was ever seen live, and the peak becomes an upper bound.
+// Once threads have taken room from each other this often in so short a time, the ceilings may add
+// up to a little more than was ever seen live, and the peak becomes an upper bound.
 constexpr unsigned disputes_before_slack = 256;
+constexpr std::chrono::milliseconds dispute_window{10};
 constexpr std::int64_t slack_divisor = 8;
 constexpr std::int64_t slack_per_thread = std::int64_t{64} << 10U;
 
@@ -21,7 +22,13 @@ void Meter::count_without_slot(std::int64_t bytes) noexcept {
 }
 
 void Meter::raise(Share& mine) noexcept {
-  const std::scoped_lock lock(mutex_);
+  // Its holder is done in a microsecond, and going to sleep for it takes fifty.
+  std::unique_lock lock(mutex_, std::defer_lock);
+  for (int tries = 0; !lock.try_lock();) {
+    if (++tries < 100) continue;
+    lock.lock();
+    break;
+  }
   share_out(mine);
 }
 
@@ -58,11 +65,21 @@ void Meter::share_out(Share& mine) noexcept {
       share.ceiling.store(live + left, std::memory_order_relaxed);
       unused += left;
     });
-    disputes_ = std::min(disputes_, disputes_before_slack) + 1;
+    note_dispute();
     peak_ = std::max(peak_, allowed);
   }
   peak_ = std::max(peak_, total + unused);
   mine.ceiling.store(read(mine.live) + peak_ - total - unused, std::memory_order_relaxed);
+}
+
+void Meter::note_dispute() noexcept {
+  if (disputes_ > disputes_before_slack) return;
+  const auto now = std::chrono::steady_clock::now();
+  if (now > window_start_ + dispute_window) {
+    window_start_ = now;
+    disputes_ = 0;
+  }
+  ++disputes_;
 }
 
 Stats Meter::stats() const {

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
@@ -70,6 +71,7 @@ class Meter {
   void count_without_slot(std::int64_t bytes) noexcept;
   void raise(Share& mine) noexcept;
   void share_out(Share& mine) noexcept;
+  void note_dispute() noexcept;
 
   std::array<Share, ThreadSlot::capacity> shares_{};
   Share slotless_{};
@@ -78,6 +80,7 @@ class Meter {
   std::int64_t highest_seen_ = 0;
   std::int64_t peak_ = 0;
   unsigned disputes_ = 0;
+  std::chrono::steady_clock::time_point window_start_;
 };
 
 }  // namespace quarry::detail

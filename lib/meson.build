@@ -30,7 +30,8 @@ quarry_lib = library(
   cpp_pch: precompile ? 'pch/standard.hpp' : [],
   gnu_symbol_visibility: 'inlineshidden',
   link_language: 'cpp',
-  link_args: '-Wl,--version-script=' + meson.current_source_dir() / exports,
+  # Threads and graphs call back into the library when they end, so dlclose must leave it loaded.
+  link_args: ['-Wl,--version-script=' + meson.current_source_dir() / exports, '-Wl,-z,nodelete'],
   link_depends: exports,
   version: meson.project_version(),
   soversion: abi_version,

@@ -90,7 +90,8 @@ class QUARRY_API Allocator : public std::enable_shared_from_this<Allocator> {
   /// Sets the last resort before `OutOfMemory` is thrown. An empty handler removes it.
   void set_out_of_memory_handler(OutOfMemoryHandler handler);
 
-  /// Sends what the `check` option finds to `handler` in place of the log.
+  /// Sends what the `check` option finds to `handler` in place of the log. Leaks come when the
+  /// allocator ends, so what the handler refers to must last that long.
   void set_misuse_handler(MisuseHandler handler);
 
  protected:

@@ -73,8 +73,12 @@ class Batch {
 
   /// Waits for the work queued on the stream, and returns the arrays.
   [[nodiscard]] std::vector<std::vector<T>> to_host() const {
-    std::vector<std::vector<T>> arrays(size(), std::vector<T>(length()));
-    quarry::copy(arrays, view_);
+    const std::vector<T> all = detail::download<T>(detail::region_of(view_));
+    std::vector<std::vector<T>> arrays;
+    arrays.reserve(size());
+    for (auto row = all.begin(); arrays.size() < size(); row += length()) {
+      arrays.emplace_back(row, row + length());
+    }
     return arrays;
   }
 

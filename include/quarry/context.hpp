@@ -77,9 +77,10 @@ class QUARRY_API Context {
     return allocate(Layout<T, N>::padded(extent));
   }
 
-  /// An uninitialised array in a layout of the caller's choice.
+  /// An uninitialised array in a layout of the caller's choice. Its start is aligned as a buffer's.
   template <class T, std::size_t N>
-  [[nodiscard]] PitchedBuffer<T, N> allocate(const Layout<T, N>& layout) const;
+  [[nodiscard]] PitchedBuffer<T, N> allocate(const Layout<T, N>& layout,
+                                             std::size_t alignment = alignof(T)) const;
 
   /// `count` uninitialised arrays of `length` elements each, from one allocation.
   template <class T>
@@ -119,7 +120,8 @@ class QUARRY_API Context {
 
   /// Element i is `first + i * step`: exact modulo 2^bits for integers, rounded once for reals.
   template <Number T>
-  [[nodiscard]] Buffer<T> ascending(std::size_t count, T first = T(0), T step = T(1)) const;
+  [[nodiscard]] Buffer<T> ascending(std::size_t count, T first = {},
+                                    T step = static_cast<T>(1)) const;
 
   /// Uniform values: integers in [min, max], reals in [min, max). An element depends only on the
   /// seed and its index, and has the same bits on every device.
@@ -160,8 +162,8 @@ class QUARRY_API Context {
   /// Sets element i to `first + i * step`.
   template <Writable Target>
     requires Number<ElementOf<Target>>
-  void ascending(const Target& target, ElementOf<Target> first = ElementOf<Target>(0),
-                 ElementOf<Target> step = ElementOf<Target>(1)) const;
+  void ascending(const Target& target, ElementOf<Target> first = {},
+                 ElementOf<Target> step = static_cast<ElementOf<Target>>(1)) const;
 
   /// Draws uniform values.
   template <Writable Target>

@@ -33,20 +33,30 @@ auto view_of_array(Range& range) {
   return View<T>(std::ranges::data(range), std::ranges::size(range));
 }
 
-/// The addresses of `rows`, once they have been checked against the shape of `other`.
-template <class Rows, class T, std::size_t N>
-std::vector<std::byte*> table_of(Rows& rows, const View<T, N>& other, Direction direction) {
+/// Copies between `view` and `rows`, once they have been checked against each other.
+template <class T, std::size_t N, class Rows>
+void copy_rows(const View<T, N>& view, Rows& rows, Direction direction, const Stream* stream,
+               Until until) {
   const auto check = [&](std::size_t ours, std::size_t theirs, const char* things) {
     if (direction == Direction::to_host) return check_same_count(ours, theirs, things);
     check_same_count(theirs, ours, things);
   };
+  std::size_t width = view.extent()[0];
   std::vector<std::byte*> table;
   for (auto&& row : rows) {
-    check(std::ranges::size(row), other.extent()[0], "elements in a row");
+    if (N == 1 && table.empty()) width = std::ranges::size(row);
+    check(std::ranges::size(row), width, "elements in a row");
     table.push_back(region_of(view_of_array(row)).data);
   }
-  check(table.size(), region_of(other).rows(), "rows");
-  return table;
+  Region region = region_of(view);
+  if constexpr (N == 1) {
+    check(table.size() * width, view.size(), "elements");
+    const Region shape{.width = width * sizeof(T), .height = table.size()};
+    region = shape.packed_at(region.data, region.home);
+  } else {
+    check(table.size(), region.rows(), "rows");
+  }
+  transfer_rows(region, table.data(), direction, stream, until);
 }
 
 template <class T, std::size_t N, class U, std::size_t M>
@@ -67,8 +77,7 @@ void copy_from_range(const View<T, N>& target, Range& source, const Stream* stre
   if constexpr (ArrayOf<Range, T>) {
     copy_views(target, view_of_array(source), stream, until);
   } else if constexpr (RowsOf<Range, T>) {
-    transfer_rows(region_of(target), table_of(source, target, Direction::from_host).data(),
-                  Direction::from_host, stream, until);
+    copy_rows(target, source, Direction::from_host, stream, until);
   } else {
     static_assert(std::is_same_v<std::ranges::range_value_t<Range>, T> && Copyable<T>,
                   "a copy needs a writable target and a source of one trivially copyable type");
@@ -90,8 +99,7 @@ void copy_to_range(Range& target, const View<U, N>& source, const Stream* stream
   } else if constexpr (RowsOf<Range, T>) {
     static_assert(std::ranges::output_range<std::ranges::range_reference_t<Range>, T>,
                   "a copy needs a writable target");
-    transfer_rows(region_of(source), table_of(target, source, Direction::to_host).data(),
-                  Direction::to_host, stream, until);
+    copy_rows(source, target, Direction::to_host, stream, until);
   } else {
     static_assert(
         std::is_same_v<std::ranges::range_value_t<Range>, T> && std::ranges::forward_range<Range>,
@@ -112,8 +120,13 @@ void copy_ends(Target& target, Source& source, const Stream* stream, Until until
     copy_from_range(view_of(target), source, stream, until);
   } else if constexpr (Viewable<Source>) {
     copy_to_range(target, view_of(source), stream, until);
-  } else {
+  } else if constexpr (std::ranges::contiguous_range<Target> &&
+                       !RowsOf<Target, std::ranges::range_value_t<Source>>) {
     copy_from_range(view_of_array(target), source, stream, until);
+  } else {
+    static_assert(std::ranges::contiguous_range<Source>,
+                  "one end of a copy must be a buffer, a view or an array");
+    copy_to_range(target, view_of_array(source), stream, until);
   }
 }
 
@@ -141,8 +154,9 @@ void copy(Target&& target, Source&& source) {
 
 /// Queues the same copy on `stream`, and orders it with no other, as launching a kernel would.
 ///
-/// Pinned memory is read or written when the stream gets there. Other host memory has been by the
-/// time this returns, except that in a graph capture a target is written at each replay.
+/// An array or a view in pinned memory is read or written when the stream gets there. Any other
+/// host range has been by the time this returns, except that in a graph capture a target is written
+/// at each replay.
 template <CopyEnd Target, CopyEnd Source>
 void copy(Target&& target, Source&& source, const Stream& stream) {
   detail::copy_ends(target, source, &stream, detail::Until::queued);
@@ -151,9 +165,12 @@ void copy(Target&& target, Source&& source, const Stream& stream) {
 /// Queues the same copy on a bare `cudaStream_t`.
 template <CopyEnd Target, CopyEnd Source>
 void copy(Target&& target, Source&& source, StreamRef stream) {
+  // A stream of the host device has no handle.
   const Stream* home = detail::gpu_stream(detail::home_of(target), detail::home_of(source));
-  quarry::copy(target, source,
-               Stream::borrow(home != nullptr ? home->device() : Device::current(), stream));
+  const Device device = stream.get() == nullptr ? Device::host()
+                        : home != nullptr       ? home->device()
+                                                : Device::current();
+  quarry::copy(target, source, Stream::borrow(device, stream));
 }
 
 /// Starts moving managed memory to `device`, in the order of its own stream. It is a hint, and does

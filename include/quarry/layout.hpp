@@ -22,16 +22,16 @@ class Extent {
   /// One value for each dimension, as in `Extent{width, height}`.
   template <std::integral... Values>
     requires(sizeof...(Values) == N)
-  QUARRY_HOST_DEVICE constexpr Extent(Values... values) noexcept  // NOLINT(*-explicit-*)
+  QUARRY_DETAIL_HD constexpr Extent(Values... values) noexcept  // NOLINT(*-explicit-*)
       : values_{static_cast<std::size_t>(values)...} {}
 
   /// The value in one dimension.
-  QUARRY_HOST_DEVICE constexpr std::size_t operator[](std::size_t dimension) const noexcept {
+  QUARRY_DETAIL_HD constexpr std::size_t operator[](std::size_t dimension) const noexcept {
     return values_[dimension];
   }
 
   /// The value in one dimension, to be changed.
-  QUARRY_HOST_DEVICE constexpr std::size_t& operator[](std::size_t dimension) noexcept {
+  QUARRY_DETAIL_HD constexpr std::size_t& operator[](std::size_t dimension) noexcept {
     return values_[dimension];
   }
 
@@ -78,7 +78,8 @@ class Layout {
     check();
   }
 
-  /// Rows padded to a multiple both of `row_alignment` bytes and of the element's size.
+  /// Rows padded to a multiple both of `row_alignment` bytes and of the element's size. For rows
+  /// that start at such a multiple, ask `Context::allocate` for that alignment too.
   [[nodiscard]] static Layout padded(const Extent<N>& extent,
                                      std::size_t row_alignment = default_alignment) {
     if constexpr (N == 1) {
@@ -89,28 +90,29 @@ class Layout {
   }
 
   /// The number of elements in each dimension.
-  [[nodiscard]] QUARRY_HOST_DEVICE const Extent<N>& extent() const noexcept { return extent_; }
+  [[nodiscard]] QUARRY_DETAIL_HD const Extent<N>& extent() const noexcept { return extent_; }
 
   /// The bytes from an element to the next in `dimension`: 1 gives the row pitch, 2 the slice
   /// pitch.
-  [[nodiscard]] QUARRY_HOST_DEVICE std::size_t pitch(std::size_t dimension) const noexcept {
+  [[nodiscard]] QUARRY_DETAIL_HD std::size_t pitch(std::size_t dimension) const noexcept {
     return pitches_[dimension];
   }
 
   /// The number of elements in all.
-  [[nodiscard]] QUARRY_HOST_DEVICE std::size_t size() const noexcept {
+  [[nodiscard]] QUARRY_DETAIL_HD std::size_t size() const noexcept {
     std::size_t count = 1;
     for (std::size_t i = 0; i < N; ++i) count *= extent_[i];
     return count;
   }
 
-  /// The memory it takes, padding included.
-  [[nodiscard]] QUARRY_HOST_DEVICE std::size_t padded_bytes() const noexcept {
+  /// The memory that an array in this layout takes, with the padding after its last row. For a view
+  /// of a part of an array, that may reach past the array's end.
+  [[nodiscard]] QUARRY_DETAIL_HD std::size_t padded_bytes() const noexcept {
     return size() == 0 ? 0 : pitches_[N - 1] * extent_[N - 1];
   }
 
   /// The bytes from the first element to the one at `position`.
-  [[nodiscard]] QUARRY_HOST_DEVICE std::size_t offset(const Extent<N>& position) const noexcept {
+  [[nodiscard]] QUARRY_DETAIL_HD std::size_t offset(const Extent<N>& position) const noexcept {
     std::size_t bytes = position[0] * sizeof(T);
     for (std::size_t i = 1; i < N; ++i) bytes += position[i] * pitches_[i];
     return bytes;
@@ -129,7 +131,8 @@ class Layout {
 
   void check() const {
     for (std::size_t i = 1; i < N; ++i) {
-      detail::check_pitch(pitches_[i], padded_bytes_of(i - 1), i == 1 ? alignof(T) : pitches_[1]);
+      detail::check_pitch(pitches_[i], padded_bytes_of(i - 1),
+                          i == 1 ? alignof(T) : pitches_[i - 1]);
     }
     static_cast<void>(padded_bytes_of(N - 1));
   }

@@ -1,8 +1,8 @@
 #pragma once
 
 // Quarry for C, and for any language that can call C. Every function is thread-safe, and acts on a
-// device's standard context, `quarry::Context::for_device`. A null stream is the legacy default
-// stream, however the caller was compiled.
+// device's standard context, `quarry::Context::for_device`. A stream must be of the block's device,
+// and a null one is the legacy default stream, however the caller was compiled.
 
 // NOLINTBEGIN(modernize-*): this is C.
 #include <driver_types.h>
@@ -41,6 +41,7 @@ typedef struct quarry_stats {
   uint64_t allocations;          ///< Blocks handed out.
   uint64_t deallocations;        ///< Blocks given back.
   uint64_t moved_bytes;          ///< Idle memory that `pool` mapped at a new address.
+  uint64_t spare[9];             ///< Zero. Later counters will take their place.
 } quarry_stats;
 
 /// The message of this thread's latest failure, which lasts until its next. Empty before the first.

@@ -11,9 +11,9 @@
 // What stream 0 means depends on how the caller was compiled. The macro appears only in default
 // arguments, which are evaluated in the caller's translation unit.
 #ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
-#define QUARRY_STREAM_ZERO cudaStreamPerThread
+#define QUARRY_DETAIL_STREAM_ZERO cudaStreamPerThread
 #else
-#define QUARRY_STREAM_ZERO cudaStreamLegacy
+#define QUARRY_DETAIL_STREAM_ZERO cudaStreamLegacy
 #endif
 
 namespace quarry {
@@ -41,6 +41,19 @@ class QUARRY_API Stream {
 
   /// The device's legacy default stream.
   [[nodiscard]] static Stream legacy(Device device);
+
+  /// Copies share the stream. A move is a copy too, so that no `Stream` is ever empty.
+  Stream(const Stream&) noexcept = default;
+  Stream& operator=(const Stream&) noexcept = default;
+  Stream(Stream&& other) noexcept : Stream(other.device_, other.handle_, other.timeline_) {}
+  Stream& operator=(Stream&& other) noexcept { return *this = other; }
+  ~Stream() = default;
+
+  /// Whether both are the same stream of the same device.
+  friend bool operator==(const Stream& a, const Stream& b) noexcept {
+    return a.device_ == b.device_ &&
+           (a.device_.is_host() ? a.timeline_ == b.timeline_ : a.handle_ == b.handle_);
+  }
 
   /// The CUDA handle; null on the host device.
   [[nodiscard]] cudaStream_t get() const noexcept { return handle_; }
@@ -81,7 +94,7 @@ class StreamRef {
 
   /// Refers to a bare stream. Leave `zero` alone: it says what stream 0 means to the caller.
   StreamRef(cudaStream_t stream,  // NOLINT(*-explicit-*)
-            cudaStream_t zero = QUARRY_STREAM_ZERO) noexcept
+            cudaStream_t zero = QUARRY_DETAIL_STREAM_ZERO) noexcept
       : handle_(stream != nullptr ? stream : zero) {}
 
   /// The CUDA handle. On a GPU it is never 0: a default stream is named explicitly.

@@ -52,40 +52,40 @@ class View {
   /// The same elements, read-only.
   template <std::same_as<value_type> U>
     requires std::is_const_v<T>
-  QUARRY_HOST_DEVICE View(const View<U, N>& other) noexcept  // NOLINT(*-explicit-*)
+  QUARRY_DETAIL_HD View(const View<U, N>& other) noexcept  // NOLINT(*-explicit-*)
       : data_(other.data()), layout_(other.layout()), stream_(other.stream()) {}
 
   /// The first element.
-  [[nodiscard]] QUARRY_HOST_DEVICE T* data() const noexcept { return data_; }
+  [[nodiscard]] QUARRY_DETAIL_HD T* data() const noexcept { return data_; }
 
   /// Where the elements lie.
-  [[nodiscard]] QUARRY_HOST_DEVICE const Layout<value_type, N>& layout() const noexcept {
+  [[nodiscard]] QUARRY_DETAIL_HD const Layout<value_type, N>& layout() const noexcept {
     return layout_;
   }
 
   /// The number of elements in each dimension.
-  [[nodiscard]] QUARRY_HOST_DEVICE const Extent<N>& extent() const noexcept {
+  [[nodiscard]] QUARRY_DETAIL_HD const Extent<N>& extent() const noexcept {
     return layout_.extent();
   }
 
   /// The number of elements in all.
-  [[nodiscard]] QUARRY_HOST_DEVICE std::size_t size() const noexcept { return layout_.size(); }
+  [[nodiscard]] QUARRY_DETAIL_HD std::size_t size() const noexcept { return layout_.size(); }
 
   /// Whether there are no elements.
-  [[nodiscard]] QUARRY_HOST_DEVICE bool empty() const noexcept { return size() == 0; }
+  [[nodiscard]] QUARRY_DETAIL_HD bool empty() const noexcept { return size() == 0; }
 
   /// The stream that orders work on the memory; null for plain host memory.
-  [[nodiscard]] QUARRY_HOST_DEVICE const Stream* stream() const noexcept { return stream_; }
+  [[nodiscard]] QUARRY_DETAIL_HD const Stream* stream() const noexcept { return stream_; }
 
   /// The element at x, y and z, for code that runs where the memory is. It is not checked.
   template <std::integral... Indices>
     requires(sizeof...(Indices) == N)
-  QUARRY_HOST_DEVICE T& operator()(Indices... position) const noexcept {
+  QUARRY_DETAIL_HD T& operator()(Indices... position) const noexcept {
     return *at(Extent<N>(position...));
   }
 
   /// The element at `index`, likewise.
-  QUARRY_HOST_DEVICE T& operator[](std::size_t index) const noexcept
+  QUARRY_DETAIL_HD T& operator[](std::size_t index) const noexcept
     requires(N == 1)
   {
     return data_[index];
@@ -146,7 +146,7 @@ class View {
   }
 
  private:
-  [[nodiscard]] QUARRY_HOST_DEVICE T* at(const Extent<N>& position) const noexcept {
+  [[nodiscard]] QUARRY_DETAIL_HD T* at(const Extent<N>& position) const noexcept {
     return reinterpret_cast<T*>(reinterpret_cast<Byte*>(data_) + layout_.offset(position));
   }
 

@@ -37,6 +37,7 @@ class Async final : public Allocator {
         epoch_(Supervisor::of(*this).epoch()),
         stream_(Stream::create(device)),
         pool_(nullptr, {epoch_}) {
+    Supervisor::of(*this).traits().outlasts_reset = true;
     Supervisor::of(*this).traits().free_after_reset = free_without_stream;
     const ContextGuard guard(epoch_);
     const RelaxedCapture relaxed(epoch_);
@@ -82,7 +83,7 @@ class Async final : public Allocator {
     // CUDA keeps what it has not seen freed. It looks when the freeing streams are synchronised,
     // but those may be gone or capturing, and before it refuses a request, so here is one.
     drain_device(epoch_);
-    std::ignore = reserve(16 * device().memory().total_bytes);
+    if (epoch_.alive()) std::ignore = reserve(16 * device().memory().total_bytes);
     check(driver.cuMemPoolTrimTo(pool_.get(), 0), "trimming a memory pool");
   }
 

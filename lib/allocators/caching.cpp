@@ -16,7 +16,7 @@
 // kept from `cudaGetLastError`, with which it would swallow the caller's pending error and fail on
 // it.
 #define CUB_WRAPPED_NAMESPACE quarry_cub
-#define CubDebug(status) (status)
+#define CubDebug(status) (status)  // NOLINT(readability-identifier-naming)
 #include <cub/util_debug.cuh>
 // NOLINTBEGIN(readability-identifier-naming)
 #define cudaMalloc ::quarry::detail::CachingBacking::current->allocate

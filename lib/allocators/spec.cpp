@@ -59,8 +59,8 @@ std::size_t parse_size(std::string_view text) {
 
   // The fraction's bytes, rounded down exactly: from the last digit to the first.
   std::size_t part = 0;
-  for (auto digit = fraction.rbegin(); digit != fraction.rend(); ++digit) {
-    part = (part + static_cast<std::size_t>(*digit - '0') * unit) / 10;
+  for (std::size_t left = fraction.size(); left != 0; --left) {
+    part = (part + static_cast<std::size_t>(fraction[left - 1] - '0') * unit) / 10;
   }
   std::size_t count = 0;
   const auto parsed = std::from_chars(whole.data(), whole.data() + whole.size(), count);

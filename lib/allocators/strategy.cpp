@@ -14,12 +14,11 @@
 namespace quarry {
 namespace {
 
-using namespace detail;
-
 struct Registry {
   std::mutex mutex;
-  std::vector<Strategy> strategies{direct_strategy(), caching_strategy(), async_strategy(),
-                                   pool_strategy(), pinned_strategy(), managed_strategy()};
+  std::vector<Strategy> strategies{detail::direct_strategy(), detail::caching_strategy(),
+                                   detail::async_strategy(),  detail::pool_strategy(),
+                                   detail::pinned_strategy(), detail::managed_strategy()};
 };
 
 struct Defaults {
@@ -38,15 +37,15 @@ Strategy strategy_for(const Spec& spec) {
   const std::vector<Strategy> known = strategies();
   const auto strategy = std::ranges::find(known, spec.name(), &Strategy::name);
   if (strategy == known.end()) {
-    throw InvalidArgument("unknown allocator strategy " + in_quotes(spec.name()) + "; there are " +
-                          names_of(known));
+    throw InvalidArgument("unknown allocator strategy " + detail::in_quotes(spec.name()) +
+                          "; there are " + names_of(known));
   }
   std::vector<Option> options = common_options();
   options.insert(options.end(), strategy->options.begin(), strategy->options.end());
   for (const auto& [key, value] : spec.options()) {
     if (std::ranges::find(options, key, &Option::name) != options.end()) continue;
-    throw InvalidArgument("unknown option " + in_quotes(key) + " in " +
-                          in_quotes(spec.to_string()) + "; " + spec.name() + " takes " +
+    throw InvalidArgument("unknown option " + detail::in_quotes(key) + " in " +
+                          detail::in_quotes(spec.to_string()) + "; " + spec.name() + " takes " +
                           names_of(options));
   }
   return *strategy;
@@ -54,8 +53,8 @@ Strategy strategy_for(const Spec& spec) {
 
 std::shared_ptr<Allocator> make_default(Device device) {
   const char* chosen = std::getenv("QUARRY_ALLOCATOR");  // NOLINT(concurrency-mt-unsafe)
-  if (device.is_host() || chosen == nullptr || trimmed(chosen).empty()) {
-    return make_allocator(device, best_spec_for(device));
+  if (device.is_host() || chosen == nullptr || detail::trimmed(chosen).empty()) {
+    return make_allocator(device, detail::best_spec_for(device));
   }
   try {
     return make_allocator(device, chosen);
@@ -69,7 +68,7 @@ std::shared_ptr<Allocator> make_default(Device device) {
 void register_strategy(Strategy strategy) {
   const auto normalise = [](std::string& name) {
     if (name.find(':') != std::string::npos) {
-      throw InvalidArgument("the name " + in_quotes(name) + " has a colon");
+      throw InvalidArgument("the name " + detail::in_quotes(name) + " has a colon");
     }
     name = Spec(name).name();
   };
@@ -77,7 +76,7 @@ void register_strategy(Strategy strategy) {
   for (Option& option : strategy.options) normalise(option.name);
   if (!strategy.make) throw InvalidArgument("the strategy " + strategy.name + " has no factory");
 
-  auto& registry = immortal<Registry>();
+  auto& registry = detail::immortal<Registry>();
   const std::scoped_lock lock(registry.mutex);
   if (std::ranges::count(registry.strategies, strategy.name, &Strategy::name) != 0) {
     throw InvalidArgument("there is already a strategy named " + strategy.name);
@@ -86,7 +85,7 @@ void register_strategy(Strategy strategy) {
 }
 
 std::vector<Strategy> strategies() {
-  auto& registry = immortal<Registry>();
+  auto& registry = detail::immortal<Registry>();
   const std::scoped_lock lock(registry.mutex);
   return registry.strategies;
 }
@@ -107,17 +106,17 @@ std::shared_ptr<Allocator> make_allocator(Device device, std::string_view spec) 
     throw InvalidArgument("the strategy " + parsed.name() + " made no allocator for " +
                           device.to_string());
   }
-  Supervisor::of(*allocator).configure(parsed);
+  detail::Supervisor::of(*allocator).configure(parsed);
   return allocator;
 }
 
 std::shared_ptr<Allocator> default_allocator(Device device) {
-  const Epoch epoch = Epoch::current(device);
-  auto& defaults = immortal<Defaults>();
+  const detail::Epoch epoch = detail::Epoch::current(device);
+  auto& defaults = detail::immortal<Defaults>();
   const std::scoped_lock lock(defaults.mutex);
   std::weak_ptr<Allocator>& known = defaults.by_ordinal[device.ordinal()];
   std::shared_ptr<Allocator> allocator = known.lock();
-  if (allocator == nullptr || Supervisor::of(*allocator).epoch() != epoch) {
+  if (allocator == nullptr || detail::Supervisor::of(*allocator).epoch() != epoch) {
     allocator = make_default(device);
     known = allocator;
   }

@@ -1,3 +1,7 @@
+#include <cstdint>
+#include <optional>
+
+#include <quarry/detail/checks.hpp>
 #include <quarry/error.hpp>
 #include <quarry/event.hpp>
 
@@ -5,28 +9,42 @@
 #include "backend/timeline.hpp"
 
 namespace quarry {
+namespace {
+
+/// The capture that work on `stream` goes into, if any.
+std::optional<std::uint64_t> capture_of(const Stream& stream) {
+  detail::check_takes_work(stream);
+  return stream.capturing() ? std::optional(detail::capture_id(stream)) : std::nullopt;
+}
+
+}  // namespace
 
 struct Event::State {
   explicit State(const Stream& stream)
-      : epoch(detail::live_epoch(stream)), fence(epoch, CU_EVENT_DEFAULT) {
+      : epoch(detail::live_epoch(stream)),
+        capture(capture_of(stream)),
+        fence(epoch, CU_EVENT_DEFAULT) {
     fence.record(stream);
   }
 
-  [[nodiscard]] const detail::Fence& live_fence() const {
+  /// The fence, for the host to look at.
+  [[nodiscard]] const detail::Fence& real_fence() const {
     epoch.require("event");
-    return fence;
+    if (!capture) return fence;
+    throw Unsupported("this event was captured into a graph, so only a stream can wait for it");
   }
 
   detail::Epoch epoch;
+  std::optional<std::uint64_t> capture;
   detail::Fence fence;
   std::chrono::steady_clock::time_point host_time = std::chrono::steady_clock::now();
 };
 
 Event::Event(const Stream& stream) : state_(std::make_shared<State>(stream)) {}
 
-bool Event::done() const { return state_->live_fence().passed(); }
+bool Event::done() const { return state_->real_fence().passed(); }
 
-void Event::synchronize() const { state_->live_fence().wait(); }
+void Event::synchronize() const { state_->real_fence().wait(); }
 
 std::chrono::duration<double> Event::since(const Event& earlier) const {
   earlier.synchronize();
@@ -45,7 +63,16 @@ std::chrono::duration<double> Event::since(const Event& earlier) const {
 cudaEvent_t Event::get() const noexcept { return state_->fence.event(); }
 
 void Stream::wait(const Event& event) const {
-  event.state_->live_fence().hold_back(detail::live_epoch(*this), handle_);
+  const Event::State& state = *event.state_;
+  state.epoch.require("event");
+  const std::optional<std::uint64_t> capture = capture_of(*this);
+  if (capture && !state.capture && event.done()) return;
+  // A stream that waits for a captured event joins the capture, which a default one cannot.
+  if (capture ? capture != state.capture
+              : state.capture && (device_.is_host() || handle_ == cudaStreamLegacy)) {
+    throw Unsupported("a graph capture cannot be ordered with unfinished work outside it");
+  }
+  state.fence.hold_back(detail::live_epoch(*this), handle_);
 }
 
 }  // namespace quarry

@@ -69,11 +69,14 @@ void drain_device(const Epoch& epoch) {
   constexpr const char* action = "waiting for the device";
   const ContextGuard guard(epoch);
   const RelaxedCapture relaxed(epoch);
-  // Synchronising the context ruins every capture on the device, even in relaxed mode. cudaFree
-  // waits for the same work and does not, so the former is only for a device with no byte left.
+  // Synchronising the context ruins every capture on the device, even in relaxed mode. Freeing
+  // device or pinned memory waits for the same work and does not, so that is tried first.
   void* token = nullptr;
   if (cudaMalloc(&token, 1) == cudaSuccess) return check_cuda(cudaFree(token), action);
   cudaGetLastError();
+  if (driver.cuMemHostAlloc(&token, 1, 0) == CUDA_SUCCESS) {
+    return check(driver.cuMemFreeHost(token), action);
+  }
   check(driver.cuCtxSynchronize(), action);
 }
 

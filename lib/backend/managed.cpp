@@ -21,9 +21,9 @@ void prefetch_managed(const void* pointer, std::size_t bytes, Device owner, Devi
   CUmemLocation location{};
   location.type = destination.is_host() ? CU_MEM_LOCATION_TYPE_HOST : CU_MEM_LOCATION_TYPE_DEVICE;
   location.id = destination.is_host() ? 0 : destination.ordinal();
-  check(driver.cuMemPrefetchAsync(reinterpret_cast<CUdeviceptr>(pointer), bytes, location, 0,
-                                  stream),
-        "prefetching");
+  check(
+      driver.cuMemPrefetchAsync(reinterpret_cast<CUdeviceptr>(pointer), bytes, location, 0, stream),
+      "prefetching");
 }
 
 }  // namespace quarry::detail

@@ -1,6 +1,7 @@
 #include <map>
 #include <mutex>
 
+#include <quarry/detail/checks.hpp>
 #include <quarry/error.hpp>
 #include <quarry/stream.hpp>
 
@@ -28,6 +29,14 @@ Epoch detail::live_epoch(const Stream& stream) {
   const Epoch epoch = timeline != nullptr ? timeline->epoch() : Epoch::current(stream.device());
   epoch.require("stream");
   return epoch;
+}
+
+void detail::check_takes_work(const Stream& stream) {
+  if (mode_of(live_epoch(stream), stream) != StreamMode::barred) return;
+  throw Unsupported(stream.get() == cudaStreamLegacy
+                        ? "the legacy default stream cannot be used while a blocking stream is "
+                          "being captured into a graph"
+                        : "the stream's graph capture has failed, and must be ended first");
 }
 
 Stream Stream::create(Device device) {
@@ -71,6 +80,7 @@ Stream Stream::legacy(Device device) {
 }
 
 void Stream::synchronize() const {
+  detail::check_takes_work(*this);
   const Epoch epoch = detail::live_epoch(*this);
   if (detail::mode_of(epoch, handle_) == detail::StreamMode::capturing) {
     throw Unsupported("cannot wait for a stream while it is being captured into a graph");

@@ -46,7 +46,7 @@ void take_turn(const Region& target, const Stream& stream) {
         (target.home == nullptr ? "; make a view of a device's memory with Context::view" : ""));
   }
   require_present(target);
-  if (needs_ordering(target, stream)) stream.wait(Event(*target.home));
+  if (target.home != nullptr && needs_ordering(target, stream)) stream.wait(Event(*target.home));
 }
 
 void end_turn(const Region& target, const Stream& stream) {

@@ -1,9 +1,12 @@
 #include <cstring>
 #include <memory>
-#include <string>
+#include <optional>
+#include <utility>
 
+#include <quarry/detail/checks.hpp>
 #include <quarry/detail/transfer.hpp>
 #include <quarry/error.hpp>
+#include <quarry/event.hpp>
 
 #include "backend/capture.hpp"
 #include "backend/timeline.hpp"
@@ -46,8 +49,7 @@ const Stream* choose_stream(const Stream* given, const Stream* target_home,
   const Stream* home = gpu_stream(target_home, source_home);
   if (given == nullptr) {
     // The caller is going to wait anyway, so this is as good as an event.
-    if (gpu_stream(source_home, nullptr) != nullptr &&
-        (source_home->get() != home->get() || source_home->device() != home->device())) {
+    if (gpu_stream(source_home, nullptr) != nullptr && *source_home != *home) {
       source_home->synchronize();
     }
     return home;
@@ -82,13 +84,29 @@ void capture_copy(const Region& target, const Region& source, Memory from, CUstr
   enqueue_copy(target, source.packed_at(snapshot->begin()), stream);
 }
 
+/// The one GPU that holds the ends that are in device memory, if there is one.
+std::optional<Device> sole_owner(Memory to, Memory from) {
+  if (to.kind != Kind::device) std::swap(to, from);
+  if (to.kind != Kind::device || (from.kind == Kind::device && from.ordinal != to.ordinal))
+    return std::nullopt;
+  return to.ordinal;
+}
+
 void copy_on_gpu(const Region& target, const Region& source, const Stream& stream, Until until) {
+  check_takes_work(stream);
   const Epoch epoch = live_epoch(stream);
   const ContextGuard guard(epoch);
   const Memory to = Memory::at(target.data);
   const Memory from = Memory::at(source.data);
   if (mode_of(epoch, stream) == StreamMode::capturing) {
     return capture_copy(target, source, from, stream, until);
+  }
+  if (const auto owner = sole_owner(to, from); owner && *owner != stream.device()) {
+    // Pooled memory is mapped for its own GPU alone, so that one has to do the copy.
+    const Stream bridge = Stream::create(*owner);
+    bridge.wait(Event(stream));
+    copy_on_gpu(target, source, bridge, until);
+    return stream.wait(Event(bridge));
   }
   if (from.kind == Kind::pageable && is_on_gpu(to) &&
       try_staged_copy(target, HostRows(source), Direction::from_host, stream)) {
@@ -145,8 +163,11 @@ void transfer_rows(const Region& region, std::byte* const* table, Direction dire
   require_present(region);
   const HostRows rows(table, region);
   if (const Stream* gpu = choose_stream(stream, region.home, nullptr)) {
+    check_takes_work(*gpu);
     const ContextGuard guard(live_epoch(*gpu));
-    if (!gpu->capturing() && is_on_gpu(Memory::at(region.data)) &&
+    const Memory memory = Memory::at(region.data);
+    if (!gpu->capturing() && is_on_gpu(memory) &&
+        sole_owner(memory, memory).value_or(gpu->device()) == gpu->device() &&
         try_staged_copy(region, rows, direction, *gpu)) {
       return;
     }

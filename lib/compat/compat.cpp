@@ -1,20 +1,29 @@
 #include <new>
 #include <string>
+#include <utility>
 
 #include <quarry/detail/compat.hpp>
 #include <quarry/error.hpp>
 
+#include "backend/log.hpp"
 #include "backend/timeline.hpp"
+#include "buffers/copy_engine.hpp"
 
 namespace quarry::detail {
 namespace {
 
-/// The legacy stream of the GPU that holds the raw block at `pointer`, if one does.
+/// The legacy stream of the GPU that holds the memory at `pointer`, if one does.
 std::optional<Stream> home_of_block(const void* pointer) {
   const std::optional<RawBlock> block = find_raw(pointer);
-  if (!block || block->allocator->device().is_host()) return std::nullopt;
-  return Stream::legacy(block->allocator->device());
+  if (block && !block->allocator->device().is_host())
+    return Stream::legacy(block->allocator->device());
+  require_gpu(Device::current());
+  const Memory memory = Memory::at(pointer);
+  if (memory.kind != Memory::Kind::device) return std::nullopt;
+  return Stream::legacy(memory.ordinal);
 }
+
+thread_local std::string latest_failure;
 
 }  // namespace
 
@@ -55,7 +64,10 @@ std::shared_ptr<CUevent_st> create_event(Device device, unsigned flags) {
   return {fence, fence->event()};
 }
 
+std::string take_failure() { return std::exchange(latest_failure, {}); }
+
 cudaError_t status_of(const std::exception& error) noexcept {
+  attempt("keep a message", [&] { latest_failure = error.what(); });
   if (const auto* cuda = dynamic_cast<const CudaError*>(&error)) return cuda->code();
   if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return cudaErrorMemoryAllocation;
   if (dynamic_cast<const DeviceLost*>(&error) != nullptr) return cudaErrorContextIsDestroyed;

@@ -19,7 +19,7 @@ using detail::Supervisor;
 
 void trim_if_unused(const std::shared_ptr<Allocator>& allocator) noexcept {
   Supervisor& supervisor = Supervisor::of(*allocator);
-  if (supervisor.contexts() != 0 || !supervisor.epoch().alive()) return;
+  if (supervisor.contexts() != 0 || !supervisor.can_trim()) return;
   detail::attempt("trim an allocator that no context uses", [&] { allocator->trim(); });
 }
 

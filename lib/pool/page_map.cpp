@@ -23,7 +23,7 @@ PageMap::PageMap(std::unique_ptr<Pages> pages, Device device, std::size_t addres
 }
 
 PageMap::~PageMap() {
-  while (!aliases_.empty()) unalias(aliases_.back());
+  while (!aliases_.empty()) shorten_alias(aliases_.begin()->first, 0);
   for (const auto& [start, chunk] : chunks_) {
     pages_->unmap(start, chunk_);
     pages_->release(chunk);
@@ -108,23 +108,28 @@ std::optional<Range> PageMap::alias(std::span<const Range> parts) {
     }
   }
   if (!open(mapped)) return std::nullopt;
-  aliases_.push_back(mapped);
+  aliases_.emplace(mapped.start, Alias{mapped, bytes});
   rollback.commit();
   return mapped;
 }
 
-void PageMap::unalias(Range alias) noexcept {
-  unmap(alias);
-  pages_->free_addresses(alias.start, alias.size);
-  std::erase(aliases_, alias);
+void PageMap::shorten_alias(std::uintptr_t start, std::size_t size) noexcept {
+  Alias& alias = aliases_.find(start)->second;
+  unmap({start + size, alias.mapped.size - size});
+  alias.mapped.size = size;
+  if (size != 0) return;
+  pages_->free_addresses(start, alias.address_bytes);
+  aliases_.erase(start);
 }
 
 bool PageMap::open_to(Device peer) {
   if (std::ranges::find(users_, peer) != users_.end()) return true;
-  const auto open_alias = [&](Range alias) {
-    return pages_->open_to(peer, alias.start, alias.size);
+  const auto open_chunk = [&](const auto& chunk) {
+    return pages_->open_to(peer, chunk.first, chunk_);
   };
-  const auto open_chunk = [&](const auto& chunk) { return open_alias({chunk.first, chunk_}); };
+  const auto open_alias = [&](const auto& alias) {
+    return pages_->open_to(peer, alias.first, alias.second.mapped.size);
+  };
   if (!std::ranges::all_of(chunks_, open_chunk) || !std::ranges::all_of(aliases_, open_alias)) {
     return false;
   }

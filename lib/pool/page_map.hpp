@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -48,8 +49,8 @@ class PageMap {
   /// Maps the backed chunks of `parts` a second time, end to end, at new addresses.
   [[nodiscard]] std::optional<Range> alias(std::span<const Range> parts);
 
-  /// Undoes an `alias` that nothing uses any more.
-  void unalias(Range alias) noexcept;
+  /// Unmaps all but the first `size` bytes of an `alias`, which ends it if that is none.
+  void shorten_alias(std::uintptr_t start, std::size_t size) noexcept;
 
   /// Says that the contents of whole chunks now count at their other address.
   void vacate(Range chunks) noexcept { pages_->vacate(chunks.start, chunks.size); }
@@ -58,6 +59,11 @@ class PageMap {
   [[nodiscard]] bool open_to(Device peer);
 
  private:
+  struct Alias {
+    Range mapped;
+    std::size_t address_bytes;
+  };
+
   bool open(Range range);
   void unmap(Range range) noexcept;
   void release_chunks(Range range) noexcept;
@@ -67,7 +73,7 @@ class PageMap {
   std::vector<Device> users_;
   FreeSet unbacked_;
   std::unordered_map<std::uintptr_t, Pages::Chunk> chunks_;
-  std::vector<Range> aliases_;
+  std::map<std::uintptr_t, Alias> aliases_;
   Range home_;
 };
 

@@ -29,7 +29,7 @@ std::size_t Stitches::material_in(const FreeSet& free) const {
 std::uintptr_t Stitches::reuse(std::size_t size, FreeSet& free) {
   if (free.bytes() < size) return 0;
   for (Stitch& stitch : stitches_) {
-    if (!stitch.live && stitch.alias.size >= size &&
+    if (stitch.idle() && stitch.alias.size >= size &&
         all_pieces(stitch.parts, size, [&](Range piece) { return free.contains(piece); })) {
       return occupy(stitch, size, free);
     }
@@ -62,7 +62,7 @@ std::uintptr_t Stitches::occupy(Stitch& stitch, std::size_t size, FreeSet& free)
     pages_.vacate(pages_.chunks_within(piece));
     return true;
   });
-  stitch.live = true;
+  stitch.occupied = round_up(size, pages_.chunk());
   return stitch.alias.start;
 }
 
@@ -75,23 +75,29 @@ void Stitches::put(Range block, FreeSet& free) noexcept {
     return true;
   });
   pages_.vacate(stitch->alias);
-  stitch->live = false;
+  stitch->occupied = 0;
 }
 
-void Stitches::drop_idle() noexcept {
-  std::erase_if(stitches_, [&](const Stitch& stitch) {
-    if (!stitch.live) pages_.unalias(stitch.alias);
-    return !stitch.live;
-  });
+bool Stitches::any_unused() const noexcept {
+  return std::ranges::any_of(
+      stitches_, [](const Stitch& stitch) { return stitch.occupied != stitch.alias.size; });
+}
+
+void Stitches::unmap_unused() noexcept {
+  for (Stitch& stitch : stitches_) {
+    pages_.shorten_alias(stitch.alias.start, stitch.occupied);
+    stitch.alias.size = stitch.occupied;
+  }
+  std::erase_if(stitches_, [](const Stitch& stitch) { return stitch.idle(); });
 }
 
 std::size_t Stitches::idle_count() const noexcept {
-  return std::ranges::count(stitches_, false, &Stitch::live);
+  return std::ranges::count_if(stitches_, &Stitch::idle);
 }
 
 std::size_t Stitches::idle_bytes() const noexcept {
   std::size_t bytes = 0;
-  for (const Stitch& stitch : stitches_) bytes += stitch.live ? 0 : stitch.alias.size;
+  for (const Stitch& stitch : stitches_) bytes += stitch.idle() ? stitch.alias.size : 0;
   return bytes;
 }
 

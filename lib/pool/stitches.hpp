@@ -31,8 +31,12 @@ class Stitches {
   /// Frees a stitched block: its memory goes into `free` under its home addresses.
   void put(Range block, FreeSet& free) noexcept;
 
-  /// Unmaps the stitches without a block. No work that used them may be running.
-  void drop_idle() noexcept;
+  /// Whether some stitch has no block, or whole chunks past the end of its block. A chunk stays on
+  /// the device for as long as it is mapped anywhere.
+  [[nodiscard]] bool any_unused() const noexcept;
+
+  /// Unmaps all of that. No work that used it may be running.
+  void unmap_unused() noexcept;
 
   [[nodiscard]] std::size_t idle_count() const noexcept;
   [[nodiscard]] std::size_t idle_bytes() const noexcept;
@@ -41,7 +45,9 @@ class Stitches {
   struct Stitch {
     Range alias;
     std::vector<Range> parts;
-    bool live = false;
+    std::size_t occupied = 0;  ///< The chunks that its block touches, in bytes.
+
+    [[nodiscard]] bool idle() const noexcept { return occupied == 0; }
   };
 
   std::uintptr_t occupy(Stitch& stitch, std::size_t size, FreeSet& free) noexcept;

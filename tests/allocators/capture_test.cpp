@@ -4,6 +4,7 @@
 
 #include "support/conformance.hpp"
 #include "support/eventually.hpp"
+#include "support/platform.hpp"
 
 namespace quarry::test {
 namespace {
@@ -223,6 +224,47 @@ TEST_P(Capturing, RunningOutOfMemoryLeavesTheCaptureValid) {
   EXPECT_THROW(take(65_MiB), OutOfMemory);
   use_briefly(60_MiB, stream());
   ok(cudaGraphLaunch(instantiate(capture.end()).get(), stream()));
+}
+
+TEST_P(Capturing, AFullDeviceLeavesTheCaptureValid) {
+  if (subject().host_visible) GTEST_SKIP() << "this strategy does not fill the device";
+  if (!simulated()) GTEST_SKIP() << "a real device cannot be filled to its last byte at will";
+  use_briefly(30_MiB, stream());
+  const auto crowd = crowd_device(0);
+  const Capture capture(stream());
+  EXPECT_THROW(take(100_MiB), OutOfMemory);
+  EXPECT_TRUE(capture.valid());
+}
+
+TEST(ACapture, SurvivesEveryUseOfTheLegacyStreamThatWouldRuinIt) {
+  QUARRY_NEEDS_GPUS(1);
+  const Context standard = Context::for_device(0);
+  const auto buffer = standard.allocate<int>(1000);
+  const RawStream blocking = raw_stream(cudaStreamDefault);
+  const Capture capture(blocking.get());
+  EXPECT_THROW(standard.synchronize(), Unsupported);
+  EXPECT_THROW(buffer.fill(7), Unsupported);
+  EXPECT_THROW(std::ignore = buffer.to_host(), Unsupported);
+  EXPECT_THROW(Event{standard.stream()}, Unsupported);
+  EXPECT_TRUE(capture.valid());
+}
+
+TEST(ACapture, SurvivesEveryUseOfAnEventThatWouldRuinIt) {
+  QUARRY_NEEDS_GPUS(1);
+  const Stream stream = Stream::create(0);
+  const Stream other = Stream::create(0);
+  const Event finished(other);
+  finished.synchronize();
+  const Busy busy(other);
+  const Event unfinished(other);
+  const Capture capture(stream);
+  const Event captured(stream);
+  EXPECT_THROW(std::ignore = captured.done(), Unsupported);
+  EXPECT_THROW(std::ignore = Timer(stream).elapsed(), Unsupported);
+  EXPECT_THROW(stream.wait(unfinished), Unsupported);
+  EXPECT_THROW(Stream::legacy(0).wait(captured), Unsupported);
+  stream.wait(finished);
+  EXPECT_TRUE(capture.valid());
 }
 
 TEST_P(Capturing, AContextAndItsBuffersWork) {

@@ -42,6 +42,18 @@ TEST_P(HostMemory, ShowsTheHostWhatAKernelWrote) {
   give(block);
 }
 
+TEST_P(HostMemory, KeepsWhatTheHostWroteIntoEachTemporaryOfAGraph) {
+  Capture capture(stream());
+  for (int temporary = 0; temporary < 2; ++temporary) {
+    const Pattern block = take(1_KiB);
+    std::ranges::fill(words_of(block), block.value);
+    check(device(), stream(), block);
+    give(block);
+  }
+  ok(cudaGraphLaunch(instantiate(capture.end()).get(), stream()));
+  EXPECT_EQ(mismatches(device()), 0U);
+}
+
 TEST_P(HostMemory, RefusesMoreThanTheMachineHas) {
   EXPECT_THAT(QUARRY_MESSAGE(OutOfMemory, take(65536_GiB)), HasSubstr("the whole host"));
 }

@@ -68,7 +68,9 @@ class Zeroed final : public quarry::Allocator {
   void* do_allocate(std::size_t bytes, quarry::StreamRef stream) override {
     void* memory = upstream_->allocate(bytes, stream);
     if (device().is_host()) return std::memset(memory, 0, bytes);
-    quarry::check_cuda(cudaMemsetAsync(memory, 0, bytes, stream), "cudaMemsetAsync");
+    const cudaError_t status = cudaMemsetAsync(memory, 0, bytes, stream);
+    if (status != cudaSuccess) upstream_->deallocate(memory, bytes, stream);
+    quarry::check_cuda(status, "cudaMemsetAsync");
     return memory;
   }
 
@@ -77,6 +79,7 @@ class Zeroed final : public quarry::Allocator {
   }
 
   void do_trim() override { upstream_->trim(); }
+  void do_enable_peer_access(quarry::Device peer) override { upstream_->enable_peer_access(peer); }
 
   std::shared_ptr<quarry::Allocator> upstream_;
 };
@@ -91,6 +94,13 @@ TEST(AllocatorsManualOnce, RegistersAStrategyOfTheUsers) {
 
   std::ignore = ctx.fill(1000, 7);
   EXPECT_THAT(ctx.allocate<int>(1000).to_host(), Each(0));
+
+  ctx.allocator()->set_limit(std::nullopt);
+  int shortages = 0;
+  ctx.allocator()->set_out_of_memory_handler(
+      [&](std::size_t /*bytes*/) { return ++shortages < 0; });
+  EXPECT_THROW(std::ignore = ctx.allocate<char>(std::size_t{1} << 46U), OutOfMemory);
+  EXPECT_EQ(shortages, 1);
 }
 
 TEST_P(AllocatorsManual, UsesABufferOnASecondStream) {
@@ -128,16 +138,16 @@ TEST(AllocatorsManualOnce, CapturesAGraph) {
 TEST_P(AllocatorsManual, ReportsAMisuseByItsLabel) {
   Context ctx = Context::create(device());
   ctx.set_allocator("pool:check");
-  std::vector<quarry::Misuse> found;
+  const auto found = std::make_shared<std::vector<quarry::Misuse>>();
   ctx.allocator()->set_misuse_handler(
-      [&](const quarry::Misuse& misuse) { found.push_back(misuse); });
+      [found](const quarry::Misuse& bug) { found->push_back(bug); });
   const quarry::Label model("model");
   const quarry::Label layer("attention");
   auto weights = ctx.allocate<float>(1000);  // "model/attention"
 
   ctx.allocator()->deallocate(weights.release(), 1, ctx.stream());
-  ASSERT_EQ(found.size(), 1U);
-  EXPECT_THAT(found.front().message, HasSubstr("model/attention"));
+  ASSERT_EQ(found->size(), 1U);
+  EXPECT_THAT(found->front().message, HasSubstr("model/attention"));
 }
 
 }  // namespace

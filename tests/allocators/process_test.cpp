@@ -140,6 +140,25 @@ TEST(DeviceReset, LeavesOldObjectsHarmlessAndNewOnesWorking) {
   });
 }
 
+TEST(DeviceReset, LeavesOldCachesWithinReachOfAFullDevice) {
+  QUARRY_NEEDS_GPUS(1);
+  in_child([] {
+    for (const char* spec : {"pool", "async"}) {
+      SCOPED_TRACE(spec);
+      ok(cudaSetDevice(0));
+      const auto old = make_allocator(0, spec);
+      const RawStream::pointer bare = raw_stream().release();  // The reset destroys it.
+      old->deallocate(old->allocate(768_MiB, bare), 768_MiB, bare);
+      ok(cudaDeviceReset());
+
+      ok(cudaSetDevice(0));
+      const auto crowd = crowd_device(256_MiB);
+      EXPECT_NO_THROW(std::ignore = Context::create(0).allocate<char>(512_MiB));
+      EXPECT_EQ(old->stats().reserved_bytes, 0U);
+    }
+  });
+}
+
 TEST(StickyError, IsNamedAndLeavesFreesHarmless) {
   QUARRY_NEEDS_GPUS(1);
   in_child([] {

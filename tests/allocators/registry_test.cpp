@@ -93,6 +93,17 @@ TEST(Registry, GivesAUsersFactoryItsOwnOptionsAndAppliesTheCommonOnes) {
   });
 }
 
+TEST(Registry, RefusesAFactoryThatReturnsAnAllocatorInUse) {
+  in_child([] {
+    register_strategy({.name = "shared", .make = [](Device device, const Spec&) {
+                         return default_allocator(device);
+                       }});
+    const auto buffer = Context::host().allocate<int>(1);
+    EXPECT_THAT(QUARRY_MESSAGE(InvalidArgument, make_allocator(host, "shared:check")),
+                HasSubstr("in use"));
+  });
+}
+
 TEST(Registry, PassesOnAFactorysErrorAndRefusesItsNull) {
   in_child([] {
     register_strategy({.name = "null", .make = [](Device, const Spec&) { return nullptr; }});

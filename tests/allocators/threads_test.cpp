@@ -101,6 +101,8 @@ TEST_P(EveryStrategy, CountsExactlyWithSeveralThreadsOnOneStream) {
   EXPECT_EQ(stats().live_bytes, thread_count * each * 1000);
   EXPECT_EQ(stats().allocations, thread_count * each * 2);
   EXPECT_GE(stats().peak_live_bytes, stats().live_bytes);
+  EXPECT_LE(stats().peak_live_bytes,
+            ((stats().live_bytes + (thread_count * 1000)) * 9 / 8) + (32 * 64_KiB));
   for (const auto& blocks : kept) {
     check(device(), stream(), blocks);
     for (const Pattern& block : blocks) give(block);

@@ -89,6 +89,13 @@ TEST_F(GpuStream, KnowsWhenItIsCapturedAndThenRefusesToSynchronize) {
   EXPECT_FALSE(stream.capturing());
 }
 
+TEST(HostStream, EqualsItsCopiesAloneEvenAfterAMove) {
+  Stream stream = Stream::create(Device::host());
+  const Stream moved = std::move(stream);
+  EXPECT_TRUE(moved == stream);
+  EXPECT_FALSE(moved == Stream::create(Device::host()));
+}
+
 TEST(HostStream, HasNoHandleAndIsNeverCaptured) {
   for (const Stream& stream : {Stream::create(Device::host()), Stream::legacy(Device::host())}) {
     EXPECT_EQ(stream.get(), nullptr);

@@ -193,5 +193,17 @@ TEST_P(Buffers, ABatchIsOneAllocationWithTwoEqualTables) {
 
 QUARRY_RUN_ON_EACH_DEVICE(Buffers);
 
+TEST(PitchedBuffer, StartsAtTheAlignmentThatIsAskedFor) {
+  const auto first = Context::host().allocate<char>(1);
+  const auto image = Context::host().allocate(Layout<float, 2>::padded({10, 10}, 4096), 4096);
+  EXPECT_EQ(reinterpret_cast<std::uintptr_t>(image.data()) % 4096, 0U);
+}
+
+TEST(Batch, OfBooleansComesBackToTheHost) {
+  const auto batch = Context::host().allocate_batch<bool>(2, 3);
+  Context::host().fill(batch, true);
+  EXPECT_EQ(batch.to_host(), std::vector(2, std::vector(3, true)));
+}
+
 }  // namespace
 }  // namespace quarry::test

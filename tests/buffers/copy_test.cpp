@@ -273,6 +273,34 @@ TEST(CopiesOnGpu, CrossBetweenGpusWithoutPeerAccess) {
   EXPECT_EQ(current_device(), 0);
 }
 
+TEST(CopiesOnGpu, ReachPooledMemoryFromAStreamOfAnotherGpu) {
+  QUARRY_NEEDS_GPUS(2);
+  const Context here = Context::create(0);
+  here.set_allocator("pinned");
+  const auto pinned = here.allocate<int>(12);
+  const auto there = Context::create(1).upload(counting(12));
+  quarry::copy(pinned, there);
+  EXPECT_EQ(pinned.to_host(), counting(12));
+  quarry::copy(there, std::vector(12, 7), here.stream());
+  here.synchronize();
+  EXPECT_EQ(there.to_host(), std::vector(12, 7));
+}
+
+TEST_P(Copies, MatchOneDimensionWithRowsAndTakeAReferenceToAStream) {
+  const Context ctx = Context::create(device());
+  const auto flat = ctx.allocate<int>(6);
+  quarry::copy(flat, std::vector<std::vector<int>>{{0, 1, 2}, {3, 4, 5}}, StreamRef(ctx.stream()));
+  std::vector<std::vector<int>> rows(3, std::vector<int>(2));
+  quarry::copy(rows, flat);
+  EXPECT_EQ(rows, (std::vector<std::vector<int>>{{0, 1}, {2, 3}, {4, 5}}));
+  rows.pop_back();
+  EXPECT_THAT([&] { quarry::copy(rows, flat); }, refused_for("sizes differ"));
+
+  std::list<int> list(2);
+  quarry::copy(list, rows.back());
+  EXPECT_EQ(list, (std::list{2, 3}));
+}
+
 TEST(CopiesOnGpu, RefuseMemoryOrAStreamThatIsInTheWrongPlace) {
   QUARRY_NEEDS_GPUS(1);
   const Context ctx = Context::create(0);

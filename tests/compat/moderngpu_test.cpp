@@ -274,5 +274,21 @@ TEST(CompatModernGpu, FindsAndDescribesDevices) {
   });
 }
 
+TEST(ModernGpuStandardContext, IsWholeAgainAfterAResetAndSaysWhyMemoryRanOut) {
+  QUARRY_NEEDS_GPUS(1);
+  in_child([] {
+    for (int job = 0; job < 2; ++job) {
+      ok(cudaSetDevice(0));
+      mgpu::CudaContext& context = mgpu::CudaContext::StandardContext();
+      context.PageLocked()[0] = job;
+      ok(cudaEventRecord(context.Event(), context.AuxStream()));
+      EXPECT_GE(context.Split(), 0);
+      Context::for_device(0).set_allocator("pool:limit=8MiB");
+      EXPECT_THAT(QUARRY_MESSAGE(OutOfMemory, context.Malloc<char>(9_MiB)), HasSubstr("limit"));
+      ok(cudaDeviceReset());
+    }
+  });
+}
+
 }  // namespace
 }  // namespace quarry::test

@@ -2,6 +2,7 @@
 
 // cuRAND's own Philox, compiled for the host, is the reference for Quarry's.
 #include <cuda_runtime.h>
+#undef QUALIFIERS
 #define QUALIFIERS static inline
 #include <curand_philox4x32_x.h>
 #undef QUALIFIERS

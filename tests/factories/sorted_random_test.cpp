@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <limits>
 
+#include <numbers>
+
 #include "factories/fixture.hpp"
 #include "factories/statistics.hpp"
 
@@ -99,7 +101,7 @@ TEST_P(SortedRandom, TheMiddleVariesWithTheSeedAsItShould) {
   std::vector<double> ranks;
   for (std::uint64_t seed = 0; seed < 1'000; ++seed) {
     const double value = ctx().sorted_random(count, 0.0, 1.0, seed).to_host()[rank - 1];
-    ranks.push_back(std::erfc((mean - value) / deviation / std::sqrt(2)) / 2);
+    ranks.push_back(std::erfc((mean - value) / deviation / std::numbers::sqrt2) / 2);
   }
   EXPECT_TRUE(is_uniform(ranks));
 }

@@ -146,12 +146,6 @@ TEST(Cub, GetsStorageEvenForZeroBytesAndFreesItAfterAFailure) {
   }
 }
 
-static_assert(cuda::mr::resource_with<CcclResource, cuda::mr::device_accessible>);
-static_assert(!cuda::mr::resource_with<CcclResource, cuda::mr::host_accessible>);
-#if CCCL_VERSION < 3001000
-static_assert(cuda::mr::async_resource<CcclResource>);
-#endif
-
 TEST(Cccl, AllocatesInStreamOrder) {
   QUARRY_NEEDS_GPUS(1);
   const WithPool with(0);

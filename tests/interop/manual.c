@@ -1,9 +1,10 @@
-// The C example of docs/python.md. meson.build checks that it is here.
+// The C example of docs/python.md.
 
 #include <stdio.h>
 
 #include <quarry/quarry.h>
 
+// NOLINTNEXTLINE(misc-use-internal-linkage): c_api_test.cpp calls it.
 int c_example(int device, cudaStream_t stream, quarry_stats* seen) {
   void* block = NULL;
   if (quarry_allocate(device, 1 << 20, stream, &block) != QUARRY_SUCCESS) {

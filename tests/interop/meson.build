@@ -1,5 +1,5 @@
 add_languages('c', native: false)
-tests_on_both += files('adaptors_test.cu', 'c_api_test.cpp', 'manual.c')
+tests_on_both += files('adaptors_test.cu', 'c_api_test.cpp', 'cccl_concepts.cpp', 'manual.c')
 
 cpp = meson.get_compiler('cpp')
 optional_libraries = []

@@ -12,7 +12,8 @@
 namespace quarry::detail {
 namespace {
 
-using namespace test;
+using test::operator""_KiB;
+using test::operator""_MiB;
 
 constexpr std::uintptr_t base = ModelHeap::base;
 

@@ -155,6 +155,32 @@ TEST_F(PoolPolicy, UnmapsAStitchOnlyAfterItsLastKernel) {
   for (void* block : blocks) pool->deallocate(block, 16_MiB, first);
 }
 
+TEST_F(PoolPolicy, TrimsTheTailOfAStitchThatAShorterBlockHasTakenOver) {
+  const std::size_t before = sim::bytes_in_use(0);
+  pool->set_limit(256_MiB);
+  std::array<void*, 16> blocks{};
+  for (void*& block : blocks) block = pool->allocate(16_MiB, first);
+  for (std::size_t i = 0; i < blocks.size(); i += 2) pool->deallocate(blocks.at(i), 16_MiB, first);
+  void* stitched = use(*pool, 128_MiB, first);
+  ASSERT_EQ(pool->allocate(30_MiB, first), stitched);
+  pool->trim();
+  EXPECT_EQ(pool->stats().reserved_bytes, 160_MiB);
+  EXPECT_EQ(sim::bytes_in_use(0) - before, 160_MiB);
+  write(0, first, {stitched, 30_MiB, 2});
+  pool->deallocate(stitched, 30_MiB, first);
+  use(*pool, 128_MiB, first);
+  for (std::size_t i = 1; i < blocks.size(); i += 2) pool->deallocate(blocks.at(i), 16_MiB, first);
+}
+
+TEST_F(PoolPolicy, MakesTheLegacyStreamWaitForNoneWhileABlockingOneCaptures) {
+  pool->set_limit(64_MiB);
+  use(*pool, 64_MiB, first);
+  const RawStream blocking = raw_stream(cudaStreamDefault);
+  const Capture capture(blocking.get());
+  pool->deallocate(pool->allocate(64_MiB, cudaStreamLegacy), 64_MiB, cudaStreamLegacy);
+  EXPECT_TRUE(capture.valid());
+}
+
 TEST_F(PoolPolicy, FindsTheCacheOfACapturingStreamWhenMemoryIsShort) {
   pool->set_limit(64_MiB);
   use(*pool, 64_MiB, first);

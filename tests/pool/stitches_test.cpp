@@ -150,11 +150,11 @@ TEST_F(StitchesTest, AStitchThatFailsAtAnyStepLeavesNothing) {
 TEST_F(StitchesTest, OnlyIdleStitchesAreDropped) {
   scatter();
   const std::uintptr_t start = stitches.make(4 * chunk, free);
-  stitches.drop_idle();
+  stitches.unmap_unused();
   EXPECT_EQ(tables.mappings.size(), 12U);
   stitches.put({start, 4 * chunk}, free);
   EXPECT_EQ(stitches.idle_bytes(), 4 * chunk);
-  stitches.drop_idle();
+  stitches.unmap_unused();
   EXPECT_EQ(tables.mappings.size(), 8U);
 }
 

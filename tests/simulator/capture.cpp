@@ -89,7 +89,7 @@ void stream_is_capturing(CUstream handle, CUstreamCaptureStatus* status) {
 
 void stream_get_capture_info(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
                              CUgraph* graph, const CUgraphNode** dependencies,
-                             const CUgraphEdgeData** edges, std::size_t* count) {
+                             const CUgraphEdgeData** edges, const std::size_t* count) {
   if (dependencies != nullptr || edges != nullptr || count != nullptr) {
     reject(CUDA_ERROR_NOT_SUPPORTED, "graph nodes are not simulated");
   }

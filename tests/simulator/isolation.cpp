@@ -38,7 +38,7 @@ class Isolation : public ::testing::EmptyTestEventListener {
   static inline int violations = 0;
 };
 
-[[maybe_unused]] const bool installed = []() noexcept {
+[[maybe_unused]] const bool installed = [] {
   ::testing::UnitTest::GetInstance()->listeners().Append(new Isolation);
   return true;
 }();

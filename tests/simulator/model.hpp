@@ -66,7 +66,7 @@ void stream_end_capture(CUstream handle, CUgraph* graph);
 void stream_is_capturing(CUstream handle, CUstreamCaptureStatus* status);
 void stream_get_capture_info(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
                              CUgraph* graph, const CUgraphNode** dependencies,
-                             const CUgraphEdgeData** edges, std::size_t* count);
+                             const CUgraphEdgeData** edges, const std::size_t* count);
 void thread_exchange_capture_mode(CUstreamCaptureMode* mode);
 
 // graphs.cpp
@@ -127,6 +127,8 @@ void free_async(CUdeviceptr address, CUstream stream_handle);
 Work fill_work(CUdeviceptr address, std::size_t size, Bytes pattern);
 void launch_kernel(CUstream handle, Work work);
 void memset_async(CUdeviceptr address, unsigned char value, std::size_t size, CUstream handle);
+void copy(CUdeviceptr destination, CUdeviceptr source, std::size_t size, CUstream handle,
+          bool names_peers);
 void copy_async(CUdeviceptr destination, CUdeviceptr source, std::size_t size, CUstream handle);
 
 // driver_api.cpp

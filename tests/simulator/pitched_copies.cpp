@@ -2,6 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <type_traits>
+
 #include "simulator/model.hpp"
 
 using namespace quarry::sim;  // NOLINT(google-build-using-namespace)
@@ -21,7 +23,8 @@ void copy_box(const Parameters& box, cudaStream_t stream) {
       const auto row = [&](const cudaPitchedPtr& end) {
         return reinterpret_cast<CUdeviceptr>(end.ptr) + (z * end.ysize + y) * end.pitch;
       };
-      copy_async(row(box.dstPtr), row(box.srcPtr), extent.width, stream);
+      copy(row(box.dstPtr), row(box.srcPtr), extent.width, stream,
+           std::is_same_v<Parameters, cudaMemcpy3DPeerParms>);
     }
   }
 }
@@ -42,8 +45,8 @@ cudaError_t cudaMemcpy3DPeerAsync(const cudaMemcpy3DPeerParms* box, cudaStream_t
 cudaError_t cudaMemcpyPeerAsync(void* destination, int /*destination_device*/, const void* source,
                                 int /*source_device*/, size_t size, cudaStream_t stream) {
   return context_call(__func__, Injection::allowed, [&] {
-    copy_async(reinterpret_cast<CUdeviceptr>(destination), reinterpret_cast<CUdeviceptr>(source),
-               size, stream);
+    copy(reinterpret_cast<CUdeviceptr>(destination), reinterpret_cast<CUdeviceptr>(source), size,
+         stream, true);
   });
 }
 

@@ -178,6 +178,20 @@ TEST_F(CudaRule, AMemoryPoolMissesAFreeThatOnlyCudaFreeWaitedForUntilItRefusesAR
   EXPECT_EQ(reserved_after_trim(), 0U);
 }
 
+TEST_F(CudaRule, FreeingPinnedMemoryWaitsForTheDeviceAndSparesACapture) {
+  const RawStream stream = raw_stream();
+  const RawStream capturing = raw_stream();
+  const RawMemory memory = raw_memory(1_KiB);
+  write(0, stream.get(), {memory.get(), 1_KiB, 1}, slowly);
+  const RawEvent written = raw_event(stream.get());
+  const Capture capture(capturing.get(), cudaStreamCaptureModeRelaxed);
+  void* token = nullptr;
+  ok(QUARRY_RAW(cuMemHostAlloc, 2020)(&token, 1, 0));
+  ok(QUARRY_RAW(cuMemFreeHost, 2000)(token));
+  EXPECT_EQ(cudaEventQuery(written.get()), cudaSuccess);
+  EXPECT_TRUE(capture.valid());
+}
+
 TEST_F(CudaRule, AResetDoesNothingOnAThreadWithNoContext) {
   in_child([] {
     const RawStream stream = raw_stream();

@@ -113,9 +113,16 @@ TEST_F(SimulatorReports, AStreamOrderedFreeThatDoesNotFollowAUse) {
   EXPECT_THAT(violations.seen(), ElementsAre(HasSubstr("cuMemFreeAsync: race")));
 }
 
+template <class Owner>
+auto handle_after_end(Owner&& owner) {
+  const auto handle = owner.get();
+  owner.reset();
+  return handle;
+}
+
 TEST_F(SimulatorReports, DeadHandles) {
-  const cudaEvent_t event = raw_event(a.get()).get();
-  const cudaStream_t stream = raw_stream().get();
+  const cudaEvent_t event = handle_after_end(raw_event(a.get()));
+  const cudaStream_t stream = handle_after_end(raw_stream());
   EXPECT_NE(cudaEventQuery(event), cudaSuccess);
   EXPECT_NE(cudaStreamSynchronize(stream), cudaSuccess);
   EXPECT_THAT(violations.seen(),
@@ -124,7 +131,7 @@ TEST_F(SimulatorReports, DeadHandles) {
 
 TEST(Simulator, EndsAChildProcessAtAViolation) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
-  const cudaStream_t dead = raw_stream().get();
+  const cudaStream_t dead = handle_after_end(raw_stream());
   EXPECT_DEATH(cudaStreamSynchronize(dead), "dead or unknown stream");
 }
 

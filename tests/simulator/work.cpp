@@ -40,8 +40,10 @@ void memset_async(CUdeviceptr address, unsigned char value, std::size_t size, CU
 }
 
 // An upload of pageable memory is staged before the call returns, and a download waits. A captured
-// copy touches the host memory at each launch.
-void copy_async(CUdeviceptr destination, CUdeviceptr source, std::size_t size, CUstream handle) {
+// copy touches the host memory at each launch. Virtual memory that is not mapped for the
+// stream's GPU is taken to be out of reach, unless the call names the peers.
+void copy(CUdeviceptr destination, CUdeviceptr source, std::size_t size, CUstream handle,
+          bool names_peers) {
   Stream& stream = use_stream(handle);
   if (size == 0) return;
   if (destination == 0 || source == 0) reject(CUDA_ERROR_INVALID_VALUE, "copy with a null pointer");
@@ -49,10 +51,15 @@ void copy_async(CUdeviceptr destination, CUdeviceptr source, std::size_t size, C
   const bool from_device = is_known(source);
   const bool to_device = is_known(destination);
 
+  const auto crosses = [&](CUdeviceptr address) {
+    const Mapping* mapping = mapping_of(address);
+    return names_peers || mapping == nullptr || mapping->origin != Mapping::Origin::virtual_memory;
+  };
+
   Work work;
   std::function<Contents(Views)> load;
   if (from_device) {
-    work.accesses.push_back({source, size, false, true});
+    work.accesses.push_back({source, size, false, crosses(source)});
     load = [](Views views) { return views.front().load(); };
   } else if (captured || !to_device) {
     load = [=](Views) { return read_host(source, size); };
@@ -60,13 +67,17 @@ void copy_async(CUdeviceptr destination, CUdeviceptr source, std::size_t size, C
     load = [staged = read_host(source, size)](Views) { return staged; };
   }
   if (to_device) {
-    work.accesses.push_back({destination, size, true, true});
+    work.accesses.push_back({destination, size, true, crosses(destination)});
     work.effect = [load](Views views) { views.back().store(load(views)); };
   } else {
     work.effect = [=](Views views) { load(views).read(on_host(destination)); };
   }
   submit(stream, std::move(work));
   if (!to_device && !captured) wait_for(stream);
+}
+
+void copy_async(CUdeviceptr destination, CUdeviceptr source, std::size_t size, CUstream handle) {
+  copy(destination, source, size, handle, false);
 }
 
 }  // namespace quarry::sim

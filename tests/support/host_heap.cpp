@@ -16,7 +16,8 @@ thread_local int exemptions = 0;
 std::atomic<std::ptrdiff_t> live_blocks = 0;
 
 void* allocate(std::size_t bytes, std::size_t alignment) {
-  if (exemptions == 0 && ++allocations >= first_failure && allocations <= last_failure) {
+  if (exemptions == 0) ++allocations;
+  if (exemptions == 0 && allocations >= first_failure && allocations <= last_failure) {
     throw std::bad_alloc();
   }
   void* pointer = nullptr;

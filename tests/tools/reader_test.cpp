@@ -141,6 +141,24 @@ TEST(TraceReader, WarnsOfALogThatIsCutOffAnywhereInItsLastRow) {
   }
 }
 
+TEST(TraceReader, WarnsOfSortedRowsButNotOfThreadsOrMidnight) {
+  const auto warnings = [](const std::string& first, const std::string& second) {
+    return read(header + "1," + first + ",allocate,0x10,8,0\n2," + second + ",free,0x10,8,0\n")
+        .warnings;
+  };
+  EXPECT_THAT(warnings("10:00:02.5", "10:00:01.9"),
+              ElementsAre(HasSubstr("line 3: the Time goes")));
+  EXPECT_THAT(warnings("00:02.5", "00:01.9"), ElementsAre(HasSubstr("sorted")));
+  EXPECT_THAT(warnings("10:00:02.5001", "10:00:02.4999"), IsEmpty());
+  EXPECT_THAT(warnings("23:59:59.9", "00:00:00.1"), IsEmpty());
+  EXPECT_THAT(warnings("59:59.9", "00:00.1"), IsEmpty());
+}
+
+TEST(TraceReader, TellsATitleAndASecondLogFromTheHeader) {
+  EXPECT_EQ(events_of("Action,Size,Stream\n" + clean), clean_events);
+  EXPECT_THAT(error_of(clean + clean), StartsWith("line 5: a second header"));
+}
+
 TEST(TraceReader, NamesTheLineAndCauseOfABadRow) {
   for (const auto& [row, cause] : {
            std::pair{"1,0,borrow,0x10,8,0", "the Action \"borrow\""},

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cmath>
 #include <ranges>
+#include <utility>
 
 namespace quarry::tools {
 namespace {
@@ -69,6 +70,25 @@ std::string excerpt(std::string_view cell) {
   std::string text(cell.substr(0, most));
   std::ranges::replace_if(text, [](char c) { return c < ' ' || c > '~'; }, '?');
   return '"' + text + (cell.size() > most ? "...\"" : "\"");
+}
+
+std::optional<double> parse_time(std::string_view cell) {
+  double seconds = 0;
+  double field = 0;
+  double scale = 0;  // Of the next digit, once past the decimal mark.
+  for (const char c : cell) {
+    if (c == ':') {
+      seconds = 60 * (seconds + std::exchange(field, 0));
+    } else if (c == '.' || c == ',') {
+      scale = 0.1;
+    } else if (c < '0' || c > '9') {
+      return std::nullopt;
+    } else {
+      field = scale == 0 ? (10 * field) + (c - '0') : field + (scale * (c - '0'));
+      scale /= 10;
+    }
+  }
+  return cell.find(':') != std::string_view::npos ? std::optional(seconds + field) : std::nullopt;
 }
 
 }  // namespace quarry::tools

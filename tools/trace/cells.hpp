@@ -25,4 +25,7 @@ void split_cells(std::string_view line, char separator, std::vector<std::string_
 /// `cell` in quotes for a message: short, and with nothing that a terminal would act on.
 [[nodiscard]] std::string excerpt(std::string_view cell);
 
+/// The seconds in a time such as 01:02:03.5 or 02:03,5.
+[[nodiscard]] std::optional<double> parse_time(std::string_view cell);
+
 }  // namespace quarry::tools

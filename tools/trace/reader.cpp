@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cmath>
 #include <fstream>
 #include <limits>
 #include <map>
@@ -32,13 +33,14 @@ struct Columns {
   std::size_t pointer;
   std::size_t size;
   std::size_t stream;
-  std::size_t thread;  // `count` if there is none.
+  std::size_t thread;  // These two are `count` if there is none.
+  std::size_t time;
 
   [[nodiscard]] std::size_t needed() const { return std::max({action, pointer, size, stream}) + 1; }
 };
 
-/// Nothing, if the line is not meant as the header.
-std::optional<Columns> parse_header(std::string_view line, char separator, std::size_t number) {
+/// Nothing, if the line is not the header. If it lacks just one column, `near_miss` says which.
+std::optional<Columns> parse_header(std::string_view line, char separator, std::string& near_miss) {
   std::vector<std::string_view> cells;
   split_cells(line, separator, cells);
   const auto index = [&](std::string_view name) -> std::size_t {
@@ -49,19 +51,23 @@ std::optional<Columns> parse_header(std::string_view line, char separator, std::
   for (const char* name : {"Action", "Pointer", "Size", "Stream"}) {
     if (index(name) == cells.size()) missing.emplace_back(name);
   }
-  if (missing.size() > 1) return std::nullopt;
-  if (!missing.empty()) throw TraceError(number, "the header has no column " + missing.front());
+  if (missing.size() == 1) near_miss = missing.front();
+  if (!missing.empty()) return std::nullopt;
   return Columns{separator,     cells.size(),    index("Action"), index("Pointer"),
-                 index("Size"), index("Stream"), index("Thread")};
+                 index("Size"), index("Stream"), index("Thread"), index("Time")};
 }
 
 Columns find_header(LineReader& lines) {
+  std::optional<TraceError> flaw;
   while (const auto line = lines.next()) {
+    std::string near_miss;
     for (const char separator : {',', ';', '\t'}) {
-      if (const auto columns = parse_header(*line, separator, lines.number())) return *columns;
+      if (const auto columns = parse_header(*line, separator, near_miss)) return *columns;
     }
+    if (!near_miss.empty()) flaw.emplace(lines.number(), "the header has no column " + near_miss);
     if (lines.number() == max_title_lines) break;
   }
+  if (flaw) throw TraceError(*flaw);
   if (lines.number() == 0) throw TraceError("it is empty");
   throw TraceError(
       "it does not start with the header of an RMM log, Thread,Time,Action,Pointer,Size,Stream "
@@ -132,6 +138,9 @@ class RowReader {
       warn("an allocation that failed in the recorded program is left out");
       return;
     }
+    if (spells(action, "Action"))
+      fail("a second header begins another log; replay each on its own");
+    if (columns_.time < cells_.size()) check_order(cells_[columns_.time]);
     const bool allocates = spells(action, "allocate");
     if (!allocates && !spells(action, "free")) {
       fail("the Action " + excerpt(action) + " is not allocate, free or allocate failure");
@@ -144,6 +153,18 @@ class RowReader {
       allocate(pointer, bytes, stream);
     } else {
       free(pointer, bytes, stream);
+    }
+  }
+
+  /// Threads may log a little out of turn, and a clock may wrap at the hour or the day.
+  void check_order(std::string_view cell) {
+    const std::optional<double> time = parse_time(cell);
+    if (!time) return;
+    const double back = std::fmod(std::exchange(latest_time_, *time) - *time, 3600);
+    if (back > 0.15 && back < 1800) {
+      warn(
+          "the Time goes backwards, so the rows may have been sorted; they are played as they "
+          "stand");
     }
   }
 
@@ -224,6 +245,7 @@ class RowReader {
   LineReader& lines_;
   Columns columns_;
   std::vector<std::string_view> cells_;
+  double latest_time_ = 0;
   TraceBuilder builder_;
   std::unordered_map<std::uint64_t, std::uint32_t> slots_;  // Of the live blocks, by pointer.
   // By handle, and for the per-thread default stream by thread too.

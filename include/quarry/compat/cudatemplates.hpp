@@ -24,7 +24,7 @@ struct Size : quarry::Extent<N> {
   /// One value for each dimension.
   template <std::convertible_to<std::size_t>... Values>
     requires(sizeof...(Values) == N)
-  QUARRY_HOST_DEVICE Size(Values... values)  // NOLINT(*-explicit-*)
+  QUARRY_DETAIL_HD Size(Values... values)  // NOLINT(*-explicit-*)
       : quarry::Extent<N>(static_cast<std::size_t>(values)...) {}
 };
 

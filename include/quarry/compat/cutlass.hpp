@@ -17,9 +17,9 @@
 
 #if __has_include(<cutlass/numeric_types.h>)
 #include <cutlass/numeric_types.h>
-#define QUARRY_CUTLASS_BITS(T) ::cutlass::sizeof_bits<T>::value
+#define QUARRY_DETAIL_CUTLASS_BITS(T) ::cutlass::sizeof_bits<T>::value
 #else
-#define QUARRY_CUTLASS_BITS(T) (sizeof(T) * 8)
+#define QUARRY_DETAIL_CUTLASS_BITS(T) (sizeof(T) * 8)
 #endif
 
 // CUTLASS's headers find the original beside themselves, whatever the include path says, and it has
@@ -33,7 +33,7 @@
 #include <cutlass/util/device_memory.h>
 #undef device_memory
 #undef DeviceAllocation
-#define QUARRY_CUTLASS_HAS_EXCEPTIONS
+#define QUARRY_DETAIL_CUTLASS_HAS_EXCEPTIONS
 #endif
 
 namespace quarry::detail {
@@ -41,7 +41,7 @@ namespace quarry::detail {
 /// The bytes that hold `count` elements as CUTLASS packs them.
 template <class T>
 std::size_t cutlass_bytes(std::size_t count) {
-  constexpr std::size_t bits = QUARRY_CUTLASS_BITS(T);
+  constexpr std::size_t bits = QUARRY_DETAIL_CUTLASS_BITS(T);
   if constexpr (bits % 8 == 0) {
     return checked_bytes(count, bits / 8);
   } else {
@@ -49,7 +49,7 @@ std::size_t cutlass_bytes(std::size_t count) {
   }
 }
 
-#ifdef QUARRY_CUTLASS_HAS_EXCEPTIONS
+#ifdef QUARRY_DETAIL_CUTLASS_HAS_EXCEPTIONS
 /// A `cuda_exception` that keeps Quarry's message.
 class CutlassError : public ::cutlass::cuda_exception {
  public:
@@ -79,8 +79,8 @@ auto as_cutlass(const Step& step) {
 
 }  // namespace quarry::detail
 
-#undef QUARRY_CUTLASS_BITS
-#undef QUARRY_CUTLASS_HAS_EXCEPTIONS
+#undef QUARRY_DETAIL_CUTLASS_BITS
+#undef QUARRY_DETAIL_CUTLASS_HAS_EXCEPTIONS
 
 /// Counts are in elements. Every call has finished on return, and a free waits for all the device's
 /// work. Failures are `cutlass::cuda_exception`s, or without CUTLASS's headers Quarry's own.
@@ -151,7 +151,8 @@ void insert_to_host(HostIterator begin, HostIterator end, DeviceIterator device_
 
 /// Copies a host range, which need not be contiguous, to the device's array at `device_begin`.
 template <class DeviceIterator, class HostIterator>
-void insert_to_device(DeviceIterator device_begin, HostIterator begin, HostIterator end) {
+void insert_to_device(DeviceIterator device_begin, const HostIterator& begin,
+                      const HostIterator& end) {
   if (begin == end) return;
   const auto count = static_cast<std::size_t>(std::distance(begin, end));
   if constexpr (std::contiguous_iterator<HostIterator>) {

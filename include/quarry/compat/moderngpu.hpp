@@ -34,10 +34,10 @@
 // The architectures that the caller's kernels are compiled for. It appears only in default
 // arguments, which are evaluated in the caller's translation unit.
 #ifdef __CUDA_ARCH_LIST__
-#define QUARRY_CALLERS_ARCHITECTURES {__CUDA_ARCH_LIST__}
+#define QUARRY_DETAIL_CALLERS_ARCHITECTURES {__CUDA_ARCH_LIST__}
 #else
-#define QUARRY_CALLERS_ARCHITECTURES \
-  {                                  \
+#define QUARRY_DETAIL_CALLERS_ARCHITECTURES \
+  {                                         \
   }
 #endif
 
@@ -121,8 +121,9 @@ class intrusive_ptr {
   T* get() const noexcept { return object_; }
   T* operator->() const noexcept { return object_; }
   T& operator*() const noexcept { return *object_; }
-  operator T*() const noexcept { return object_; }  // NOLINT(*-explicit-*)
-                                                    /// \}
+  // NOLINTNEXTLINE(*-explicit-*)
+  operator T*() const noexcept { return object_; }
+  /// \}
 
  private:
   T* object_ = nullptr;
@@ -163,7 +164,7 @@ class CudaDevice {
 
   /// The `__CUDA_ARCH__` of the caller's kernels as they run on it; outside nvcc, `ArchVersion`.
   /// Leave the argument alone.
-  int PTXVersion(std::initializer_list<int> compiled = QUARRY_CALLERS_ARCHITECTURES) const {
+  int PTXVersion(std::initializer_list<int> compiled = QUARRY_DETAIL_CALLERS_ARCHITECTURES) const {
     int best = compiled.size() == 0 ? ArchVersion() : 0;
     for (const int version : compiled) {
       if (version <= ArchVersion()) best = std::max(best, version);
@@ -421,13 +422,15 @@ class CudaDeviceMem : public CudaBase {
   CudaDeviceMem(AllocPtr allocator, std::size_t count)
       : allocator_(std::move(allocator)), size_(count) {
     const std::size_t bytes = quarry::detail::checked_bytes(count, sizeof(T));
+    static_cast<void>(quarry::detail::take_failure());
     const cudaError_t status = bytes == 0 ? cudaSuccess : allocator_->Malloc(bytes, &data_);
     claim_ = quarry::detail::RawDeleter(data_);
     if (status == cudaSuccess) return;
     const std::string action = "allocating " + std::to_string(bytes) + " bytes on device " +
                                std::to_string(allocator_->Device().Ordinal());
     if (status != cudaErrorMemoryAllocation) throw quarry::CudaError(status, action);
-    throw quarry::OutOfMemory(bytes, "out of memory while " + action);
+    const std::string cause = quarry::detail::take_failure();
+    throw quarry::OutOfMemory(bytes, cause.empty() ? "out of memory while " + action : cause);
   }
 
   ~CudaDeviceMem() override {
@@ -631,6 +634,7 @@ class CudaContext : public CudaMemSupport {
     const std::scoped_lock lock(mutex);
     intrusive_ptr<CudaContext>& context = contexts[device.Ordinal()];
     if (!context) context.reset(new CudaContext(device, nullptr));
+    context->recover_from_reset();
     return *context;
   }
 
@@ -668,7 +672,7 @@ class CudaContext : public CudaMemSupport {
   /// \{
   int NumSMs() const noexcept { return Device().NumSMs(); }
   int ArchVersion() const noexcept { return Device().ArchVersion(); }
-  int PTXVersion(std::initializer_list<int> compiled = QUARRY_CALLERS_ARCHITECTURES) const {
+  int PTXVersion(std::initializer_list<int> compiled = QUARRY_DETAIL_CALLERS_ARCHITECTURES) const {
     return Device().PTXVersion(compiled);
   }
   std::string DeviceString() const { return Device().DeviceString(); }
@@ -676,6 +680,16 @@ class CudaContext : public CudaMemSupport {
   /// \}
 
  private:
+  void recover_from_reset() {
+    const auto probe = [&] { static_cast<void>(aux_stream_.capturing()); };
+    if (quarry::detail::status_after(probe) != cudaErrorContextIsDestroyed) return;
+    event_ = quarry::detail::create_event(Device().Ordinal(), cudaEventDisableTiming);
+    timer_.Start();
+    const std::scoped_lock lock(page_mutex_);
+    page_ = {};
+    aux_stream_ = quarry::detail::create_blocking_stream(Device().Ordinal());
+  }
+
   cudaStream_t stream_;
   std::optional<quarry::Stream> shared_stream_;
   quarry::Stream aux_stream_ = quarry::detail::create_blocking_stream(Device().Ordinal());
@@ -718,7 +732,7 @@ inline int choose_device(int argc, const char* const* argv, bool print_info) {
   const std::string_view text = argc >= 2 ? argv[1] : "0";
   const char* const last = text.data() + text.size();
   int ordinal = 0;
-  const auto [end, error] = std::from_chars(text.data(), last, ordinal);
+  const auto [end, error] = std::from_chars(std::to_address(text.begin()), last, ordinal);
   if (error != std::errc() || end != last) {
     throw quarry::InvalidArgument("\"" + std::string(text) + "\" is not the ordinal of a device");
   }

@@ -14,12 +14,13 @@
 /// Throws a `quarry::CudaError` that names the call and its place, unless it returns success. It is
 /// a block, so its semicolon may be left out.
 // NOLINTNEXTLINE(readability-identifier-naming)
-#define gpuErrchk(...)                                                                           \
-  {                                                                                              \
-    ::quarry::check_cuda((__VA_ARGS__), #__VA_ARGS__ " at " __FILE__ ":" QUARRY_TEXT(__LINE__)); \
+#define gpuErrchk(...)                                                                   \
+  {                                                                                      \
+    ::quarry::check_cuda((__VA_ARGS__),                                                  \
+                         #__VA_ARGS__ " at " __FILE__ ":" QUARRY_DETAIL_TEXT(__LINE__)); \
   }
-#define QUARRY_TEXT(macro) QUARRY_TEXT_OF(macro)
-#define QUARRY_TEXT_OF(token) #token
+#define QUARRY_DETAIL_TEXT(macro) QUARRY_DETAIL_TEXT_OF(macro)
+#define QUARRY_DETAIL_TEXT_OF(token) #token
 
 /// Makes and copies lists of arrays. Device arrays last until `cudaDeviceReset`. Bad input throws
 /// `quarry::InvalidArgument` and changes nothing.

@@ -1,6 +1,6 @@
 #pragma once
 
-// The checks of sizes and shapes, out of line with their messages. Each throws `InvalidArgument`.
+// The checks, out of line with their messages. Those of sizes and shapes throw `InvalidArgument`.
 
 #include <cstddef>
 
@@ -30,5 +30,8 @@ QUARRY_API void check_same_count(std::size_t target, std::size_t source, const c
 
 QUARRY_API void check_same_shape(const Region& target, const Region& source,
                                  std::size_t element_bytes);
+
+/// Throws `Unsupported` if work on `stream` would ruin a graph capture, or fail with one.
+QUARRY_API void check_takes_work(const Stream& stream);
 
 }  // namespace quarry::detail

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <exception>
 #include <memory>
+#include <string>
 
 #include <quarry/context.hpp>
 #include <quarry/detail/export.hpp>
@@ -34,6 +35,9 @@ QUARRY_API void copy_bytes(void* target, const void* source, std::size_t bytes);
 
 /// What CUDA would have returned for this failure.
 [[nodiscard]] QUARRY_API cudaError_t status_of(const std::exception& error) noexcept;
+
+/// The message that this thread last gave to `status_of`. It is empty the second time.
+[[nodiscard]] QUARRY_API std::string take_failure();
 
 /// A deleter for one raw block. After a reset another block may have its address, and is spared.
 class QUARRY_API RawDeleter {

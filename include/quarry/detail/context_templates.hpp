@@ -21,8 +21,9 @@
 namespace quarry {
 
 template <class T, std::size_t N>
-PitchedBuffer<T, N> Context::allocate(const Layout<T, N>& layout) const {
-  return {allocate<std::byte>(layout.padded_bytes(), alignof(T)), layout};
+PitchedBuffer<T, N> Context::allocate(const Layout<T, N>& layout, std::size_t alignment) const {
+  if (alignof(T) > default_alignment && alignment < alignof(T)) alignment = alignof(T);
+  return {allocate<std::byte>(layout.padded_bytes(), alignment), layout};
 }
 
 template <class T>

@@ -13,6 +13,7 @@
 #include <new>
 #include <type_traits>
 
+#include <quarry/detail/checks.hpp>
 #include <quarry/detail/region.hpp>
 #include <quarry/device.hpp>
 #include <quarry/error.hpp>
@@ -171,6 +172,7 @@ void launch(void (*kernel)(Parameters...), std::size_t blocks, unsigned threads,
             const Stream& stream, std::type_identity_t<Parameters>... arguments) {
   constexpr std::size_t most_blocks = 0x7fff'ffff;
   if (blocks > most_blocks) throw InvalidArgument("too many elements for one kernel");
+  check_takes_work(stream);
   void* addresses[] = {&arguments...};
   const DeviceGuard guard(stream.device());
   check_cuda(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), static_cast<unsigned>(blocks),

@@ -3,9 +3,9 @@
 #include <cstddef>
 
 #ifdef __CUDACC__
-#define QUARRY_HOST_DEVICE __host__ __device__
+#define QUARRY_DETAIL_HD __host__ __device__
 #else
-#define QUARRY_HOST_DEVICE
+#define QUARRY_DETAIL_HD
 #endif
 
 namespace quarry {
@@ -29,13 +29,13 @@ struct Region {
     return {static_cast<std::byte*>(const_cast<void*>(data)), bytes, 1, 1, bytes, bytes, home};
   }
 
-  [[nodiscard]] QUARRY_HOST_DEVICE std::size_t rows() const noexcept { return height * depth; }
+  [[nodiscard]] QUARRY_DETAIL_HD std::size_t rows() const noexcept { return height * depth; }
 
   /// The size without padding.
   [[nodiscard]] std::size_t bytes() const noexcept { return width * rows(); }
 
   /// The start of a row, counting through all the slices.
-  [[nodiscard]] QUARRY_HOST_DEVICE std::byte* row(std::size_t index) const noexcept {
+  [[nodiscard]] QUARRY_DETAIL_HD std::byte* row(std::size_t index) const noexcept {
     if (depth == 1) return data + index * row_pitch;
     return data + index / height * slice_pitch + index % height * row_pitch;
   }

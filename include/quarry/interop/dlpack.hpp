@@ -63,7 +63,7 @@ DlpackTensor export_dlpack(Owner& owner, const HandOver& hand_over) {
   }
 
   struct Export {
-    DLManagedTensor tensor{};
+    DLManagedTensor tensor;
     std::int64_t shape[rank]{};
     std::int64_t strides[rank]{};
     Owner owner;

@@ -10,6 +10,7 @@
 #include "allocators/pool/supply.hpp"
 #include "allocators/sanitized.hpp"
 #include "allocators/supervisor/supervisor.hpp"
+#include "backend/capture.hpp"
 #include "backend/log.hpp"
 
 namespace quarry::detail {
@@ -38,6 +39,7 @@ class Pool final : public Allocator {
         supply_(device, epoch_, chunk, supervisor().budget(), store_),
         shards_(epoch_, store_) {
     supervisor().traits().self_sufficient = true;
+    supervisor().traits().outlasts_reset = true;
   }
 
   ~Pool() override {
@@ -166,23 +168,29 @@ class Pool final : public Allocator {
     const Stats now = stats();
     const std::size_t peak = std::max(now.peak_live_bytes, now.live_bytes + size);
     const std::size_t generous = peak + peak / 2;
-    if (now.reserved_bytes + size > generous + 2 * sheltered * largest_chunk) {
+    const std::size_t shelter = 2 * sheltered * largest_chunk;
+    if (now.reserved_bytes + size > generous + shelter) {
       shards_.collect(shard, Shards::Reach::everything);
       if (gathered()) return start;
     }
-    // A stream that holds more than that is being fed other streams' blocks, and would be for ever.
-    const std::size_t hoard = generous + 8 * largest_chunk;
-    const bool is_bloated = now.reserved_bytes + size > generous + price_of_overlap;
-    if ((is_bloated || now.reserved_bytes > hoard) &&
-        shards_.seize({shard, stream}, is_bloated ? 0 : hoard, gathered)) {
-      return start;
+
+    // A wait on the legacy stream would ruin the capture of a blocking one.
+    const bool may_wait = mode_of(epoch_, stream) == StreamMode::running;
+    const Shards::Taker taker{shard, stream};
+    if (may_wait && now.reserved_bytes + size > generous + std::max(shelter, price_of_overlap)) {
+      const auto patched = [&] { return gathered() || found_by(&Pool::patch); };
+      if (shards_.borrow(taker, size, patched)) return start;
     }
+    // A stream that holds this much is being fed other streams' blocks, and would be for ever.
+    const std::size_t hoard = generous + 8 * largest_chunk;
+    if (may_wait && now.reserved_bytes > hoard && shards_.seize(taker, hoard, gathered))
+      return start;
     if (found_by(&Pool::grow, peak)) return start;
 
     // The pool cannot grow enough, so it is worth waiting: on the device, and at last on the host.
     const auto squeezed = [&] { return found_by(&Pool::squeeze); };
     shards_.collect(shard, Shards::Reach::everything);
-    if (squeezed() || shards_.seize({shard, stream}, 0, squeezed)) return start;
+    if (squeezed() || (may_wait && shards_.seize(taker, 0, squeezed))) return start;
     shards_.settle(&shard);
     return !shards_.idle().empty() && squeezed() ? start : 0;
   }
@@ -206,6 +214,12 @@ class Pool final : public Allocator {
     shards_.idle().large().move_to(shard.heap.large());
     const std::uintptr_t start = shard.heap.draw(shard.heap, size);
     return start != 0 ? start : supply_.reuse_stitch(size, shard.heap.large());
+  }
+
+  /// A block that is stitched from the shard's own memory alone.
+  std::uintptr_t patch(Shard& shard, std::size_t size) {
+    FreeSet& free = shard.heap.large();
+    return supply_.shortfall(size, free) == 0 ? supply_.provide_under_pressure(size, free) : 0;
   }
 
   std::uintptr_t grow(Shard& shard, std::size_t size, std::size_t peak_live) {

@@ -115,6 +115,33 @@ void Shards::rob(Shard& shard, Reach reach, std::chrono::steady_clock::time_poin
   shard.robbed_at = now;
 }
 
+void Shards::deliver(Taker taker) {
+  const std::scoped_lock lock(taker.shard.lock);
+  in_transit_.move_all_to(taker.shard.heap);
+  taker.shard.note_free(epoch_, taker.stream);
+}
+
+bool Shards::borrow(Taker taker, std::size_t size, const std::function<bool()>& enough) {
+  for (Shard& shard : active_) {
+    if (&shard == &taker.shard) continue;
+    {
+      const std::scoped_lock lock(shard.lock);
+      rob(shard, Reach::spare, std::chrono::steady_clock::now());
+    }
+    if (shard.parked_bytes() != 0) {
+      shard.parked_fence->hold_back(epoch_, taker.stream);
+      if (const std::uintptr_t start = in_transit_.draw(*shard.parked, size)) {
+        in_transit_.put({start, size});
+      } else {
+        shard.parked->large().move_to(in_transit_.large());
+      }
+      deliver(taker);
+    }
+    if (enough()) return true;
+  }
+  return false;
+}
+
 bool Shards::seize(Taker taker, std::size_t least, const std::function<bool()>& enough) {
   for (Shard& shard : active_) {
     if (&shard == &taker.shard) continue;
@@ -126,11 +153,7 @@ bool Shards::seize(Taker taker, std::size_t least, const std::function<bool()>& 
       fence->hold_back(epoch_, taker.stream);
       shard.surrender_to(in_transit_);
     }
-    {
-      const std::scoped_lock lock(taker.shard.lock);
-      in_transit_.move_all_to(taker.shard.heap);
-      taker.shard.note_free(epoch_, taker.stream);
-    }
+    deliver(taker);
     if (enough()) return true;
   }
   return false;
@@ -145,7 +168,7 @@ void Shards::settle(const Shard* skipped) {
     {
       const std::scoped_lock lock(shard.lock);
       if (shard.heap.empty() && shard.parked_bytes() == 0) continue;
-      fence = shard.fence();
+      if (epoch_.alive()) fence = shard.fence();  // A reset destroys the events.
       shard.surrender_to(unfenced_);
     }
     if (fence != nullptr) fence->wait();

@@ -65,9 +65,12 @@ class Shards {
   /// many it left alone because they are sheltered.
   std::size_t collect(const Shard& taker, Reach reach);
 
-  /// Takes the memory of each stream that holds over `least` bytes, and makes the taker's stream
-  /// wait for it, until `enough` says so. Returns whether it did. It begins with the stream whose
-  /// work is likely to finish first.
+  /// Makes the taker's stream wait for other streams, from the one whose work is likely to finish
+  /// first, until `enough` says so, and returns whether it did. It takes a range of `size` bytes if
+  /// there is one, and leaves the rest, which would tie up whoever came to need it next.
+  bool borrow(Taker taker, std::size_t size, const std::function<bool()>& enough);
+
+  /// The same, but takes all the memory of each stream that holds over `least` bytes.
   bool seize(Taker taker, std::size_t least, const std::function<bool()>& enough);
 
   /// Moves all free memory, except that of `skipped`, into `idle`, and blocks until it is.
@@ -77,6 +80,7 @@ class Shards {
 
  private:
   void rob(Shard& shard, Reach reach, std::chrono::steady_clock::time_point now);
+  void deliver(Taker taker);
 
   Epoch epoch_;
   NodeStore& store_;

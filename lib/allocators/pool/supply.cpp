@@ -47,7 +47,7 @@ std::uintptr_t Supply::provide_under_pressure(std::size_t size, FreeSet& free) {
   const std::size_t missing = shortfall(size, free);
   if (!site.empty() && site.size <= missing) return extend(site, size, free);
   if (stitches_.idle_count() >= 1024 || stitches_.idle_bytes() > 32 * pages_.backed_bytes()) {
-    drop_idle_stitches();
+    unmap_unused_stitches();
   }
   return stitch(size, missing, free);
 }
@@ -63,7 +63,7 @@ bool Supply::grow(std::size_t bytes, FreeSet& free) {
 }
 
 void Supply::release(FreeSet& idle) {
-  drop_idle_stitches();
+  unmap_unused_stitches();
   for (const Range range : idle.ranges(chunk())) {
     const Range chunks = pages_.chunks_within(range);
     if (chunks.empty()) continue;
@@ -104,11 +104,11 @@ std::size_t Supply::shortfall(std::size_t size, const FreeSet& free) const {
   return needed - std::min(needed, stitches_.material_in(free));
 }
 
-void Supply::drop_idle_stitches() {
-  if (stitches_.idle_count() == 0) return;
+void Supply::unmap_unused_stitches() {
+  if (!stitches_.any_unused()) return;
   // A stitch's chunks may be in use again at home while its own last kernel has yet to run.
   drain_device(epoch_);
-  stitches_.drop_idle();
+  stitches_.unmap_unused();
 }
 
 }  // namespace quarry::detail

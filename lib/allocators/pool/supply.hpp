@@ -33,6 +33,9 @@ class Supply {
   /// The same at any cost in time, with the least new memory.
   [[nodiscard]] std::uintptr_t provide_under_pressure(std::size_t size, FreeSet& free);
 
+  /// The new memory that a stitch of `size` bytes would need, beyond the whole chunks of `free`.
+  [[nodiscard]] std::size_t shortfall(std::size_t size, const FreeSet& free) const;
+
   /// A block from a stitch that is already there, or 0.
   [[nodiscard]] std::uintptr_t reuse_stitch(std::size_t size, FreeSet& free) {
     return stitches_.reuse(size, free);
@@ -53,8 +56,7 @@ class Supply {
   bool back(Range site, FreeSet& free);
   std::uintptr_t extend(Range site, std::size_t size, FreeSet& free);
   std::uintptr_t stitch(std::size_t size, std::size_t shortfall, FreeSet& free);
-  [[nodiscard]] std::size_t shortfall(std::size_t size, const FreeSet& free) const;
-  void drop_idle_stitches();
+  void unmap_unused_stitches();
 
   Epoch epoch_;
   Budget& budget_;

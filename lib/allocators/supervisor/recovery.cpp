@@ -65,7 +65,7 @@ void* Supervisor::take_or_recover(std::size_t bytes, std::size_t requested, Stre
     if (!budget_.has_room_for(bytes)) continue;
     for (const auto& other : census()) {
       if (other.get() == &strategy_ || of(*other).home() != home()) continue;
-      if (of(*other).epoch_.alive()) attempt("trim another allocator", [&] { other->trim(); });
+      if (of(*other).can_trim()) attempt("trim another allocator", [&] { other->trim(); });
     }
     if (void* pointer = take(bytes, stream)) return pointer;
   } while (ask_handler());
@@ -98,7 +98,8 @@ std::string Supervisor::out_of_memory_message(std::size_t requested) const {
   if (limit && *limit - std::min(*limit, now.reserved_bytes) < device.free_bytes) {
     out << " Raise the limit, free buffers, or work on less at a time.";
   } else {
-    out << " Free buffers, work on less at a time, or stop other users of the " << place << ", which hold "
+    out << " Free buffers, work on less at a time, or stop other users of the " << place
+        << ", which hold "
         << format_size(device.total_bytes -
                        std::min(device.total_bytes, device.free_bytes + now.reserved_bytes))
         << '.';

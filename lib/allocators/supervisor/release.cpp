@@ -51,10 +51,11 @@ void Supervisor::release_in_order(Hold& hold, std::span<const Stream> others, St
   await(hold, stream);
   if (hold.graphs.empty() && only_fences_remain(hold)) return give_back(hold, side_stream());
 
-  // A bare handle may be a new stream by the next request, and guards must stay as they are.
+  // A bare handle may be a new stream by the next request. Guards must stay as they are, and so
+  // must what the host has written for the graph to read.
   const bool is_temporary =
       !is_running && hold.fences.empty() && others.empty() && only_fences_remain(hold);
-  if (is_temporary && timeline != nullptr && !checker_ && !poisons_) {
+  if (is_temporary && timeline != nullptr && !checker_ && !poisons_ && !traits_.host_visible) {
     return holds_.add_reusable(hold, *timeline, strategy_.weak_from_this().lock());
   }
   holds_.add(hold, strategy_.weak_from_this().lock());

@@ -34,10 +34,14 @@ Supervisor::~Supervisor() {
 }
 
 void Supervisor::configure(const Spec& spec) {
+  if (meter_.stats().allocations != 0) {
+    throw InvalidArgument("the strategy " + spec.name() +
+                          " must make a new allocator, not one in use");
+  }
   spec_ = spec.to_string();
   if (const auto limit = spec.size("limit")) budget_.set_limit(limit);
-  poisons_ = spec.flag("poison").value_or(false);
-  if (spec.flag("check").value_or(false)) {
+  poisons_ = spec.flag("poison").value_or(poisons_);
+  if (spec.flag("check").value_or(false) && !checker_) {
     checker_.emplace(epoch_);
     log_errors_by_default();
   }
@@ -57,7 +61,13 @@ bool Supervisor::legacy_is_running() const noexcept {
 void* Supervisor::take_guarded(std::size_t bytes, StreamRef stream) {
   const ContextGuard guard(epoch_);
   const RelaxedCapture relaxed(epoch_);
-  const auto take = [&] { return strategy_.do_allocate(bytes, stream); };
+  const auto take = [&]() -> void* {
+    try {
+      return strategy_.do_allocate(bytes, stream);
+    } catch (const OutOfMemory&) {
+      return nullptr;  // From another allocator that the strategy is built on.
+    }
+  };
   return counts_blocks_ ? budget_.obtain(round_up(bytes, granule), take) : take();
 }
 
@@ -189,8 +199,12 @@ void Supervisor::use_on(void* pointer, const Stream& stream) {
       pointer, stream.get() == CU_STREAM_PER_THREAD ? Stream::legacy(stream.device()) : stream);
 }
 
+bool Supervisor::can_trim() const noexcept {
+  return epoch_.alive() || (traits_.outlasts_reset && Epoch::running(device_));
+}
+
 void Supervisor::trim() {
-  epoch_.require("allocator");
+  if (!can_trim()) epoch_.require("allocator");
   collect_from_all_graphs();
   collect_from_graphs(true);
   const ContextGuard guard(epoch_);

@@ -35,6 +35,8 @@ class Supervisor {
     bool self_sufficient = false;
     /// The host may write a block as soon as it has it.
     bool host_visible = false;
+    /// Its cache outlasts a reset, and it can still trim afterwards.
+    bool outlasts_reset = false;
     /// Frees a block that a reset has left allocated.
     void (*free_after_reset)(Device, void*) noexcept = nullptr;
   };
@@ -72,6 +74,7 @@ class Supervisor {
 
   void use_on(void* pointer, const Stream& stream);
   void trim();
+  [[nodiscard]] bool can_trim() const noexcept;
   void enable_peer_access(Device peer);
   [[nodiscard]] Stats stats() const;
   void set_out_of_memory_handler(Allocator::OutOfMemoryHandler handler);

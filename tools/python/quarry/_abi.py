@@ -11,7 +11,7 @@ CURRENT_GPU = -1
 HOST = -2
 
 # quarry_stats, whose fields are all alike.
-Counters = c_uint64 * 7
+Counters = c_uint64 * 16
 
 _PARAMETERS: dict[str, list[type]] = {
     "quarry_allocate": [c_int, c_size_t, c_void_p, POINTER(c_void_p)],

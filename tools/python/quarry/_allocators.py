@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal, TypeAlias
 
 from quarry import _abi
@@ -63,7 +63,7 @@ def stats(device: Device = None) -> Stats:
     """The counters of the allocator that new memory comes from."""
     counters = _abi.Counters()
     _abi.check(_abi.library().quarry_get_stats(_number_of(device), counters))
-    return Stats(*counters)
+    return Stats(*counters[: len(fields(Stats))])
 
 
 def trim(device: Device = None) -> None:

@@ -20,7 +20,7 @@ constexpr const char* ratio_column = "ratio";
 
 constexpr std::size_t stream_count = 4;
 constexpr std::size_t steps = 600;
-constexpr std::size_t repeats = 9;
+constexpr std::size_t repeats = 41;
 constexpr unsigned most_elements = 1U << 18;
 constexpr unsigned threads_per_block = 256;
 
@@ -111,14 +111,16 @@ void run(const Bench& bench) {
   // They take turns, so that a drift in the machine's speed falls on both.
   std::vector<double> without;
   std::vector<double> with;
+  std::vector<double> ratios;
   for (std::size_t i = 0; i < repeats; ++i) {
     without.push_back(reference.run(preallocated));
     with.push_back(measured.run(*target));
+    ratios.push_back(with.back() / without.back());
   }
   if (measured.state() != reference.state()) throw std::runtime_error("the results differ");
   bench.record(table, "preallocated, ms", tools::median(without));
   bench.record(table, "allocating, ms", tools::median(with));
-  bench.record(table, ratio_column, tools::median(with) / tools::median(without));
+  bench.record(table, ratio_column, tools::median(ratios));
 }
 
 std::vector<Goal> goals(const Results& results) {

@@ -25,6 +25,11 @@ class EdgeIndex {
 
   [[nodiscard]] Node* find(std::uintptr_t address) const noexcept { return *link_to(address); }
 
+  /// Starts loading the bucket of `address`.
+  void prefetch(std::uintptr_t address) const noexcept {
+    __builtin_prefetch(&buckets_[bucket_of(address)]);
+  }
+
   void add(Node* node) noexcept {
     Node*& head = buckets_[bucket_of(node->*Edge)];
     node->*Next = head;

@@ -87,6 +87,10 @@ class FreeSet {
 };
 
 inline void FreeSet::put(Range range) noexcept {
+  // A large set does not fit the cache, and these misses can overlap with the first.
+  by_start_.prefetch(range.end());
+  by_start_.prefetch(range.start);
+  by_end_.prefetch(range.end());
   Node* left = by_end_.extract(range.start);
   Node* right = by_start_.extract(range.end());
   Node* node = left;
@@ -132,6 +136,7 @@ inline std::uintptr_t FreeSet::take(std::size_t size) noexcept {
     return 0;
 
   const std::uintptr_t start = node->start;
+  by_start_.prefetch(start + size);
   bins_.remove(node);
   by_start_.remove(node);
   node->start += size;

@@ -14,6 +14,9 @@ Node* map_nodes() {
   void* memory = mmap(nullptr, store_bytes, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (memory == MAP_FAILED) throw std::bad_alloc();
+  // A pool with very many holes spends its time on TLB misses. Others never get this far.
+  constexpr std::size_t small_pages = std::size_t{512} << 10U;
+  madvise(static_cast<std::byte*>(memory) + small_pages, store_bytes - small_pages, MADV_HUGEPAGE);
   return static_cast<Node*>(memory);
 }
 

@@ -64,6 +64,14 @@ void drain_stream(const Epoch& epoch, CUstream stream) {
   check(driver.cuStreamSynchronize(stream), "waiting for a stream");
 }
 
+void start_callback_thread(const Epoch& epoch, CUstream stream) {
+  if (epoch.is_host()) return;
+  const RelaxedCapture relaxed(epoch);
+  check(driver.cuLaunchHostFunc(
+            stream, [](void* /*data*/) {}, nullptr),
+        "starting CUDA's callback thread");
+}
+
 void drain_device(const Epoch& epoch) {
   if (epoch.is_host()) return;
   constexpr const char* action = "waiting for the device";

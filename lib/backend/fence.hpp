@@ -46,4 +46,10 @@ void drain_stream(const Epoch& epoch, CUstream stream);
 /// Blocks until the work queued on all of a device's streams has finished, leaving captures intact.
 void drain_device(const Epoch& epoch);
 
+/// Has the driver start its thread for host functions, by queuing one on the running `stream`.
+///
+/// A thread that ends with work on its per-thread stream may need that thread. If it has to be
+/// started then, driver 580 deadlocks: it waits for the start while holding a lock that this needs.
+void start_callback_thread(const Epoch& epoch, CUstream stream);
+
 }  // namespace quarry::detail

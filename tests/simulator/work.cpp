@@ -34,6 +34,10 @@ void launch_kernel(CUstream handle, Work work) {
   submit(stream, std::move(work));
 }
 
+void launch_host_function(CUstream handle, CUhostFn function, void* data) {
+  submit(use_stream(handle), {.effect = [=](Views) { function(data); }});
+}
+
 void memset_async(CUdeviceptr address, unsigned char value, std::size_t size, CUstream handle) {
   Stream& stream = use_stream(handle);
   if (size != 0) submit(stream, fill_work(address, size, {value}));

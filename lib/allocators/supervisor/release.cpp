@@ -34,6 +34,7 @@ void Supervisor::release(Entry entry, StreamRef stream) noexcept {
 }
 
 void Supervisor::release_in_order(Hold& hold, std::span<const Stream> others, StreamRef stream) {
+  if (stream.get() == CU_STREAM_PER_THREAD) expect_threads_to_end();
   const Entry& entry = hold.entry;
   const Timeline* timeline = StreamAccess::timeline(stream);
   const bool is_ours = timeline == nullptr || timeline->epoch() == epoch_;

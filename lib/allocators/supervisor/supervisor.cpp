@@ -135,7 +135,14 @@ void Supervisor::prepare(StreamRef stream) {
     }
     if (!checker_ && !tracer_ && !poisons_) plain_ = true;
   }
+  if (stream.get() == CU_STREAM_PER_THREAD) expect_threads_to_end();
   collect_from_all_graphs();
+}
+
+void Supervisor::expect_threads_to_end() {
+  if (expects_threads_to_end_) return;
+  start_callback_thread(epoch_, side_stream());
+  expects_threads_to_end_ = true;
 }
 
 void Supervisor::place(Entry& entry, std::size_t alignment, StreamRef stream, bool must_be_idle) {

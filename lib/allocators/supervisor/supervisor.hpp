@@ -131,6 +131,7 @@ class Supervisor {
 
   void* allocate_slowly(std::size_t bytes, StreamRef stream, std::size_t alignment);
   void prepare(StreamRef stream);
+  void expect_threads_to_end();
   void place(Entry& entry, std::size_t alignment, StreamRef stream, bool must_be_idle);
   void deallocate_slowly(void* pointer, std::size_t bytes, StreamRef stream) noexcept;
 
@@ -174,6 +175,7 @@ class Supervisor {
 
   std::mutex mutex_;
   std::atomic<bool> enrolled_{false};
+  std::atomic<bool> expects_threads_to_end_{false};
   std::optional<Stream> side_stream_;
   Allocator::OutOfMemoryHandler out_of_memory_handler_;
 };

@@ -1,4 +1,4 @@
-// The examples of the manual's pages on allocators, streams and debugging.
+// The examples of the README, and of the manual's pages on allocators, streams and debugging.
 
 #include <cuda_runtime_api.h>
 
@@ -18,6 +18,17 @@ using ::testing::Each;
 
 class AllocatorsManual : public OnEachDevice {};
 QUARRY_RUN_ON_EACH_DEVICE(AllocatorsManual);
+
+TEST(Readme, MakesBuffersAndSwaps) {
+  QUARRY_NEEDS_GPUS(1);
+  const quarry::Context ctx = quarry::Context::create(0);  // GPU 0, on a stream of its own
+  auto noise = ctx.random<float>(1'000'000, -1.0F, 1.0F, /*seed*/ 42);
+  ctx.set_allocator("async");  // noise still goes back to the pool that made it
+  auto index = ctx.ascending<int>(1000);
+  std::vector<float> values = noise.to_host();
+  EXPECT_EQ(values.size(), noise.size());
+  EXPECT_EQ(index.to_host().back(), 999);
+}
 
 TEST_P(AllocatorsManual, SwapsWithBuffersAlive) {
   Context ctx = Context::create(device());

@@ -3,14 +3,26 @@ tested = ''
 foreach file : [
   'allocators/manual_test.cpp',
   'buffers/manual_test.cu',
+  'compat/kernels_test.cu',
   'interop/adaptors_test.cu',
   'interop/libraries_test.cpp',
   'interop/manual.c',
+  'manual/first_program.cpp',
 ]
   tested += ''.join(fs.read('..' / file).split())
 endforeach
 
-foreach page : ['allocators', 'buffers', 'debugging', 'interop', 'python', 'streams']
+foreach page : [
+  '../README',
+  'allocators',
+  'buffers',
+  'debugging',
+  'getting-started',
+  'interop',
+  'migrating',
+  'python',
+  'streams',
+]
   foreach passage : fs.read(f'../../docs/@page@.md').split('```')
     foreach opening, length : {'c\n': 1, 'cpp\n': 3}
       if passage.startswith(opening)
@@ -20,3 +32,13 @@ foreach page : ['allocators', 'buffers', 'debugging', 'interop', 'python', 'stre
     endforeach
   endforeach
 endforeach
+
+test(
+  'first program',
+  find_program('sh'),
+  args: [
+    '-c',
+    'test "$("$0")" = "0 2 4 6 8 in 20 bytes"',
+    executable('first-program', 'first_program.cpp', dependencies: quarry_dep),
+  ],
+)

@@ -36,6 +36,15 @@ QUARRY_API void copy_bytes(void* target, const void* source, std::size_t bytes);
 /// What CUDA would have returned for this failure.
 [[nodiscard]] QUARRY_API cudaError_t status_of(const std::exception& error) noexcept;
 
+/// Runs `step`, and returns what CUDA would have.
+template <class Step>
+cudaError_t status_after(const Step& step) noexcept try {
+  step();
+  return cudaSuccess;
+} catch (const std::exception& error) {
+  return status_of(error);
+}
+
 /// The message that this thread last gave to `status_of`. It is empty the second time.
 [[nodiscard]] QUARRY_API std::string take_failure();
 

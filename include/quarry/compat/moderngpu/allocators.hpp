@@ -1,0 +1,140 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <atomic>
+#include <cstddef>
+#include <limits>
+#include <string_view>
+#include <utility>
+
+#include <quarry/compat/moderngpu/device.hpp>
+#include <quarry/compat/moderngpu/intrusive_ptr.hpp>
+#include <quarry/detail/compat.hpp>
+
+namespace mgpu {
+
+/// A source of device memory, to be subclassed.
+class CudaAlloc : public CudaBase {
+ public:
+  /// An allocator of `device`.
+  explicit CudaAlloc(CudaDevice& device) : device_(device) {}
+
+  /// Stores the address of `bytes` of new memory in `pointer`.
+  virtual cudaError_t Malloc(std::size_t bytes, void** pointer) = 0;
+
+  /// Frees memory from `Malloc`, and returns whether it knew the pointer.
+  virtual bool Free(void* pointer) = 0;
+
+  /// Gives cached memory back to the device.
+  virtual void Clear() = 0;
+
+  /// The GPU whose memory this is.
+  CudaDevice& Device() const noexcept { return device_; }
+
+ private:
+  CudaDevice& device_;
+};
+
+/// A shared handle to an allocator.
+using AllocPtr = intrusive_ptr<CudaAlloc>;
+
+/// Takes memory from a Quarry context. Every context of moderngpu's starts with one of these over
+/// the device's standard context.
+class CudaAllocQuarry : public CudaAlloc {
+ public:
+  /// Follows `context`'s allocator, through swaps too.
+  explicit CudaAllocQuarry(quarry::Context context)
+      : CudaAlloc(CudaDevice::ByOrdinal(context.device().ordinal())),
+        context_(std::move(context)) {}
+
+  /// Has an allocator of its own, made from `spec`.
+  CudaAllocQuarry(CudaDevice& device, std::string_view spec)
+      : CudaAllocQuarry(quarry::Context::create(device.Ordinal(), cudaStreamLegacy)) {
+    context_.set_allocator(spec);
+  }
+
+  cudaError_t Malloc(std::size_t bytes, void** pointer) override {
+    *pointer = nullptr;
+    return quarry::detail::status_after([&] { *pointer = quarry::allocate_raw(context_, bytes); });
+  }
+
+  bool Free(void* pointer) override { return quarry::free_raw(pointer); }
+
+  void Clear() override { context_.allocator()->trim(); }
+
+  /// The counters of the context's allocator.
+  quarry::Stats Stats() const { return context_.allocator()->stats(); }
+
+ private:
+  quarry::Context context_;
+};
+
+/// `cudaMalloc` and `cudaFree` for each block.
+class CudaAllocSimple : public CudaAllocQuarry {
+ public:
+  /// An allocator of `device`.
+  explicit CudaAllocSimple(CudaDevice& device) : CudaAllocQuarry(device, "direct") {}
+};
+
+/// Keeps freed blocks for later requests of about their size.
+class CudaAllocBuckets : public CudaAlloc {
+ public:
+  /// An allocator of `device`, whose capacity is the whole of it.
+  explicit CudaAllocBuckets(CudaDevice& device)
+      : CudaAlloc(device),
+        cached_(device, "caching"),
+        uncached_(device),
+        capacity_(device.Prop().totalGlobalMem) {}
+
+  cudaError_t Malloc(std::size_t bytes, void** pointer) override {
+    const cudaError_t status = (bytes <= largest_ ? cached_ : uncached_).Malloc(bytes, pointer);
+    keep_to_capacity();
+    return status;
+  }
+
+  bool Free(void* pointer) override {
+    const bool was_known = quarry::free_raw(pointer);
+    keep_to_capacity();
+    return was_known;
+  }
+
+  void Clear() override { cached_.Clear(); }
+
+  /// The bytes held from the device, live or cached.
+  std::size_t Allocated() const {
+    return cached_.Stats().reserved_bytes + uncached_.Stats().reserved_bytes;
+  }
+
+  /// The bytes that are live.
+  std::size_t Committed() const {
+    return cached_.Stats().live_bytes + uncached_.Stats().live_bytes;
+  }
+
+  /// The `Allocated` bytes beyond which nothing is cached. Live memory may go beyond it.
+  std::size_t Capacity() const noexcept { return capacity_; }
+
+  /// Sets the capacity, and the size of the largest block that is cached.
+  void SetCapacity(std::size_t capacity, std::size_t max_object_size) {
+    capacity_ = capacity;
+    largest_ = max_object_size;
+    Clear();
+  }
+
+  /// Whether its counters agree with each other.
+  bool SanityCheck() const { return Committed() <= Allocated(); }
+
+ private:
+  void keep_to_capacity() noexcept {
+    quarry::detail::status_after([&] {
+      if (Allocated() > capacity_) cached_.Clear();
+    });
+  }
+
+  CudaAllocQuarry cached_;
+  CudaAllocSimple uncached_;
+  std::atomic<std::size_t> capacity_;
+  std::atomic<std::size_t> largest_{std::numeric_limits<std::size_t>::max()};
+};
+
+}  // namespace mgpu

@@ -1,7 +1,6 @@
 #include <string>
 #include <utility>
 
-#include <quarry/detail/factories.hpp>
 #include <quarry/detail/ownership.hpp>
 #include <quarry/error.hpp>
 #include <quarry/event.hpp>
@@ -28,12 +27,6 @@ Block adopt_block(void* pointer, std::size_t count, std::shared_ptr<Allocator> a
                           ", but the stream is of " + stream.device().to_string());
   }
   return {pointer, std::make_shared<const Binding>(Binding{std::move(allocator), stream})};
-}
-
-void fill_in_place(const Region& target, const void* value, std::size_t value_bytes) {
-  if (target.bytes() == 0) return;
-  require_present(target);
-  write_copies(target, value, value_bytes, *target.home);
 }
 
 void take_turn(const Region& target, const Stream& stream) {

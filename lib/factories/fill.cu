@@ -6,7 +6,10 @@
 
 #include <quarry/detail/elementwise.hpp>
 #include <quarry/detail/factories.hpp>
+#include <quarry/detail/ownership.hpp>
 #include <quarry/detail/transfer.hpp>
+
+#include "buffers/copy_engine.hpp"
 
 namespace quarry::detail {
 namespace {
@@ -94,6 +97,12 @@ void write_copies(const Region& target, const void* value, std::size_t value_byt
     write_elements<Byte>(target, Replica{reinterpret_cast<const Byte*>(target.data), period},
                          stream);
   }
+}
+
+void fill_in_place(const Region& target, const void* value, std::size_t value_bytes) {
+  if (target.bytes() == 0) return;
+  require_present(target);
+  write_copies(target, value, value_bytes, *target.home);
 }
 
 }  // namespace quarry::detail

@@ -12,7 +12,6 @@
 namespace quarry::detail {
 namespace {
 
-using test::operator""_KiB;
 using test::operator""_MiB;
 
 constexpr std::uintptr_t base = ModelHeap::base;

@@ -29,6 +29,7 @@ quarry_lib = library(
   dependencies: [cuda_dep, spdlog_dep, threads_dep, dependency('dl')],
   cpp_pch: precompile ? 'pch/standard.hpp' : [],
   gnu_symbol_visibility: 'inlineshidden',
+  cuda_args: '-Xcompiler=-fvisibility=hidden',  # Meson does not pass the line above on to nvcc.
   link_language: 'cpp',
   # Threads and graphs call back into the library when they end, so dlclose must leave it loaded.
   link_args: ['-Wl,--version-script=' + meson.current_source_dir() / exports, '-Wl,-z,nodelete'],

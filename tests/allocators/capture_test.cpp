@@ -238,7 +238,8 @@ TEST_P(Capturing, AFullDeviceLeavesTheCaptureValid) {
 
 TEST(ACapture, SurvivesEveryUseOfTheLegacyStreamThatWouldRuinIt) {
   QUARRY_NEEDS_GPUS(1);
-  const Context standard = Context::for_device(0);
+  const Context standard = Context::create(0, cudaStreamLegacy);
+  standard.set_allocator("pool");
   const auto buffer = standard.allocate<int>(1000);
   const RawStream blocking = raw_stream(cudaStreamDefault);
   const Capture capture(blocking.get());

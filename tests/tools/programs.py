@@ -27,7 +27,7 @@ class ProgramTest(unittest.TestCase):
         return self.folder / name
 
     def run_program(self, *command, succeeds=True, **options):
-        result = subprocess.run(command, capture_output=True, text=True, **options)
+        result = subprocess.run(command, capture_output=True, errors="replace", **options)
         self.assertEqual(result.returncode == 0, succeeds, result.stderr)
         self.assertGreaterEqual(result.returncode, 0, "it was killed by a signal")
         return result

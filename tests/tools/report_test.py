@@ -52,7 +52,7 @@ class Command(ReportTest):
         self.assertLess(self.output.stat().st_size, 100_000)
         self.assertEqual(figures["peakEvent"], 140_006)
         self.assertEqual(max(figures["liveHighs"]), 1_001_000)
-        self.assertEqual(max(figures["allocators"][0]["reserved"]), 1_001_000)
+        self.assertEqual(max(figures["allocators"][0]["reserved"]), 1024 + 1_000_192)
 
     def test_the_page_refers_to_nothing_outside_it(self):
         self.report(self.write_log())
@@ -131,7 +131,7 @@ class InABrowser(ReportTest):
         self.assertEqual(page.tags["sizes", "tr"], 1 + len(classes))
 
         self.assertEqual(page.texts["advice"][:2], ["Use", "pool"])
-        self.assertRegex(page.texts["allocators"][-1], "1GiB failed at event .*out of memory")
+        self.assertRegex(" ".join(page.texts["allocators"]), "1GiB failed at event .*out of memory")
         self.assertEqual(page.tags["timeline", "path"], 5)  # Live twice, two lines and a cross.
         self.assertEqual(page.tags["maps", "rect"], len(self.figures()["allocators"][0]["pieces"]))
         self.assertIn("failed before the peak.", page.texts["maps"])

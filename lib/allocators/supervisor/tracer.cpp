@@ -31,16 +31,20 @@ bool write_all(int file, std::string_view text) noexcept {
   return ::write(file, text.data(), text.size()) == std::ssize(text);
 }
 
-/// The handle, as RMM writes it. Streams of the host device have none, and go by their key.
-std::uint64_t stream_column(StreamRef stream) noexcept {
-  if (stream.get() == CU_STREAM_LEGACY) return 0;
-  if (stream.get() == nullptr) return StreamAccess::timeline(stream)->key() & 0xFFFFFFFFU;
+/// The handle, as RMM writes it. Streams of the host device have none, and go by their key, which
+/// must not be taken for the small handle of a default stream.
+std::uint64_t stream_column(StreamRef stream, const Timeline* host_legacy) noexcept {
+  const Timeline* timeline = StreamAccess::timeline(stream);
+  if (stream.get() == CU_STREAM_LEGACY || timeline == host_legacy) return 0;
+  if (stream.get() == nullptr) return 0x100 + (timeline->key() & 0xFFFFFFFFU);
   return reinterpret_cast<std::uintptr_t>(stream.get());
 }
 
 }  // namespace
 
-Tracer::Tracer(std::string pattern) : path_(std::move(pattern)) {
+Tracer::Tracer(std::string pattern)
+    : path_(std::move(pattern)),
+      host_legacy_(StreamAccess::timeline(Stream::legacy(Device::host()))) {
   for (auto at = path_.find("%p"); at != std::string::npos; at = path_.find("%p", at)) {
     path_.replace(at, 2, std::to_string(getpid()));
   }
@@ -68,10 +72,10 @@ void Tracer::write(const char* action, const void* pointer, std::size_t bytes,
   const std::chrono::hh_mm_ss time(std::chrono::floor<std::chrono::microseconds>(now) -
                                    std::chrono::floor<std::chrono::days>(now));
   std::array<char, 160> row{};
-  const int length =
-      std::snprintf(row.data(), row.size(), "%d,%02ld:%02ld:%02ld.%06ld,%s,%p,%zu,%#" PRIx64 "\n",
-                    gettid(), time.hours().count(), time.minutes().count(), time.seconds().count(),
-                    time.subseconds().count(), action, pointer, bytes, stream_column(stream));
+  const int length = std::snprintf(
+      row.data(), row.size(), "%d,%02ld:%02ld:%02ld.%06ld,%s,%p,%zu,%#" PRIx64 "\n", gettid(),
+      time.hours().count(), time.minutes().count(), time.seconds().count(),
+      time.subseconds().count(), action, pointer, bytes, stream_column(stream, host_legacy_));
   if (write_all(file_, {row.data(), static_cast<std::size_t>(length)})) return;
   if (!has_failed_.exchange(true)) {
     log_errors_by_default();

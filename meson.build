@@ -31,7 +31,10 @@ cuda_includedirs = [cuda_root / 'include', cuda_root / 'include' / 'cccl']
 cuda_libdir = cuda_root / (fs.is_dir(cuda_root / 'lib64') ? 'lib64' : 'lib')
 # A flag, since include_directories() refuses a toolkit that lies inside the checkout.
 cccl_dep = declare_dependency(compile_args: '-I' + cuda_includedirs[1]).as_system()
-cuda_dep = declare_dependency(dependencies: [cudart_dep, cccl_dep])
+cuda_dep = declare_dependency(
+  dependencies: [cudart_dep, cccl_dep],
+  link_args: '-Wl,-rpath,' + cuda_libdir,  # The loader may not know the toolkit's folder.
+)
 
 # Machine code for each architecture, and PTX of the last for GPUs that come later.
 cuda_archs = get_option('gpu_arch') == 'common' ? ['75', '80', '90', '100', '120'] : [get_option('gpu_arch')]

@@ -58,10 +58,14 @@ need_linters() {
 download_cuda() {
   pip_install --upgrade --target "$deps/nvidia" \
     nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 \
-    nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85 nvidia-nvtx==13.0.85
+    nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85 nvidia-nvtx==13.0.85 \
+    nvidia-curand==10.4.0.35
   local toolkit=$deps/nvidia/nvidia/cu13
   ln -sfn lib "$toolkit/lib64"
+  mkdir -p "$toolkit/targets"
+  ln -sfn .. "$toolkit/targets/$(uname -m | sed s/aarch64/sbsa/)-linux"
   ln -sfn libcudart.so.13 "$toolkit/lib/libcudart.so"
+  ln -sfn libcurand.so.10 "$toolkit/lib/libcurand.so"
   ln -sfn nvidia/nvidia/cu13 "$deps/cuda"
 }
 

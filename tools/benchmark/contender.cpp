@@ -40,19 +40,20 @@ std::vector<Contender> all_contenders(Device device) {
 
   const std::string rmm = "quarry-bench-rmm.so";
   const std::string pytorch = "quarry-bench-pytorch.so";
+  // They run in this order, and a machine's speed drifts. So each is near what it is compared with.
   return {
       pool,
       {.name = rows::bare_pool, .spec = "pool", .handles = tools::Handles::bare},
-      {.name = rows::async, .spec = "async"},
-      {.name = "caching", .spec = "caching"},
-      direct,
-      {.name = rows::cuda_malloc, .make_peer = make_cuda_malloc, .has_limit = false, .slow = true},
-      {.name = rows::cuda_malloc_async, .make_peer = make_cuda_malloc_async, .has_limit = false},
-      {.name = "cub", .make_peer = make_cub, .has_limit = false},
       {.name = rows::rmm_pool, .module = rmm, .function = "make_rmm_pool"},
       {.name = "rmm-arena", .module = rmm, .function = "make_rmm_arena", .grows = false},
       {.name = "pytorch", .module = pytorch, .function = "make_pytorch"},
       {.name = "pytorch-expandable", .module = pytorch, .function = "make_pytorch_expandable"},
+      {.name = rows::async, .spec = "async"},
+      {.name = rows::cuda_malloc_async, .make_peer = make_cuda_malloc_async, .has_limit = false},
+      {.name = "caching", .spec = "caching"},
+      {.name = "cub", .make_peer = make_cub, .has_limit = false},
+      direct,
+      {.name = rows::cuda_malloc, .make_peer = make_cuda_malloc, .has_limit = false, .slow = true},
   };
 }
 

@@ -23,7 +23,7 @@ namespace quarry::detail {
   X(cuEventRecord, 2000)                        \
   X(cuEventSynchronize, 2000)                   \
   X(cuGraphRetainUserObject, 11030)             \
-  X(cuLaunchHostFunc, 10000) \
+  X(cuLaunchHostFunc, 10000)                    \
   X(cuMemAddressFree, 10020)                    \
   X(cuMemAddressReserve, 10020)                 \
   X(cuMemAllocFromPoolAsync, 11020)             \

@@ -1,6 +1,7 @@
 #include "pool/heap.hpp"
 
 #include <algorithm>
+
 namespace quarry::detail {
 
 void Heap::tidy() noexcept {

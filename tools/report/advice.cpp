@@ -1,6 +1,7 @@
 #include "report/advice.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include <quarry/spec.hpp>
 
@@ -32,7 +33,9 @@ Advice advise(const std::vector<Survey>& surveys) {
     if (survey.warm_ns_per_event) ranking.push_back(&survey);
   }
   if (ranking.empty()) return {"", "No allocator got through the log."};
-  std::ranges::stable_sort(ranking, {}, speed);
+  // Of two that are as fast, the one that was measured first.
+  std::ranges::sort(ranking, {},
+                    [](const Survey* survey) { return std::pair(speed(survey), survey); });
 
   const Survey* fastest = ranking.front();
   const Survey* thriftiest = std::ranges::min(ranking, {}, memory);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <numeric>
+#include <tuple>
 
 #include "report/page_text.hpp"
 
@@ -43,8 +44,9 @@ nlohmann::json busiest_streams(const Trace& trace, const Profile& profile) {
   std::vector<std::size_t> numbers(trace.streams);
   std::iota(numbers.begin(), numbers.end(), 0);
   std::erase_if(numbers, [&](std::size_t n) { return profile.by_stream[n].allocations == 0; });
-  std::ranges::stable_sort(numbers, std::greater{}, [&](std::size_t n) {
-    return std::pair(profile.by_stream[n].bytes_at_peak, profile.by_stream[n].most_bytes);
+  std::ranges::sort(numbers, std::greater{}, [&](std::size_t n) {
+    const Usage& usage = profile.by_stream[n];
+    return std::tuple(usage.bytes_at_peak, usage.most_bytes, trace.streams - n);
   });
   auto listed = nlohmann::json::array();
   for (std::size_t i = 0; i < std::min(numbers.size(), listed_streams); ++i) {

@@ -25,6 +25,7 @@ subdir('tools')
 subdir('interop')
 subdir('packaging')
 subdir('manual')
+subdir('release')
 
 # Tests compile several times faster unoptimised. The library that they call is built as it ships.
 test_settings = {

@@ -55,6 +55,9 @@ subdir('lib')
 top_level = not meson.is_subproject()
 if get_option('tools').disable_auto_if(not top_level).allowed()
   subdir('tools')
+  if get_option('default_library') != 'static'
+    subdir('lib/python/quarry')
+  endif
 endif
 if get_option('tests').disable_auto_if(not top_level).allowed()
   subdir('tests')

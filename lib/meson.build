@@ -7,9 +7,10 @@ threads_dep = dependency('threads')
 private_includes = include_directories('.')
 
 lib_sources = []
-subdir('backend')
-subdir('pool')
-subdir('allocators')
+subdir('support')
+subdir('platform')
+subdir('core')
+subdir('strategies')
 subdir('context')
 subdir('buffers')
 lib_sources_without_kernels = lib_sources

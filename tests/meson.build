@@ -1,7 +1,7 @@
 gtest_dep = dependency('gtest', include_type: 'system')
 gmock_dep = dependency('gmock', include_type: 'system')
 test_dep = declare_dependency(
-  include_directories: include_directories('.'),
+  include_directories: [include_directories('.'), private_includes],
   dependencies: [quarry_dep, gtest_dep, gmock_dep],
 )
 
@@ -12,17 +12,19 @@ tests_on_real = []
 tests_on_simulator = []
 test_libraries = []  # For both programs: tests that need flags of their own.
 
-subdir('support')
+subdir('harness')
 subdir('simulator')
-subdir('backend')
-subdir('pool')
-subdir('allocators')
+subdir('support')
+subdir('platform')
+subdir('core')
+subdir('strategies')
 subdir('context')
 subdir('buffers')
 subdir('factories')
 subdir('compat')
 subdir('tools')
 subdir('interop')
+subdir('python')
 subdir('packaging')
 subdir('manual')
 subdir('release')
@@ -55,8 +57,8 @@ endforeach
 # The stress test alone, for builds with -Db_sanitize. It needs no kernel, and so no nvcc.
 executable(
   'quarry-stress',
-  lib_sources_without_kernels + simulator_sources + support_sources + stress_sources,
-  'support/platform_simulated.cpp',
+  lib_sources_without_kernels + simulator_sources + harness_sources + stress_sources,
+  'harness/platform_simulated.cpp',
   include_directories: [public_includes, private_includes],
   dependencies: [cuda_dep, spdlog_dep, threads_dep, gtest_dep, gmock_dep],
   build_by_default: false,

@@ -6,19 +6,19 @@ tools_includes = include_directories('.')
 # For code that only reads arguments and prints. It compiles in half the time.
 not_timed = {'optimization': '0'}
 
-subdir('report')
+subdir('command/report')
 
 replay_lib = static_library(
   'quarry-replay',
-  'common/table.cpp',
-  'replay/pattern.cu',
-  'replay/player.cpp',
-  'replay/replay.cpp',
-  'replay/verify.cpp',
-  'trace/cells.cpp',
-  'trace/lines.cpp',
-  'trace/reader.cpp',
-  'trace/trace.cpp',
+  'command/common/table.cpp',
+  'command/replay/pattern.cu',
+  'command/replay/player.cpp',
+  'command/replay/replay.cpp',
+  'command/replay/verify.cpp',
+  'command/trace/cells.cpp',
+  'command/trace/lines.cpp',
+  'command/trace/reader.cpp',
+  'command/trace/trace.cpp',
   report_sources,
   cpp_pch: precompile ? '../lib/pch/standard.hpp' : [],
   dependencies: quarry_dep,
@@ -40,7 +40,7 @@ command_program = executable(
   'command/main.cpp',
   'command/replay.cpp',
   'command/report.cpp',
-  'report/page.cpp',
+  'command/report/page.cpp',
   cpp_args: '-DQUARRY_VERSION="@0@"'.format(meson.project_version()),
   dependencies: [replay_dep, cli11_dep, json_dep, dl_dep],
   link_language: 'cpp',
@@ -49,12 +49,8 @@ command_program = executable(
   install_rpath: ':'.join('$ORIGIN' / libdir_from_bindir, cuda_libdir),
 )
 
-tour_program = executable('quarry-tour', 'tour/main.cpp', dependencies: replay_dep, link_language: 'cpp')
+tour_program = executable('quarry-tour', 'scripts/demo.cpp', dependencies: replay_dep, link_language: 'cpp')
 
 if get_option('benchmarks').enabled()
   subdir('benchmark')
-endif
-
-if get_option('default_library') != 'static'
-  subdir('python/quarry')
 endif

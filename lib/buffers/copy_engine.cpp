@@ -8,8 +8,8 @@
 #include <quarry/detail/transfer.hpp>
 #include <quarry/error.hpp>
 
-#include "backend/managed.hpp"
-#include "backend/timeline.hpp"
+#include "platform/managed.hpp"
+#include "platform/timeline.hpp"
 
 namespace quarry::detail {
 namespace {

@@ -9,10 +9,10 @@
 #include <quarry/context.hpp>
 #include <quarry/raw.hpp>
 
-#include "allocators/supervisor/supervisor.hpp"
-#include "backend/immortal.hpp"
-#include "backend/log.hpp"
-#include "backend/rollback.hpp"
+#include "core/supervisor.hpp"
+#include "support/immortal.hpp"
+#include "support/log.hpp"
+#include "support/rollback.hpp"
 
 namespace quarry {
 namespace {

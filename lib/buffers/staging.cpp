@@ -15,12 +15,12 @@
 #include <quarry/error.hpp>
 #include <quarry/staging.hpp>
 
-#include "backend/capture.hpp"
-#include "backend/immortal.hpp"
-#include "backend/rollback.hpp"
-#include "backend/timeline.hpp"
 #include "buffers/copy_engine.hpp"
 #include "buffers/crew.hpp"
+#include "platform/capture.hpp"
+#include "platform/timeline.hpp"
+#include "support/immortal.hpp"
+#include "support/rollback.hpp"
 
 namespace quarry {
 namespace detail {

@@ -8,11 +8,11 @@
 #include <quarry/error.hpp>
 #include <quarry/event.hpp>
 
-#include "backend/capture.hpp"
-#include "backend/timeline.hpp"
 #include "buffers/copy_engine.hpp"
 #include "buffers/host_rows.hpp"
 #include "buffers/staging.hpp"
+#include "platform/capture.hpp"
+#include "platform/timeline.hpp"
 
 namespace quarry::detail {
 namespace {

@@ -5,9 +5,9 @@
 #include <quarry/detail/compat.hpp>
 #include <quarry/error.hpp>
 
-#include "backend/log.hpp"
-#include "backend/timeline.hpp"
 #include "buffers/copy_engine.hpp"
+#include "platform/timeline.hpp"
+#include "support/log.hpp"
 
 namespace quarry::detail {
 namespace {

@@ -6,10 +6,10 @@
 #include <quarry/error.hpp>
 #include <quarry/strategy.hpp>
 
-#include "allocators/supervisor/supervisor.hpp"
-#include "backend/biased_lock.hpp"
-#include "backend/immortal.hpp"
-#include "backend/log.hpp"
+#include "core/supervisor.hpp"
+#include "support/biased_lock.hpp"
+#include "support/immortal.hpp"
+#include "support/log.hpp"
 
 namespace quarry {
 namespace {

@@ -9,8 +9,8 @@
 #include <quarry/error.hpp>
 #include <quarry/raw.hpp>
 
-#include "backend/immortal.hpp"
 #include "interop/roster.hpp"
+#include "support/immortal.hpp"
 
 namespace quarry {
 namespace {

@@ -9,10 +9,10 @@
 #include <quarry/interop/pytorch.hpp>
 #include <quarry/raw.hpp>
 
-#include "backend/immortal.hpp"
-#include "backend/log.hpp"
 #include "interop/libtorch.hpp"
 #include "interop/roster.hpp"
+#include "support/immortal.hpp"
+#include "support/log.hpp"
 
 namespace quarry {
 namespace {

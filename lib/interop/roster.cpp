@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backend/log.hpp"
+#include "support/log.hpp"
 
 namespace quarry::detail {
 namespace {

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "factories/fixture.hpp"
-#include "support/host_heap.hpp"
+#include "harness/host_heap.hpp"
 
 namespace quarry::test {
 namespace {

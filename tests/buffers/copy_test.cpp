@@ -15,9 +15,9 @@
 
 #include "buffers/staging_scope.hpp"
 #include "factories/fixture.hpp"
-#include "support/cuda.hpp"
-#include "support/sizes.hpp"
-#include "support/work.hpp"
+#include "harness/cuda.hpp"
+#include "harness/sizes.hpp"
+#include "harness/work.hpp"
 
 namespace quarry::test {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "buffers/staging_scope.hpp"
 #include "factories/fixture.hpp"
-#include "support/cuda.hpp"
-#include "support/work.hpp"
+#include "harness/cuda.hpp"
+#include "harness/work.hpp"
 
 namespace quarry::test {
 namespace {

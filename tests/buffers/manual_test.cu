@@ -9,7 +9,7 @@
 #include <quarry/mdspan.hpp>
 
 #include "factories/fixture.hpp"
-#include "support/cuda.hpp"
+#include "harness/cuda.hpp"
 
 namespace {
 

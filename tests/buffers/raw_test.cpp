@@ -7,9 +7,9 @@
 
 #include <quarry/raw.hpp>
 
-#include "support/child.hpp"
-#include "support/conformance.hpp"
-#include "support/host_heap.hpp"
+#include "harness/child.hpp"
+#include "harness/conformance.hpp"
+#include "harness/host_heap.hpp"
 
 namespace quarry::test {
 namespace {

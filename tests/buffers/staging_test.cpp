@@ -7,8 +7,8 @@
 
 #include "buffers/staging_scope.hpp"
 #include "factories/fixture.hpp"
-#include "support/child.hpp"
-#include "support/cuda.hpp"
+#include "harness/child.hpp"
+#include "harness/cuda.hpp"
 
 namespace quarry::test {
 namespace {

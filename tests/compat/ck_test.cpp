@@ -5,7 +5,7 @@
 #include <stdexcept>
 
 #include "compat/fixture.hpp"
-#include "support/child.hpp"
+#include "harness/child.hpp"
 
 namespace quarry::test {
 namespace {

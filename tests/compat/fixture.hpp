@@ -15,11 +15,11 @@
 #include <quarry/compat/moderngpu.hpp>
 #include <quarry/compat/pypo.hpp>
 
-#include "support/cuda.hpp"
-#include "support/errors.hpp"
-#include "support/platform.hpp"
-#include "support/sizes.hpp"
-#include "support/work.hpp"
+#include "harness/cuda.hpp"
+#include "harness/errors.hpp"
+#include "harness/platform.hpp"
+#include "harness/sizes.hpp"
+#include "harness/work.hpp"
 
 namespace quarry::test {
 

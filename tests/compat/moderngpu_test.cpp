@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "compat/fixture.hpp"
-#include "support/child.hpp"
+#include "harness/child.hpp"
 
 namespace quarry::test {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "compat/fixture.hpp"
-#include "support/child.hpp"
+#include "harness/child.hpp"
 
 namespace quarry::test {
 namespace {

@@ -4,9 +4,9 @@
 #include <thread>
 #include <vector>
 
-#include "support/child.hpp"
-#include "support/conformance.hpp"
-#include "support/errors.hpp"
+#include "harness/child.hpp"
+#include "harness/conformance.hpp"
+#include "harness/errors.hpp"
 
 namespace quarry::test {
 namespace {

@@ -5,7 +5,7 @@
 #include <thread>
 #include <vector>
 
-#include "support/conformance.hpp"
+#include "harness/conformance.hpp"
 
 namespace quarry::test {
 namespace {

@@ -12,7 +12,7 @@
 
 #include <quarry/quarry.hpp>
 
-#include "support/each_device.hpp"
+#include "harness/each_device.hpp"
 
 namespace quarry::test {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "factories/fixture.hpp"
-#include "support/work.hpp"
+#include "harness/work.hpp"
 
 namespace quarry::test {
 namespace {

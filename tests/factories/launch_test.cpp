@@ -3,9 +3,9 @@
 #include <cuda_runtime_api.h>
 
 #include "factories/fixture.hpp"
+#include "harness/cuda.hpp"
+#include "harness/work.hpp"
 #include "simulator/simulator.hpp"
-#include "support/cuda.hpp"
-#include "support/work.hpp"
 
 namespace quarry::test {
 namespace {

@@ -3,8 +3,8 @@
 #include <span>
 
 #include "factories/fixture.hpp"
-#include "support/cuda.hpp"
-#include "support/work.hpp"
+#include "harness/cuda.hpp"
+#include "harness/work.hpp"
 
 namespace quarry::test {
 namespace {

@@ -16,9 +16,9 @@
 #include <quarry/interop/pmr.hpp>
 #include <quarry/interop/thrust.hpp>
 
-#include "support/conformance.hpp"
-#include "support/errors.hpp"
-#include "support/platform.hpp"
+#include "harness/conformance.hpp"
+#include "harness/errors.hpp"
+#include "harness/platform.hpp"
 
 #if __has_include(<dlpack/dlpack.h>)
 #include <quarry/interop/dlpack.hpp>

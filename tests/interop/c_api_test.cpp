@@ -7,9 +7,9 @@
 #include <quarry/quarry.h>
 #include <quarry/interop/pytorch.hpp>
 
-#include "support/child.hpp"
-#include "support/conformance.hpp"
-#include "support/errors.hpp"
+#include "harness/child.hpp"
+#include "harness/conformance.hpp"
+#include "harness/errors.hpp"
 
 extern "C" int c_example(int device, cudaStream_t stream, quarry_stats* seen);
 

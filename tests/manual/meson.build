@@ -1,12 +1,14 @@
+tests_on_real += files('allocators_test.cpp')
+
 # Every C and C++ example in the manual must stand, give or take white space, in a test.
 tested = ''
 foreach file : [
-  'allocators/manual_test.cpp',
   'buffers/manual_test.cu',
   'compat/kernels_test.cu',
   'interop/adaptors_test.cu',
   'interop/libraries_test.cpp',
   'interop/manual.c',
+  'manual/allocators_test.cpp',
   'manual/first_program.cpp',
 ]
   tested += ''.join(fs.read('..' / file).split())

@@ -208,7 +208,7 @@ class Wraps(unittest.TestCase):
 
         # One user of each dependency shows that the flags are right, at a fraction of a full build.
         ninja = ["ninja", "-C", "wrapped/build"]
-        users = ["lib/backend/log.cpp", "tools/command/main.cpp", "tools/command/replay.cpp"]
+        users = ["lib/support/log.cpp", "tools/command/main.cpp", "tools/command/replay.cpp"]
         users.append("tests/support/main.cpp")
         run(*ninja, "subprojects/gtest/libgtest.a", *(f"../{user}^" for user in users))
         included = run(*ninja, "-t", "deps")

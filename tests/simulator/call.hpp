@@ -8,7 +8,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include "support/host_heap.hpp"
+#include "harness/host_heap.hpp"
 
 namespace quarry::sim {
 

@@ -8,11 +8,11 @@
 #include <string>
 #include <thread>
 
+#include "harness/cuda.hpp"
+#include "harness/eventually.hpp"
+#include "harness/platform.hpp"
+#include "harness/work.hpp"
 #include "simulator/raw_driver.hpp"
-#include "support/cuda.hpp"
-#include "support/eventually.hpp"
-#include "support/platform.hpp"
-#include "support/work.hpp"
 
 namespace quarry::test {
 namespace {

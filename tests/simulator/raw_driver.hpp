@@ -5,7 +5,7 @@
 
 #include <cstddef>
 
-#include "support/cuda.hpp"
+#include "harness/cuda.hpp"
 
 /// A driver function, looked up as Quarry does it.
 #define QUARRY_RAW(name, version) \

@@ -7,13 +7,13 @@
 #include <thread>
 #include <vector>
 
+#include "harness/child.hpp"
+#include "harness/cuda.hpp"
+#include "harness/eventually.hpp"
+#include "harness/platform.hpp"
+#include "harness/sizes.hpp"
+#include "harness/work.hpp"
 #include "simulator/raw_driver.hpp"
-#include "support/child.hpp"
-#include "support/cuda.hpp"
-#include "support/eventually.hpp"
-#include "support/platform.hpp"
-#include "support/sizes.hpp"
-#include "support/work.hpp"
 
 namespace quarry::test {
 namespace {

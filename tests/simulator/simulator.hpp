@@ -20,7 +20,7 @@
 ///
 /// Quarry remembers what it learns about a device, so the machine's shape is fixed and its state
 /// carries over. Between tests, pending work finishes, call counts return to zero, and memory caps
-/// are lifted. What cannot be undone belongs in a child process (support/child.hpp).
+/// are lifted. What cannot be undone belongs in a child process (harness/child.hpp).
 namespace quarry::sim {
 
 /// Devices 0 and 1 can do everything, and are each other's only peers.

@@ -5,12 +5,12 @@
 
 #include <thread>
 
+#include "harness/child.hpp"
+#include "harness/cuda.hpp"
+#include "harness/sizes.hpp"
+#include "harness/work.hpp"
 #include "simulator/raw_driver.hpp"
 #include "simulator/simulator.hpp"
-#include "support/child.hpp"
-#include "support/cuda.hpp"
-#include "support/sizes.hpp"
-#include "support/work.hpp"
 
 namespace quarry::test {
 namespace {

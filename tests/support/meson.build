@@ -1,12 +1,3 @@
-support_sources = files(
-  'child.cpp',
-  'conformance.cpp',
-  'cuda.cpp',
-  'host_heap.cpp',
-  'main.cpp',
-  'subjects.cpp',
-  'work.cpp',
-)
-tests_on_both += support_sources
-tests_on_real += files('platform_real.cu')
-tests_on_simulator += files('platform_simulated.cpp')
+tests_on_both += files('log_test.cpp')
+# The library hides its internals, so a test of one brings its own copy.
+tests_on_simulator += lock_sources + files('biased_lock_test.cpp')

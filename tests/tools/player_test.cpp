@@ -1,12 +1,12 @@
-#include "replay/player.hpp"
+#include "command/replay/player.hpp"
 
 #include <gtest/gtest.h>
 
 #include <quarry/error.hpp>
 #include <quarry/strategy.hpp>
 
-#include "replay/replay.hpp"
-#include "support/each_device.hpp"
+#include "command/replay/replay.hpp"
+#include "harness/each_device.hpp"
 
 namespace quarry::tools {
 namespace {

@@ -7,7 +7,7 @@ import unittest
 from pathlib import Path
 
 SOURCE = Path(os.environ["QUARRY_SOURCE"])
-TRACES = SOURCE / "tools/traces"
+TRACES = SOURCE / "tools/benchmark/traces"
 QUARRY = os.environ["QUARRY_COMMAND"]
 NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 

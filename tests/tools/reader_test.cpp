@@ -1,4 +1,4 @@
-#include "trace/reader.hpp"
+#include "command/trace/reader.hpp"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -2,10 +2,10 @@
 
 #include <random>
 
-#include "report/advice.hpp"
-#include "report/profile.hpp"
-#include "report/survey.hpp"
-#include "support/each_device.hpp"
+#include "command/report/advice.hpp"
+#include "command/report/profile.hpp"
+#include "command/report/survey.hpp"
+#include "harness/each_device.hpp"
 
 namespace quarry::tools {
 namespace {

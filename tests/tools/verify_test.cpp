@@ -1,11 +1,11 @@
-#include "replay/verify.hpp"
+#include "command/replay/verify.hpp"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <quarry/context.hpp>
 
-#include "support/each_device.hpp"
+#include "harness/each_device.hpp"
 
 namespace quarry::tools {
 namespace {

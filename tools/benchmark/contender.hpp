@@ -9,7 +9,7 @@
 #include <quarry/device.hpp>
 #include <quarry/stream.hpp>
 
-#include "replay/target.hpp"
+#include "command/replay/target.hpp"
 
 namespace quarry::bench {
 

@@ -5,7 +5,7 @@
 
 #include <quarry/device.hpp>
 
-#include "replay/target.hpp"
+#include "command/replay/target.hpp"
 
 namespace quarry::bench {
 

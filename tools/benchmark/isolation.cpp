@@ -15,7 +15,7 @@
 
 #include <quarry/error.hpp>
 
-#include "common/table.hpp"
+#include "command/common/table.hpp"
 
 namespace quarry::bench {
 namespace {

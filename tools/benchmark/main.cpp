@@ -8,8 +8,8 @@
 
 #include "benchmark/isolation.hpp"
 #include "benchmark/report.hpp"
-#include "common/device_name.hpp"
-#include "trace/reader.hpp"
+#include "command/common/device_name.hpp"
+#include "command/trace/reader.hpp"
 
 namespace quarry::bench {
 namespace {

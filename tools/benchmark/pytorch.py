@@ -1,6 +1,6 @@
 """Runs two PyTorch programs on PyTorch's own allocator, plain and expandable, and on Quarry.
 
-    PYTHONPATH=build/tools/python python3 tools/benchmark/pytorch.py --json results.json
+    PYTHONPATH=build/lib/python python3 tools/benchmark/pytorch.py --json results.json
 
 Each allocator has a process of its own. They warm up together and then take turns at timed passes,
 so that a change in the machine's speed falls on all alike. It needs a GPU with about 60 GiB.

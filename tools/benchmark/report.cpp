@@ -5,7 +5,7 @@
 #include <set>
 #include <sstream>
 
-#include "common/table.hpp"
+#include "command/common/table.hpp"
 
 namespace quarry::bench {
 namespace {

@@ -4,7 +4,7 @@
 #include <iterator>
 #include <utility>
 
-#include "common/table.hpp"
+#include "command/common/table.hpp"
 
 namespace quarry::bench {
 namespace {

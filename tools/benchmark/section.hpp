@@ -9,8 +9,8 @@
 
 #include "benchmark/contender.hpp"
 #include "benchmark/results.hpp"
-#include "common/timing.hpp"
-#include "trace/trace.hpp"
+#include "command/common/timing.hpp"
+#include "command/trace/trace.hpp"
 
 namespace quarry::bench {
 

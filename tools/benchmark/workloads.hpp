@@ -5,7 +5,7 @@
 #include <functional>
 #include <random>
 
-#include "trace/trace.hpp"
+#include "command/trace/trace.hpp"
 
 namespace quarry::bench {
 

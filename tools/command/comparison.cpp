@@ -7,10 +7,10 @@
 #include <quarry/spec.hpp>
 #include <quarry/strategy.hpp>
 
-#include "common/device_name.hpp"
-#include "common/status_line.hpp"
-#include "replay/replay.hpp"
-#include "trace/reader.hpp"
+#include "command/common/device_name.hpp"
+#include "command/common/status_line.hpp"
+#include "command/replay/replay.hpp"
+#include "command/trace/reader.hpp"
 
 namespace quarry::tools {
 namespace {

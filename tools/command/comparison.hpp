@@ -5,7 +5,7 @@
 
 #include <quarry/device.hpp>
 
-#include "trace/trace.hpp"
+#include "command/trace/trace.hpp"
 
 namespace quarry::tools {
 

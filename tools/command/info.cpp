@@ -6,9 +6,9 @@
 #include <quarry/strategy.hpp>
 
 #include "command/commands.hpp"
-#include "common/device_name.hpp"
-#include "common/table.hpp"
-#include "replay/replay.hpp"
+#include "command/common/device_name.hpp"
+#include "command/common/table.hpp"
+#include "command/replay/replay.hpp"
 
 namespace quarry::tools {
 namespace {

@@ -1,11 +1,11 @@
-#include "replay/replay.hpp"
+#include "command/replay/replay.hpp"
 
 #include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "command/commands.hpp"
-#include "common/device_name.hpp"
-#include "common/status_line.hpp"
+#include "command/common/device_name.hpp"
+#include "command/common/status_line.hpp"
 
 namespace quarry::tools {
 namespace {

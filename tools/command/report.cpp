@@ -5,8 +5,8 @@
 #include <system_error>
 
 #include "command/commands.hpp"
-#include "common/status_line.hpp"
-#include "report/page.hpp"
+#include "command/common/status_line.hpp"
+#include "command/report/page.hpp"
 
 namespace quarry::tools {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "trace/reader.hpp"
+#include "command/trace/reader.hpp"
 
 namespace {
 

@@ -11,7 +11,7 @@
 
 #include "benchmark/section.hpp"
 #include "benchmark/workloads.hpp"
-#include "replay/player.hpp"
+#include "command/replay/player.hpp"
 
 namespace quarry::bench {
 namespace {

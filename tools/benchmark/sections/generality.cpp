@@ -9,7 +9,7 @@
 #include "benchmark/footprint.hpp"
 #include "benchmark/section.hpp"
 #include "benchmark/workloads.hpp"
-#include "replay/player.hpp"
+#include "command/replay/player.hpp"
 
 namespace quarry::bench {
 namespace {

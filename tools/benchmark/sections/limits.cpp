@@ -8,8 +8,8 @@
 
 #include "benchmark/section.hpp"
 #include "benchmark/workloads.hpp"
-#include "replay/player.hpp"
-#include "replay/verify.hpp"
+#include "command/replay/player.hpp"
+#include "command/replay/verify.hpp"
 
 namespace quarry::bench {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "benchmark/footprint.hpp"
 #include "benchmark/section.hpp"
-#include "replay/player.hpp"
+#include "command/replay/player.hpp"
 
 namespace quarry::bench {
 namespace {

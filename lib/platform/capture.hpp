@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "platform/epoch.hpp"
+
+namespace quarry::detail {
+
+/// Lets this thread wait, query and allocate until the end of the scope. Without it, those calls
+/// ruin a graph capture that this or any other thread has under way.
+class RelaxedCapture {
+ public:
+  explicit RelaxedCapture(const Epoch& epoch) noexcept
+      : relaxed_(!epoch.is_host() &&
+                 driver.cuThreadExchangeStreamCaptureMode(&mode_) == CUDA_SUCCESS) {}
+
+  ~RelaxedCapture() {
+    if (relaxed_) driver.cuThreadExchangeStreamCaptureMode(&mode_);
+  }
+
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+  bool relaxed_;
+};
+
+/// What becomes of work queued on a stream now.
+enum class StreamMode : std::uint8_t {
+  running,    ///< It runs.
+  capturing,  ///< It goes into a graph.
+  barred,     ///< It fails: the stream's capture is ruined, or it would ruin another's.
+};
+
+[[nodiscard]] StreamMode mode_of(const Epoch& epoch, CUstream stream);
+
+/// Tells the capture under way on `stream` from every other in this process.
+[[nodiscard]] std::uint64_t capture_id(CUstream stream);
+
+/// Keeps `object` until the graph that `stream` is being captured into and all its executables are
+/// gone. The object is dropped on one of CUDA's threads, where it must not call CUDA.
+void retain_in_capture(CUstream stream, std::shared_ptr<void> object);
+
+}  // namespace quarry::detail

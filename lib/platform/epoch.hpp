@@ -1,0 +1,89 @@
+#pragma once
+
+#include <atomic>
+#include <optional>
+
+#include <quarry/device.hpp>
+
+#include "platform/driver.hpp"
+
+namespace quarry::detail {
+
+/// Set in the child of a process that has used CUDA. No CUDA call can work there.
+inline std::atomic<bool> forked{false};
+
+/// One life of a device's primary context. A reset, a fork or the driver's shutdown ends it, and
+/// every stream and event made in it must then never be touched again. The host's never ends.
+class Epoch {
+ public:
+  /// The host device's.
+  Epoch() noexcept = default;
+
+  /// The device's present one, which it starts if need be. Throws if there is no such device.
+  static Epoch current(Device device);
+
+  /// A GPU's present one, if Quarry has used the GPU and it is running.
+  static std::optional<Epoch> running(Device device) noexcept;
+
+  [[nodiscard]] bool is_host() const noexcept { return context_ == nullptr; }
+
+  /// Whether it has not ended. Costs one driver call, about 13 ns.
+  [[nodiscard]] bool alive() const noexcept {
+    if (is_host()) return true;
+    unsigned long long id = 0;
+    return !forked.load(std::memory_order_relaxed) &&
+           driver.cuCtxGetId(context_, &id) == CUDA_SUCCESS && id == id_;
+  }
+
+  /// Throws `DeviceLost` about `thing` unless it is alive.
+  void require(const char* thing) const;
+
+  [[nodiscard]] CUcontext context() const noexcept { return context_; }
+
+  friend bool operator==(const Epoch&, const Epoch&) noexcept = default;
+
+ private:
+  Epoch(CUcontext context, unsigned long long id) noexcept : context_(context), id_(id) {}
+
+  CUcontext context_ = nullptr;
+  unsigned long long id_ = 0;
+};
+
+/// Makes a live epoch's context current until the end of the scope.
+class ContextGuard {
+ public:
+  explicit ContextGuard(const Epoch& epoch) noexcept : ContextGuard(epoch.context()) {}
+
+  /// For a call on `stream`. Only a default stream needs a context: any other names its own.
+  ContextGuard(const Epoch& epoch, CUstream stream) noexcept
+      : ContextGuard(stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD ? epoch.context()
+                                                                                  : nullptr) {}
+
+  ~ContextGuard() {
+    if (switched_) driver.cuCtxSetCurrent(previous_);
+  }
+
+  ContextGuard(const ContextGuard&) = delete;
+  ContextGuard& operator=(const ContextGuard&) = delete;
+
+ private:
+  explicit ContextGuard(CUcontext context) noexcept {
+    if (context == nullptr) return;
+    switched_ = driver.cuCtxGetCurrent(&previous_) == CUDA_SUCCESS && previous_ != context &&
+                driver.cuCtxSetCurrent(context) == CUDA_SUCCESS;
+  }
+
+  CUcontext previous_ = nullptr;
+  bool switched_ = false;
+};
+
+/// The most GPUs that Quarry addresses.
+inline constexpr int max_gpus = 64;
+
+/// Throws, and says why, unless `device` is a GPU that this process can use.
+void require_gpu(Device device);
+
+/// Throws `DeviceLost` if this is a forked child.
+void require_no_fork();
+
+}  // namespace quarry::detail

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+
+#include "platform/epoch.hpp"
+
+namespace quarry::detail {
+
+/// Owns a CUDA event. It counts as passed until it is recorded, and always on the host.
+class Fence {
+ public:
+  explicit Fence(const Epoch& epoch, unsigned flags = CU_EVENT_DISABLE_TIMING);
+  ~Fence();
+
+  Fence(const Fence&) = delete;
+  Fence& operator=(const Fence&) = delete;
+
+  /// A new fence behind the work queued on `stream` so far.
+  static std::shared_ptr<Fence> behind(const Epoch& epoch, CUstream stream);
+
+  /// A fence with nothing to wait for. Getting it cannot fail.
+  static std::shared_ptr<const Fence> none() noexcept;
+
+  /// Moves the fence to behind the work queued on `stream` so far.
+  void record(CUstream stream);
+
+  /// Whether that work has finished.
+  [[nodiscard]] bool passed() const;
+
+  /// Blocks until that work has finished.
+  void wait() const;
+
+  /// Holds later work on `stream`, a stream of `epoch`, back until that work has finished.
+  void hold_back(const Epoch& epoch, CUstream stream) const;
+
+  [[nodiscard]] CUevent event() const noexcept { return event_; }
+
+ private:
+  Epoch epoch_;
+  CUevent event_ = nullptr;
+};
+
+/// Blocks until the work queued on `stream` has finished.
+void drain_stream(const Epoch& epoch, CUstream stream);
+
+/// Blocks until the work queued on all of a device's streams has finished, leaving captures intact.
+void drain_device(const Epoch& epoch);
+
+/// Has the driver start its thread for host functions, by queuing one on the running `stream`.
+///
+/// A thread that ends with work on its per-thread stream may need that thread. If it has to be
+/// started then, driver 580 deadlocks: it waits for the start while holding a lock that this needs.
+void start_callback_thread(const Epoch& epoch, CUstream stream);
+
+}  // namespace quarry::detail

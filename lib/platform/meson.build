@@ -1,0 +1,13 @@
+lib_sources += files(
+  'capture.cpp',
+  'device.cpp',
+  'driver.cpp',
+  'epoch.cpp',
+  'error.cpp',
+  'event.cpp',
+  'fence.cpp',
+  'managed.cpp',
+  'pages.cpp',
+  'stream.cpp',
+  'timeline.cpp',
+)

@@ -1,0 +1,74 @@
+#include "platform/timeline.hpp"
+
+#include <atomic>
+
+#include "platform/capture.hpp"
+#include "support/log.hpp"
+
+namespace quarry::detail {
+namespace {
+
+// Timelines count up from here. CUDA's stream IDs, and host addresses, stay below.
+std::atomic<std::uint64_t> next_key{std::uint64_t{1} << 63U};
+
+}  // namespace
+
+Timeline::Timeline(Device device, const Epoch& epoch, CUstream handle) noexcept
+    : key_(next_key++), epoch_(epoch), device_(device), handle_(handle) {}
+
+Stream Timeline::open(Device device, const Epoch& epoch, CUstream handle, bool owned) {
+  struct Owner {
+    void operator()(CUstream stream) const {
+      if (epoch.alive()) driver.cuStreamDestroy(stream);
+    }
+    Epoch epoch;
+  };
+  std::unique_ptr<CUstream_st, Owner> owner(owned ? handle : nullptr, {epoch});
+  auto timeline = std::make_shared<Timeline>(device, epoch, handle);
+
+  // Streams have a count of their own, since pools hold the timeline for longer.
+  std::shared_ptr<Timeline> streams(timeline.get(),
+                                    [timeline, owner = std::move(owner)](Timeline*) mutable {
+                                      timeline->end();
+                                      owner.reset();
+                                      timeline.reset();
+                                    });
+  timeline->streams_ = streams;
+  return StreamAccess::make(device, handle, std::move(streams));
+}
+
+Stream Timeline::share() const { return StreamAccess::make(device_, handle_, streams_.lock()); }
+
+std::shared_ptr<const Fence> Timeline::fence() {
+  if (device_.is_host()) return Fence::none();
+  const std::scoped_lock lock(mutex_);
+  return ended_ ? last_fence_ : record();
+}
+
+std::shared_ptr<const Fence> Timeline::record() {
+  const Epoch now = epoch();
+  if (!now.alive()) return Fence::none();
+  if (mode_of(now, handle_) != StreamMode::running) return nullptr;
+  auto fence = Fence::behind(now, handle_);
+  // The stream's own thread may just have begun a capture. The event then went into the graph,
+  // which is harmless as long as nobody queries it.
+  if (mode_of(now, handle_) != StreamMode::running) return nullptr;
+  return fence;
+}
+
+void Timeline::end() noexcept {
+  if (device_.is_host() || forked) return;
+  const std::scoped_lock lock(mutex_);
+  ended_ = true;
+  attempt("mark the end of a stream", [&] { last_fence_ = record(); });
+}
+
+std::uint64_t bare_stream_key(const Epoch& epoch, CUstream stream) {
+  if (epoch.is_host()) return reinterpret_cast<std::uintptr_t>(stream);
+  const ContextGuard guard(epoch, stream);
+  unsigned long long id = 0;
+  check(driver.cuStreamGetId(stream, &id), "identifying a stream");
+  return id;
+}
+
+}  // namespace quarry::detail

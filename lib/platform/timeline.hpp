@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+
+#include <quarry/stream.hpp>
+
+#include "platform/fence.hpp"
+
+namespace quarry::detail {
+
+/// The work of a `Stream`, which any thread can put a fence behind, even after the stream is gone.
+/// That is what lets a free skip its event: the fence is recorded only if someone asks.
+class Timeline : public std::enable_shared_from_this<Timeline> {
+ public:
+  Timeline(Device device, const Epoch& epoch, CUstream handle) noexcept;
+
+  /// The first `Stream` over a timeline. When the last copy goes the timeline ends, and the CUDA
+  /// stream is destroyed if it is `owned`. That also happens if this call fails.
+  static Stream open(Device device, const Epoch& epoch, CUstream handle, bool owned);
+
+  /// Another `Stream` over this timeline, of which the caller holds one.
+  [[nodiscard]] Stream share() const;
+
+  /// A fence behind all the work queued so far. Null while a capture is in the way, and for ever if
+  /// the stream ended inside one: only `drain_device` gets behind that work.
+  [[nodiscard]] std::shared_ptr<const Fence> fence();
+
+  /// Whether the last `Stream` over it is gone.
+  [[nodiscard]] bool ended() const noexcept { return streams_.expired(); }
+
+  [[nodiscard]] Device device() const noexcept { return device_; }
+
+  /// The epoch that the stream belongs to. A legacy stream belongs to every one.
+  [[nodiscard]] Epoch epoch() const {
+    return handle_ == CU_STREAM_LEGACY ? Epoch::current(device_) : epoch_;
+  }
+
+  [[nodiscard]] bool born_in(const Epoch& epoch) const noexcept { return epoch_ == epoch; }
+
+  /// Differs from every other timeline's, and from every `bare_stream_key`.
+  [[nodiscard]] std::uint64_t key() const noexcept { return key_; }
+
+ private:
+  std::shared_ptr<const Fence> record();
+  void end() noexcept;
+
+  const std::uint64_t key_;
+  const Epoch epoch_;
+  const Device device_;
+  CUstream handle_;
+  std::weak_ptr<Timeline> streams_;
+
+  std::mutex mutex_;
+  bool ended_ = false;
+  std::shared_ptr<const Fence> last_fence_;
+};
+
+/// Tells a bare stream from every other there has been, although its handle may be a reused one.
+/// The stream must not be capturing.
+[[nodiscard]] std::uint64_t bare_stream_key(const Epoch& epoch, CUstream stream);
+
+/// The epoch to make calls on `stream` in. Throws `DeviceLost` if the stream did not survive.
+[[nodiscard]] Epoch live_epoch(const Stream& stream);
+
+/// The library's way into `Stream` and `StreamRef`.
+struct StreamAccess {
+  /// Null for a bare stream, and for `cudaStreamPerThread`, which other threads cannot reach.
+  static Timeline* timeline(StreamRef stream) noexcept { return stream.timeline_; }
+
+  static Stream make(Device device, CUstream handle, std::shared_ptr<Timeline> timeline) noexcept {
+    return {device, handle, std::move(timeline)};
+  }
+};
+
+}  // namespace quarry::detail

@@ -1,0 +1,180 @@
+// The only file that includes CUB's allocator, which CCCL means to remove.
+
+#include <bit>
+#include <mutex>
+
+#include <quarry/error.hpp>
+
+#include "core/supervisor.hpp"
+#include "platform/capture.hpp"
+#include "strategies/builtin.hpp"
+#include "strategies/caching/cub_calls.hpp"
+#include "strategies/sanitized.hpp"
+#include "support/log.hpp"
+
+// This copy of CUB has a namespace of its own, and reaches CUDA through `CachingBacking`. It is
+// kept from `cudaGetLastError`, with which it would swallow the caller's pending error and fail on
+// it.
+#define CUB_WRAPPED_NAMESPACE quarry_cub
+#define CubDebug(status) (status)  // NOLINT(readability-identifier-naming)
+#include <cub/util_debug.cuh>
+// NOLINTBEGIN(readability-identifier-naming)
+#define cudaMalloc ::quarry::detail::CachingBacking::current->allocate
+#define cudaFree ::quarry::detail::CachingBacking::current->free
+#define cudaEventCreateWithFlags ::quarry::detail::CachingBacking::current->create_event
+#define cudaEventQuery ::quarry::detail::CachingBacking::query_event
+#define cudaGetLastError() static_cast<void>(0)
+// NOLINTEND(readability-identifier-naming)
+#include <cub/util_allocator.cuh>
+
+namespace quarry::detail {
+namespace {
+
+using Cub = quarry_cub::cub::CachingDeviceAllocator;
+
+/// CUB's allocator, with bins of every power of two and no cap, and its hazards closed:
+///
+/// - It publishes a block before recording its event, so each call here holds one mutex.
+/// - It compares stream handles, which get reused, so it is given stream IDs in their place.
+/// - It records on the allocating stream, which may be gone, so it is told the freeing one.
+class Caching final : public Allocator {
+ public:
+  Caching(Device device, std::size_t max_cached_bytes)
+      : Allocator(device, Accounting::manual),
+        epoch_(Supervisor::of(*this).epoch()),
+        backing_(Supervisor::of(*this).budget()),
+        cub_(2, std::countr_zero(default_alignment), Cub::INVALID_BIN, max_cached_bytes, true) {
+    // CUB would add this entry halfway through an allocation, where a failure leaves it in pieces.
+    cub_.cached_bytes.try_emplace(device.ordinal());
+  }
+
+  ~Caching() override {
+    if (!epoch_.alive()) return;
+    const ContextGuard guard(epoch_);
+    const RelaxedCapture relaxed(epoch_);
+    for (const auto* blocks : {&cub_.live_blocks, &cub_.cached_blocks}) {
+      for (const Block& block : *blocks) driver.cuEventDestroy(block.ready_event);
+    }
+    backing_.free_all();
+  }
+
+  Caching(const Caching&) = delete;
+  Caching& operator=(const Caching&) = delete;
+
+ private:
+  using Block = Cub::BlockDescriptor;
+
+  /// Every call into CUB is made under this.
+  [[nodiscard]] std::unique_lock<std::mutex> enter() noexcept {
+    CachingBacking::current = &backing_;
+    return std::unique_lock(mutex_);
+  }
+
+  void* do_allocate(std::size_t bytes, StreamRef stream) override {
+    cudaStream_t identity = identify(stream);
+    const auto lock = enter();
+    void* pointer = nullptr;
+    const Rollback forget([&] { backing_.roll_back(); });
+    cudaError_t status =
+        guarded([&] { return cub_.DeviceAllocate(device().ordinal(), &pointer, bytes, identity); });
+    if (status == cudaErrorMemoryAllocation) {
+      // The request may fit where its power of two does not. Such a block is never cached.
+      backing_.roll_back();
+      status = backing_.allocate(&pointer, round_up(bytes, granule));
+      if (status == cudaErrorMemoryAllocation) return nullptr;
+    }
+    check_cuda(status, "allocating from CUB's cache");
+    backing_.commit();
+    return pointer;
+  }
+
+  void do_deallocate(void* pointer, std::size_t /*bytes*/, StreamRef stream) noexcept override {
+    const auto lock = enter();
+    const auto live = cub_.live_blocks.find(Block(pointer, device().ordinal()));
+    if (live == cub_.live_blocks.end()) {
+      backing_.free(pointer);
+      return;
+    }
+    const Block block = *live;
+    set_stream(*live, stream);
+
+    const bool is_cached = attempt("cache a block", [&] {
+      cudaStream_t identity = identify(stream);
+      check_cuda(guarded([&] { return cub_.DeviceFree(block.device, pointer); }), "CUB's free");
+      if (const auto cached = find_cached(block); cached != cub_.cached_blocks.end()) {
+        set_stream(*cached, identity);
+      }
+    });
+    if (!is_cached) discard(block);
+  }
+
+  void do_trim() override {
+    const auto lock = enter();
+    while (!cub_.cached_blocks.empty()) discard(Block(*std::prev(cub_.cached_blocks.end())));
+  }
+
+  [[nodiscard]] cudaStream_t identify(StreamRef stream) const {
+    // Complemented, because CUB's idea of "no stream yet" is 0.
+    return reinterpret_cast<cudaStream_t>(~bare_stream_key(epoch_, stream));
+  }
+
+  /// The stream is no part of the order of CUB's sets, so it can be changed in place.
+  static void set_stream(const Block& block, cudaStream_t stream) noexcept {
+    const_cast<Block&>(block).associated_stream = stream;  // NOLINT(*-const-cast)
+  }
+
+  /// Finds a block that was the last of its size to be cached.
+  Cub::CachedBlocks::iterator find_cached(const Block& block) noexcept {
+    auto after = cub_.cached_blocks.upper_bound(block);
+    if (after == cub_.cached_blocks.begin() || std::prev(after)->d_ptr != block.d_ptr) {
+      return cub_.cached_blocks.end();
+    }
+    return --after;
+  }
+
+  /// Takes a block away from CUB, wherever it is, and gives it back to the device.
+  void discard(const Block& block) noexcept {
+    cub_.live_blocks.erase(block);
+    if (const auto cached = find_cached(block); cached != cub_.cached_blocks.end()) {
+      cub_.cached_bytes[block.device].free -= block.bytes;
+      cub_.cached_blocks.erase(cached);
+    }
+    backing_.free(block.d_ptr);
+    driver.cuEventDestroy(block.ready_event);
+  }
+
+  /// CUB locks its mutex by hand, and leaves it locked when one of its containers throws.
+  template <class Step>
+  cudaError_t guarded(const Step& step) {
+    Rollback unlock([&] {
+      std::ignore = cub_.mutex.try_lock();
+      cub_.mutex.unlock();
+    });
+    const cudaError_t status = step();
+    unlock.commit();
+    return status;
+  }
+
+  const Epoch epoch_;
+  std::mutex mutex_;
+  CachingBacking backing_;
+  Cub cub_;
+};
+
+std::shared_ptr<Allocator> make_caching(Device device, const Spec& spec) {
+  require_feature(!device.is_host(), device, spec, "a GPU's memory");
+  if (wants_sanitizing(device, spec)) return make_sanitized(device, 0);
+  return std::make_shared<Caching>(device, spec.size("max_cached").value_or(Cub::INVALID_SIZE));
+}
+
+}  // namespace
+
+Strategy caching_strategy() {
+  return {.name = "caching",
+          .summary = "CUB's caching allocator, with a bin for each power of two",
+          .options = {{"max_cached", "the most idle memory to keep, as a SIZE (default: all)"},
+                      sanitize_option()},
+          .make = make_caching};
+}
+
+}  // namespace quarry::detail

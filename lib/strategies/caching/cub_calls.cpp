@@ -1,0 +1,58 @@
+#include "strategies/caching/cub_calls.hpp"
+
+#include "platform/driver.hpp"
+#include "strategies/builtin.hpp"
+
+namespace quarry::detail {
+
+cudaError_t CachingBacking::allocate(void** pointer, std::size_t bytes) {
+  cudaError_t status = cudaErrorMemoryAllocation;
+  budget_.obtain(bytes, [&] {
+    status = cudaMalloc(pointer, bytes);
+    if (status != cudaSuccess) {
+      cudaGetLastError();
+      return false;
+    }
+    Rollback rollback([&] { cudaFree(*pointer); });
+    sizes_.emplace(*pointer, bytes);
+    rollback.commit();
+    new_memory_ = *pointer;
+    return true;
+  });
+  return status;
+}
+
+cudaError_t CachingBacking::free(void* pointer) noexcept {
+  if (const auto block = sizes_.extract(pointer)) {
+    check_quietly(cudaFree(pointer), "free device memory");
+    budget_.unreserve(block.mapped());
+  }
+  return cudaSuccess;
+}
+
+cudaError_t CachingBacking::create_event(cudaEvent_t* event, unsigned flags) noexcept {
+  const CUresult status = driver.cuEventCreate(event, flags);
+  if (status == CUDA_SUCCESS) new_event_ = *event;
+  return static_cast<cudaError_t>(status);
+}
+
+cudaError_t CachingBacking::query_event(cudaEvent_t event) noexcept {
+  return driver.cuEventQuery(event) == CUDA_SUCCESS ? cudaSuccess : cudaErrorNotReady;
+}
+
+void CachingBacking::commit() noexcept {
+  new_memory_ = nullptr;
+  new_event_ = nullptr;
+}
+
+void CachingBacking::roll_back() noexcept {
+  if (new_memory_ != nullptr) free(new_memory_);
+  if (new_event_ != nullptr) driver.cuEventDestroy(new_event_);
+  commit();
+}
+
+void CachingBacking::free_all() noexcept {
+  while (!sizes_.empty()) free(sizes_.begin()->first);
+}
+
+}  // namespace quarry::detail

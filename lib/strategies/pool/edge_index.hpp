@@ -1,0 +1,88 @@
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <new>
+#include <span>
+#include <utility>
+
+#include "strategies/pool/node_store.hpp"
+
+namespace quarry::detail {
+
+/// Finds the node that has an edge, its start or its end, at a given address. It is a hash table
+/// chained through the nodes, so adding one needs no memory.
+template <std::uintptr_t Node::* Edge, Node* Node::* Next>
+class EdgeIndex {
+ public:
+  EdgeIndex() noexcept = default;
+  EdgeIndex(const EdgeIndex&) = delete;
+  EdgeIndex& operator=(const EdgeIndex&) = delete;
+  ~EdgeIndex() = default;
+
+  [[nodiscard]] Node* find(std::uintptr_t address) const noexcept { return *link_to(address); }
+
+  /// Starts loading the bucket of `address`.
+  void prefetch(std::uintptr_t address) const noexcept {
+    __builtin_prefetch(&buckets_[bucket_of(address)]);
+  }
+
+  void add(Node* node) noexcept {
+    Node*& head = buckets_[bucket_of(node->*Edge)];
+    node->*Next = head;
+    head = node;
+  }
+
+  void remove(const Node* node) noexcept { *link_to(node->*Edge) = node->*Next; }
+
+  /// Removes and returns the node at `address`, if there is one.
+  Node* extract(std::uintptr_t address) noexcept {
+    Node** link = link_to(address);
+    Node* node = *link;
+    if (node != nullptr) *link = node->*Next;
+    return node;
+  }
+
+  /// Keeps chains short for `nodes` nodes. Without host memory they just get longer.
+  void reserve(std::size_t nodes) noexcept {
+    const std::size_t wanted = std::bit_ceil(nodes * buckets_per_node);
+    if (wanted <= buckets_.size()) return;
+    Storage storage(new (std::nothrow) Node*[wanted]());
+    if (storage == nullptr) return;
+    const std::span<Node*> old = buckets_;
+    buckets_ = {storage.get(), wanted};
+    shift_ = shift_for(wanted);
+    for (Node* node : old) {
+      while (node != nullptr) add(std::exchange(node, node->*Next));
+    }
+    grown_ = std::move(storage);
+  }
+
+ private:
+  using Storage = std::unique_ptr<Node*[]>;  // NOLINT(*-avoid-c-arrays)
+
+  static constexpr std::size_t first_buckets = 128;
+  static constexpr std::size_t buckets_per_node = 4;
+
+  static constexpr int shift_for(std::size_t buckets) { return std::countl_zero(buckets) + 1; }
+
+  [[nodiscard]] std::size_t bucket_of(std::uintptr_t address) const noexcept {
+    return (address * 0x9E3779B97F4A7C15U) >> shift_;
+  }
+
+  [[nodiscard]] Node** link_to(std::uintptr_t address) const noexcept {
+    Node** link = &buckets_[bucket_of(address)];
+    while (*link != nullptr && (*link)->*Edge != address) link = &((*link)->*Next);
+    return link;
+  }
+
+  std::array<Node*, first_buckets> first_{};
+  std::span<Node*> buckets_ = first_;
+  int shift_ = shift_for(first_buckets);
+  Storage grown_;
+};
+
+}  // namespace quarry::detail

@@ -1,0 +1,146 @@
+#include "strategies/slab_pool.hpp"
+
+#include <algorithm>
+
+#include "core/supervisor.hpp"
+#include "platform/capture.hpp"
+#include "support/log.hpp"
+
+namespace quarry::detail {
+namespace {
+
+// Each slab is a quarter of the pool so far, within these bounds, so that there are few to search.
+constexpr std::size_t smallest_slab = std::size_t{2} << 20U;
+constexpr std::size_t largest_slab = std::size_t{256} << 20U;
+
+void* pointer_to(std::uintptr_t address) { return reinterpret_cast<void*>(address); }
+
+}  // namespace
+
+SlabPool::SlabPool(Device device, std::unique_ptr<SlabSource> source)
+    : Allocator(device, Accounting::manual),
+      epoch_(Supervisor::of(*this).epoch()),
+      source_(std::move(source)) {}
+
+SlabPool::~SlabPool() {
+  if (!epoch_.alive()) return;
+  const ContextGuard guard(epoch_);
+  const RelaxedCapture relaxed(epoch_);
+  attempt("wait for a pool's last users", [&] { reclaim_all(); });
+  for (const auto& [start, slab] : slabs_) source_->free(pointer_to(start));
+}
+
+bool SlabPool::reserve(std::size_t bytes) {
+  const ContextGuard guard(epoch_);
+  const RelaxedCapture relaxed(epoch_);
+  return bytes < SizeBins::size_limit && add_slab(round_up(bytes, granule));
+}
+
+void* SlabPool::do_allocate(std::size_t bytes, StreamRef /*stream*/) {
+  const std::size_t size = round_up(bytes, granule) + 2 * source_->margin();
+  const std::scoped_lock lock(mutex_);
+  std::uintptr_t start = take(size);
+  if (start == 0) start = take_slowly(size);
+  if (start == 0) return nullptr;
+  void* block = pointer_to(start + source_->margin());
+  source_->on_allocate(pointer_to(slab_of(start).first), block, bytes);
+  return block;
+}
+
+void SlabPool::do_deallocate(void* pointer, std::size_t bytes, StreamRef stream) noexcept {
+  source_->on_free(pointer, stream);
+  const Range range{reinterpret_cast<std::uintptr_t>(pointer) - source_->margin(),
+                    round_up(bytes, granule) + 2 * source_->margin()};
+  const std::scoped_lock lock(mutex_);
+  if (attempt("mark a free", [&] { pending_.push_back({range, Fence::behind(epoch_, stream)}); })) {
+    return;
+  }
+  slab_of(range.start).second.unfenced.put(range);
+}
+
+void SlabPool::do_trim() {
+  const std::scoped_lock lock(mutex_);
+  reclaim_all();
+  free_idle_slabs();
+}
+
+void SlabPool::do_enable_peer_access(Device peer) {
+  if (!source_->open_to_all()) Allocator::do_enable_peer_access(peer);
+}
+
+void SlabPool::free_idle_slabs() noexcept {
+  for (auto next = slabs_.begin(); next != slabs_.end();) {
+    const auto slab = next++;
+    if (slab->second.free.bytes() != slab->second.size) continue;
+    source_->free(pointer_to(slab->first));
+    unreserve(slab->second.size);
+    slabs_.erase(slab);
+  }
+}
+
+std::uintptr_t SlabPool::take(std::size_t size) noexcept {
+  for (auto& [start, slab] : slabs_) {
+    if (const Range range = slab.free.cut(size, size); !range.empty()) return range.start;
+  }
+  return 0;
+}
+
+std::uintptr_t SlabPool::take_slowly(std::size_t size) {
+  reclaim_finished();
+  if (const std::uintptr_t start = take(size)) return start;
+
+  // Nothing else would stop a host that runs ahead of its stream, or whose requests keep growing,
+  // from pinning all of the machine's memory.
+  const Stats now = stats();
+  if (now.reserved_bytes > 2 * std::max(now.peak_live_bytes, size) + largest_slab) {
+    while (!pending_.empty()) {
+      const Pending& oldest = pending_.front();
+      oldest.fence->wait();
+      slab_of(oldest.range.start).second.free.put(oldest.range);
+      pending_.pop_front();
+      if (const std::uintptr_t start = take(size)) return start;
+    }
+    free_idle_slabs();
+  }
+  const std::size_t usual =
+      round_up(std::clamp(now.reserved_bytes / 4, smallest_slab, largest_slab), smallest_slab);
+  return (size < usual && add_slab(usual)) || add_slab(size) ? take(size) : 0;
+}
+
+bool SlabPool::add_slab(std::size_t size) {
+  return Supervisor::of(*this).budget().obtain(size, [&] {
+    void* memory = source_->allocate(size);
+    if (memory == nullptr) return false;
+    Rollback rollback([&] { source_->free(memory); });
+    const auto start = reinterpret_cast<std::uintptr_t>(memory);
+    slabs_.try_emplace(start, size, store_).first->second.free.put({start, size});
+    rollback.commit();
+    return true;
+  });
+}
+
+void SlabPool::reclaim_finished() {
+  for (auto next = pending_.begin(); next != pending_.end();) {
+    const auto block = next++;
+    if (!block->fence->passed()) continue;
+    slab_of(block->range.start).second.free.put(block->range);
+    pending_.erase(block);
+  }
+}
+
+void SlabPool::reclaim_all() {
+  for (const Pending& block : pending_) block.fence->wait();
+  reclaim_finished();
+  for (auto& [start, slab] : slabs_) {
+    if (slab.unfenced.empty()) continue;
+    drain_device(epoch_);
+    slab.unfenced.move_to(slab.free);
+  }
+}
+
+std::map<std::uintptr_t, SlabPool::Slab>::value_type& SlabPool::slab_of(
+    std::uintptr_t address) noexcept {
+  return *std::prev(slabs_.upper_bound(address));
+}
+
+}  // namespace quarry::detail

@@ -1,0 +1,40 @@
+#include "support/biased_lock.hpp"
+
+#include <linux/membarrier.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <thread>
+
+namespace quarry::detail {
+namespace {
+
+// Long enough that a revocation costs less than the mutex did during the streak.
+constexpr unsigned streak_for_bias = 256;
+
+bool membarrier(int command) noexcept { return syscall(SYS_membarrier, command, 0, 0) == 0; }
+
+// Registering takes microseconds before a process has threads, and up to 20 ms afterwards.
+const bool can_revoke = membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
+
+}  // namespace
+
+void BiasedLock::lock() noexcept {
+  mutex_.lock();
+  const ThreadSlot* favourite = favourite_.load(std::memory_order_relaxed);
+  if (favourite == nullptr || favourite == ThreadSlot::mine()) return;
+  favourite_.store(nullptr);
+  streak_ = 0;
+  // After this, either the favourite's entry is visible here or the revocation is visible there.
+  membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED);
+  while (favourite->inside.load(std::memory_order_acquire) == this) std::this_thread::yield();
+}
+
+void BiasedLock::lock_and_earn_bias(ThreadSlot* slot) noexcept {
+  lock();
+  streak_ = slot == last_ ? streak_ + 1 : 0;
+  last_ = slot;
+  if (streak_ >= streak_for_bias && can_revoke) favourite_.store(slot, std::memory_order_release);
+}
+
+}  // namespace quarry::detail

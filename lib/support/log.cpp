@@ -1,0 +1,67 @@
+#include "support/log.hpp"
+
+// Compile spdlog in from its headers, so that the library does not depend on it at run time.
+#undef SPDLOG_COMPILED_LIB
+#undef SPDLOG_SHARED_LIB
+#undef FMT_SHARED
+#define FMT_HEADER_ONLY
+#include <spdlog/logger.h>
+#include <spdlog/sinks/stdout_sinks.h>
+
+#include <cstdlib>
+#include <memory>
+#include <string>
+
+#include <quarry/diagnostics.hpp>
+#include <quarry/error.hpp>
+
+#include "support/text.hpp"
+
+namespace quarry {
+namespace detail {
+namespace {
+
+static_assert(static_cast<int>(Level::off) == spdlog::level::off);
+
+std::atomic<bool> level_was_chosen{false};
+
+void choose_level(std::string_view text, const char* source) {
+  const std::string name = lower_case(trimmed(text));
+  const auto level = spdlog::level::from_str(name);
+  if (level == spdlog::level::off && name != "off") {
+    throw InvalidArgument(source + std::string(": ") + in_quotes(text) +
+                          " is not one of trace, debug, info, warn, error, critical and off");
+  }
+  log_level = static_cast<Level>(level);
+  level_was_chosen = true;
+}
+
+}  // namespace
+
+void configure_logging() {
+  if (level_was_chosen) return;
+  const char* text = std::getenv("QUARRY_LOG");  // NOLINT(concurrency-mt-unsafe)
+  if (text != nullptr && !trimmed(text).empty()) choose_level(text, "QUARRY_LOG");
+}
+
+void log_errors_by_default() {
+  if (!level_was_chosen) log_level = Level::error;
+}
+
+void write_log(Level level, std::string_view message) {
+  // Never destroyed, and outside spdlog's registry: frees may log while the process exits.
+  static spdlog::logger* const logger = [] {
+    auto made = std::make_unique<spdlog::logger>("quarry",
+                                                 std::make_shared<spdlog::sinks::stderr_sink_mt>());
+    made->set_level(spdlog::level::trace);
+    return made.release();
+  }();
+  logger->log(static_cast<spdlog::level::level_enum>(level),
+              spdlog::string_view_t(message.data(), message.size()));
+}
+
+}  // namespace detail
+
+void set_log_level(std::string_view level) { detail::choose_level(level, "log level"); }
+
+}  // namespace quarry

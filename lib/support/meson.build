@@ -1,0 +1,2 @@
+lock_sources = files('biased_lock.cpp', 'thread_slot.cpp')
+lib_sources += lock_sources + files('log.cpp')

@@ -1,0 +1,43 @@
+#include "support/thread_slot.hpp"
+
+#include <pthread.h>
+
+#include <array>
+#include <optional>
+
+namespace quarry::detail {
+namespace {
+
+std::array<ThreadSlot, ThreadSlot::capacity> slots;
+std::atomic<std::size_t> slots_used{0};
+
+}  // namespace
+
+std::size_t ThreadSlot::used() noexcept { return slots_used; }
+
+ThreadSlot* ThreadSlot::claim() noexcept {
+  // A key's destructor runs after those of thread_local objects, which may well free buffers.
+  static const std::optional<pthread_key_t> on_exit = []() -> std::optional<pthread_key_t> {
+    const auto release = [](void* slot) {
+      current = nullptr;
+      static_cast<ThreadSlot*>(slot)->taken = false;
+    };
+    pthread_key_t key{};
+    return pthread_key_create(&key, release) == 0 ? std::optional(key) : std::nullopt;
+  }();
+  if (!on_exit) return nullptr;
+
+  for (std::size_t index = 0; index < capacity; ++index) {
+    ThreadSlot& slot = slots.at(index);
+    if (slot.taken.load(std::memory_order_relaxed) || slot.taken.exchange(true)) continue;
+    slot.index = index;
+    std::size_t used = slots_used;
+    while (used <= index && !slots_used.compare_exchange_weak(used, index + 1)) {
+    }
+    pthread_setspecific(*on_exit, &slot);
+    return current = &slot;
+  }
+  return nullptr;
+}
+
+}  // namespace quarry::detail

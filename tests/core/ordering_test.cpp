@@ -1,0 +1,188 @@
+// No block goes to new work while old work may still touch it.
+//
+// Each test queues slow work, frees its block, and has quick work take whatever comes next. A real
+// GPU shows a fault as a wrong pattern, and the simulator as a race.
+
+#include <thread>
+
+#include "harness/conformance.hpp"
+
+namespace quarry::test {
+namespace {
+
+class Ordering : public Conformance {
+ protected:
+  /// Frees a block that a slow kernel on `on` is yet to write.
+  void free_under_slow_write(std::size_t bytes, StreamRef on) const {
+    const Pattern block = take(bytes, on);
+    write(device(), on, block, slowly);
+    give(block, on);
+  }
+
+  /// Fills a new block at once, and expects it to be intact when all work has finished.
+  void expect_new_block_intact(std::size_t bytes, StreamRef on) const {
+    const Pattern block = take(bytes, on);
+    write(device(), on, block);
+    drain(device());
+    EXPECT_TRUE(holds(device(), on, block));
+    give(block, on);
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(EveryGpuStrategy, Ordering, ::testing::ValuesIn(subjects_on(0)),
+                         ::testing::PrintToStringParamName());
+
+TEST_P(Ordering, AnotherStreamGetsNoBusyBlock) {
+  for (const Path path : both_paths) {
+    const Stream other = new_stream();
+    free_under_slow_write(1_MiB, via(path, stream()));
+    expect_new_block_intact(1_MiB, via(path, other));
+  }
+}
+
+TEST_P(Ordering, UnderPressureAnotherStreamGetsABusyBlockOnlyAfterItsWork) {
+  for (const Path path : both_paths) {
+    remake("limit=64MiB");
+    const Stream other = new_stream();
+    free_under_slow_write(40_MiB, via(path, stream()));
+    expect_new_block_intact(40_MiB, via(path, other));
+  }
+}
+
+TEST_P(Ordering, AStreamWithAReusedHandleGetsNoBusyBlock) {
+  for (const Path path : both_paths) {
+    free_under_slow_write(1_MiB, via(path, new_stream()));
+    expect_new_block_intact(1_MiB, via(path, new_stream()));
+  }
+}
+
+TEST_P(Ordering, ABorrowedStreamWithAReusedHandleGetsNoBusyBlock) {
+  {
+    const RawStream first = raw_stream();
+    free_under_slow_write(1_MiB, Stream::borrow(device(), first.get()));
+  }
+  const RawStream second = raw_stream();
+  expect_new_block_intact(1_MiB, Stream::borrow(device(), second.get()));
+}
+
+TEST_P(Ordering, AFreeIsOrderedOnItsOwnStreamAndNotTheAllocations) {
+  for (const Path path : both_paths) {
+    const Stream other = new_stream();
+    const Pattern block = take(1_MiB, via(path, stream()));
+    other.wait(Event(stream()));
+    write(device(), other, block, slowly);
+    give(block, via(path, other));
+    expect_new_block_intact(1_MiB, via(path, stream()));
+  }
+}
+
+TEST_P(Ordering, ABlockOutlivesTheStreamItWasAllocatedOn) {
+  for (const Path path : both_paths) {
+    const Pattern block = take(1_MiB, via(path, new_stream()));
+    drain(device());
+    write(device(), stream(), block);
+    check(device(), stream(), block);
+    give(block, via(path, stream()));
+  }
+}
+
+TEST_P(Ordering, TwoThreadsDefaultStreamsShareNoBusyBlock) {
+  const Stream wrapped = Stream::borrow(device(), cudaStreamPerThread);
+  for (const Path path : both_paths) {
+    const StreamRef own = via(path, wrapped);
+    std::jthread([&] { free_under_slow_write(1_MiB, own); }).join();
+    expect_new_block_intact(1_MiB, own);
+  }
+}
+
+TEST_P(Ordering, ABlockFreedOnAnotherThreadsDefaultStreamWaitsForThatOne) {
+  const Pattern block = take(1_MiB, cudaStreamPerThread);
+  drain(device());
+  std::jthread([&] {
+    write(device(), cudaStreamPerThread, block, slowly);
+    give(block, cudaStreamPerThread);
+  }).join();
+  expect_new_block_intact(1_MiB, cudaStreamPerThread);
+}
+
+TEST_P(Ordering, TheLegacyStreamsBusyBlockStaysFromANonBlockingStream) {
+  free_under_slow_write(1_MiB, nullptr);
+  expect_new_block_intact(1_MiB, stream());
+  free_under_slow_write(1_MiB, Stream::legacy(device()));
+  expect_new_block_intact(1_MiB, stream());
+}
+
+TEST_P(Ordering, ADeclaredReaderSeesTheOldData) {
+  for (const Path path : both_paths) {
+    const Pattern block = take(1_MiB, via(path, stream()));
+    write(device(), stream(), block);
+    {
+      const Stream reader = new_stream();
+      reader.wait(Event(stream()));
+      allocator->use_on(block.pointer, reader);
+      check(device(), reader, block, slowly);
+    }
+    give(block, via(path, stream()));
+    expect_new_block_intact(1_MiB, via(path, stream()));
+  }
+}
+
+TEST_P(Ordering, AFreeWaitsForEachOfSeveralDeclaredStreams) {
+  const Pattern block = take(1_MiB);
+  write(device(), stream(), block);
+  for (const Stream& reader : {new_stream(), Stream::legacy(device()), new_stream()}) {
+    reader.wait(Event(stream()));
+    check(device(), reader, block, slowly);
+    allocator->use_on(block.pointer, reader);
+    allocator->use_on(block.pointer, reader);
+  }
+  allocator->use_on(block.pointer, stream());
+  give(block);
+  expect_new_block_intact(1_MiB, stream());
+}
+
+TEST_P(Ordering, TrimmingWaitsForRunningWork) {
+  for (const Path path : both_paths) {
+    free_under_slow_write(4_MiB, via(path, stream()));
+    allocator->trim();
+    EXPECT_EQ(stats().reserved_bytes, 0U);
+  }
+}
+
+TEST_P(Ordering, DestroyingTheAllocatorWaitsForRunningWork) {
+  for (const Path path : both_paths) {
+    free_under_slow_write(4_MiB, via(path, stream()));
+    remake({});
+    expect_new_block_intact(4_MiB, new_stream());
+  }
+}
+
+TEST_P(Ordering, ACachingStrategyNeverWaitsForABusyStream) {
+  if (!subject().asynchronous()) GTEST_SKIP() << "this strategy waits by design";
+  const Stream other = new_stream();
+  use_briefly(1_MiB, stream());
+  drain(device());
+  const Busy busy(stream());
+  for (const Path path : both_paths) {
+    give(take(1_MiB, via(path, stream())), via(path, stream()));
+    give(take(1_MiB, via(path, other)), via(path, other));
+  }
+  std::ignore = stats();
+  EXPECT_TRUE(busy.still());
+}
+
+TEST_P(Ordering, OneStreamReusesItsBusyBlocksInPlaceOfGrowing) {
+  if (subject().host_visible) GTEST_SKIP() << "the host could write a block that is still busy";
+  if (!subject().asynchronous()) GTEST_SKIP() << "this strategy waits by design";
+  for (const Path path : both_paths) {
+    remake({});
+    use_briefly(4_MiB, via(path, stream()));
+    const std::size_t reserved = stats().reserved_bytes;
+    const Busy busy(stream());
+    for (int round = 0; round < 20; ++round) use_briefly(4_MiB, via(path, stream()));
+    EXPECT_EQ(stats().reserved_bytes, reserved);
+  }
+}
+
+}  // namespace
+}  // namespace quarry::test

@@ -1,0 +1,99 @@
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "harness/conformance.hpp"
+#include "harness/errors.hpp"
+
+namespace quarry::test {
+namespace {
+
+using ::testing::_;
+using ::testing::ElementsAre;
+using ::testing::MatchesRegex;
+using Row = std::vector<std::string>;
+
+/// A file for one trace, named after the process through `%p`.
+class TraceFile {
+ public:
+  TraceFile() = default;
+  ~TraceFile() { std::filesystem::remove(path()); }
+
+  TraceFile(const TraceFile&) = delete;
+  TraceFile& operator=(const TraceFile&) = delete;
+
+  [[nodiscard]] std::string option() const { return "trace=" + stem_ + "%p.csv"; }
+
+  [[nodiscard]] std::vector<Row> rows() const {
+    std::vector<Row> rows;
+    std::ifstream file(path());
+    for (std::string line; std::getline(file, line);) {
+      Row& row = rows.emplace_back();
+      std::istringstream fields(line);
+      for (std::string field; std::getline(fields, field, ',');) row.push_back(field);
+    }
+    return rows;
+  }
+
+ private:
+  [[nodiscard]] std::string path() const { return stem_ + std::to_string(getpid()) + ".csv"; }
+
+  static inline int count = 0;
+  std::string stem_ = ::testing::TempDir() + "Quarry-" + std::to_string(++count) + "-";
+};
+
+std::string text_of(const void* pointer) { return (std::ostringstream() << pointer).str(); }
+
+TEST_P(EveryStrategy, TracesEachRequestAsItHappensInRmmsFormat) {
+  const TraceFile file;
+  remake(file.option() + ",limit=64MiB");
+  const Stream other = new_stream();
+  const Pattern block = take(1000);
+  other.wait(Event(stream()));
+  give(block, other);
+  give(take(0));
+  EXPECT_THROW(take(65_MiB), OutOfMemory);
+
+  const std::vector<Row> rows = file.rows();
+  ASSERT_EQ(rows.size(), 4U);
+  EXPECT_EQ(rows[0], (Row{"Thread", "Time", "Action", "Pointer", "Size", "Stream"}));
+  EXPECT_THAT(rows[1], ElementsAre(MatchesRegex("[0-9]+"), MatchesRegex("[0-9:]{8}\\.[0-9]{6}"),
+                                   "allocate", text_of(block.pointer), "1000", _));
+  EXPECT_THAT(rows[2], ElementsAre(rows[1][0], _, "free", text_of(block.pointer), "1000",
+                                   ::testing::Ne(rows[1].back())));
+  EXPECT_THAT(rows[3], ElementsAre(_, _, "allocate failure", "(nil)", std::to_string(65_MiB),
+                                   rows[1].back()));
+}
+
+TEST(Trace, FromSeveralThreadsHasWholeRowsAndNoBlockAllocatedTwice) {
+  const TraceFile file;
+  const auto allocator = make_allocator(Device::host(), "pool:" + file.option());
+  const auto churn = [&] {
+    for (int i = 0; i < 500; ++i)
+      allocator->deallocate(allocator->allocate(64, nullptr), 64, nullptr);
+  };
+  std::ignore = std::array{std::jthread(churn), std::jthread(churn), std::jthread(churn)};
+
+  const std::vector<Row> rows = file.rows();
+  ASSERT_EQ(rows.size(), 3001U);
+  std::map<std::string, bool> live;
+  for (const Row& row : std::span(rows).subspan(1)) {
+    ASSERT_EQ(row.size(), 6U);
+    const bool allocates = row[2] == "allocate";
+    ASSERT_NE(std::exchange(live[row[3]], allocates), allocates);
+  }
+}
+
+TEST(Trace, ToAFileThatCannotBeWrittenIsRefused) {
+  const std::string path = ::testing::TempDir() + "no-such-folder/trace.csv";
+  EXPECT_THAT(QUARRY_MESSAGE(InvalidArgument, make_allocator(Device::host(), "pool:trace=" + path)),
+              ::testing::AllOf(HasSubstr(path), HasSubstr("No such file")));
+}
+
+}  // namespace
+}  // namespace quarry::test

@@ -1,0 +1,12 @@
+harness_sources = files(
+  'child.cpp',
+  'conformance.cpp',
+  'cuda.cpp',
+  'host_heap.cpp',
+  'main.cpp',
+  'subjects.cpp',
+  'work.cpp',
+)
+tests_on_both += harness_sources
+tests_on_real += files('platform_real.cu')
+tests_on_simulator += files('platform_simulated.cpp')

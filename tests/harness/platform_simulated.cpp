@@ -1,0 +1,69 @@
+#include <gtest/gtest.h>
+
+#include <array>
+#include <atomic>
+
+#include "harness/platform.hpp"
+#include "simulator/simulator.hpp"
+
+namespace quarry::test {
+namespace {
+
+std::array<std::atomic<std::uint64_t>, sim::device_count> mismatch_counts{};
+
+}  // namespace
+
+bool simulated() { return true; }
+
+std::shared_ptr<void> tolerate_violations() { return std::make_shared<sim::ExpectedViolations>(); }
+
+std::function<void()> leak_check() {
+  return [before = sim::usage()] {
+    sim::finish_work();
+    sim::Usage after = sim::usage();
+    // Quarry keeps a stream of its own on each device, from whenever it first needs one.
+    if (after.streams <= sim::device_count) after.streams = before.streams;
+    EXPECT_EQ(after, before);
+  };
+}
+
+std::shared_ptr<void> fail_call(std::size_t k, cudaError_t error) {
+  return std::make_shared<sim::FailingCall>(k, error);
+}
+
+std::shared_ptr<void> crowd_device(std::size_t bytes) {
+  const int device = current_device();
+  sim::leave_free(device, bytes);
+  return {nullptr, [device](void*) { sim::leave_free(device, sim::device_bytes); }};
+}
+
+void crash_device() { sim::set_sticky_error(current_device()); }
+
+namespace platform {
+
+cudaError_t launch(Action action, cudaStream_t stream, std::span<const Pattern> patterns,
+                   std::chrono::microseconds delay) {
+  const auto count = [&total = mismatch_counts.at(current_device())](bool intact) {
+    if (!intact) total.fetch_add(1, std::memory_order_relaxed);
+  };
+  cudaError_t status = delay.count() == 0 ? cudaSuccess : sim::launch(stream, delay);
+  for (const auto& [pointer, bytes, value] : patterns) {
+    if (status != cudaSuccess) break;
+    status = action == Action::write ? sim::launch_write(stream, pointer, bytes, value)
+                                     : sim::launch_check(stream, pointer, bytes, value, count);
+  }
+  return status;
+}
+
+std::uint64_t take_mismatches() { return mismatch_counts.at(current_device()).exchange(0); }
+
+// All simulated work is gated: it runs only once something waits for it.
+std::uint32_t launch_gated(cudaStream_t stream) {
+  ok(sim::launch(stream));
+  return 0;
+}
+
+void open_gate(std::uint32_t /*gate*/) {}
+
+}  // namespace platform
+}  // namespace quarry::test

@@ -1,0 +1,79 @@
+// The strategies whose memory the host can touch.
+
+#include <algorithm>
+#include <span>
+
+#include "harness/conformance.hpp"
+#include "harness/errors.hpp"
+
+namespace quarry::test {
+namespace {
+
+class HostMemory : public Conformance {};
+INSTANTIATE_TEST_SUITE_P(, HostMemory,
+                         ::testing::Values(Subject{.strategy = "pinned"},
+                                           Subject{.strategy = "managed"},
+                                           Subject{.strategy = "managed", .variant = "prefetch"}),
+                         ::testing::PrintToStringParamName());
+
+std::span<std::uint32_t> words_of(const Pattern& block) {
+  return {static_cast<std::uint32_t*>(block.pointer), block.bytes / sizeof(std::uint32_t)};
+}
+
+TEST_P(HostMemory, IsTheHostsToWriteAtOnceAlthoughAFreedBlockIsStillBusy) {
+  for (const char* options : {"", "poison"}) {
+    remake(options);
+    const Pattern busy = take(2_MiB);
+    write(device(), stream(), busy, slowly);
+    give(busy);
+
+    const Pattern next = take(2_MiB);
+    std::ranges::fill(words_of(next), next.value);
+    EXPECT_TRUE(holds(device(), stream(), next));
+    give(next);
+  }
+}
+
+TEST_P(HostMemory, ShowsTheHostWhatAKernelWrote) {
+  const Pattern block = take(64_KiB);
+  write(device(), stream(), block);
+  stream().synchronize();
+  EXPECT_EQ(std::ranges::count(words_of(block), block.value), words_of(block).size());
+  give(block);
+}
+
+TEST_P(HostMemory, KeepsWhatTheHostWroteIntoEachTemporaryOfAGraph) {
+  Capture capture(stream());
+  for (int temporary = 0; temporary < 2; ++temporary) {
+    const Pattern block = take(1_KiB);
+    std::ranges::fill(words_of(block), block.value);
+    check(device(), stream(), block);
+    give(block);
+  }
+  ok(cudaGraphLaunch(instantiate(capture.end()).get(), stream()));
+  EXPECT_EQ(mismatches(device()), 0U);
+}
+
+TEST_P(HostMemory, RefusesMoreThanTheMachineHas) {
+  EXPECT_THAT(QUARRY_MESSAGE(OutOfMemory, take(65536_GiB)), HasSubstr("the whole host"));
+}
+
+TEST_P(HostMemory, NeedsAGpu) {
+  EXPECT_THAT(QUARRY_MESSAGE(Unsupported, make_allocator(Device::host(), subject().spec())),
+              HasSubstr("the host device lacks"));
+}
+
+TEST(Pinned, StaysBoundedWhenItsRequestsKeepGrowingOrItsStreamLags) {
+  QUARRY_NEEDS_GPUS(1);
+  const auto pinned = make_allocator(0, "pinned");
+  const Stream stream = Stream::create(0);
+  for (std::size_t bytes = 16_MiB; bytes <= 64_MiB; bytes += 2_MiB) {
+    void* block = pinned->allocate(bytes, stream);
+    write(0, stream, fresh_pattern(block, 1_KiB), std::chrono::milliseconds(20));
+    pinned->deallocate(block, bytes, stream);
+  }
+  EXPECT_LE(pinned->stats().peak_reserved_bytes, 512_MiB);
+}
+
+}  // namespace
+}  // namespace quarry::test

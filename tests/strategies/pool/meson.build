@@ -1,0 +1,7 @@
+tests_on_both += files('pool_test.cpp')
+tests_on_simulator += placement_sources + files(
+  'free_set_test.cpp',
+  'heap_test.cpp',
+  'policy_test.cpp',
+  'stitches_test.cpp',
+)

@@ -1,0 +1,193 @@
+// When the pool waits, and which CUDA calls it makes. Only the simulated runtime can tell.
+
+#include <gtest/gtest.h>
+
+#include <array>
+
+#include <quarry/quarry.hpp>
+
+#include "harness/sizes.hpp"
+#include "harness/work.hpp"
+#include "simulator/simulator.hpp"
+
+namespace quarry::test {
+namespace {
+
+std::size_t host_waits() {
+  return sim::calls("cuEventSynchronize") + sim::calls("cuStreamSynchronize") +
+         sim::calls("cuCtxSynchronize") + sim::calls("cudaFree");
+}
+
+/// Allocates a block, queues a write to it, and frees it.
+void* use(Allocator& pool, std::size_t bytes, StreamRef stream) {
+  void* pointer = pool.allocate(bytes, stream);
+  write(0, stream, {pointer, bytes, 1});
+  pool.deallocate(pointer, bytes, stream);
+  return pointer;
+}
+
+class PoolPolicy : public ::testing::Test {
+ protected:
+  std::shared_ptr<Allocator> pool = make_allocator(0, "pool");
+  Stream first = Stream::create(0);
+  Stream second = Stream::create(0);
+};
+
+TEST_F(PoolPolicy, ReusesABlockOnItsStreamWithNoEvent) {
+  void* pointer = use(*pool, 4_MiB, first);
+  for (int round = 0; round < 100; ++round) EXPECT_EQ(use(*pool, 4_MiB, first), pointer);
+  EXPECT_EQ(sim::calls("cuEventRecord"), 0U);
+}
+
+TEST_F(PoolPolicy, MakesNoCudaCallOnTheLegacyStreamOnceWarm) {
+  use(*pool, 4_KiB, cudaStreamLegacy);
+  const std::size_t before = sim::calls();
+  pool->deallocate(pool->allocate(4_KiB, cudaStreamLegacy), 4_KiB, cudaStreamLegacy);
+  EXPECT_EQ(sim::calls(), before);
+}
+
+TEST_F(PoolPolicy, RecordsOneEventForEachFreeOnABareStream) {
+  const RawStream bare = raw_stream();
+  for (int round = 0; round < 10; ++round) use(*pool, 4_MiB, bare.get());
+  EXPECT_EQ(sim::calls("cuEventRecord"), 10U);
+  EXPECT_EQ(sim::calls("cuEventCreate"), 1U);
+}
+
+TEST_F(PoolPolicy, TakesFinishedMemoryBeforeItGrows) {
+  void* pointer = use(*pool, 64_MiB, first);
+  sim::finish_work();
+  EXPECT_EQ(use(*pool, 64_MiB, second), pointer);
+  EXPECT_EQ(sim::calls("cuStreamWaitEvent"), 0U);
+}
+
+TEST_F(PoolPolicy, GrowsBeforeItMakesAStreamWait) {
+  use(*pool, 256_MiB, first);
+  use(*pool, 256_MiB, second);
+  EXPECT_EQ(pool->stats().reserved_bytes, 512_MiB);
+  EXPECT_EQ(sim::calls("cuStreamWaitEvent") + host_waits(), 0U);
+}
+
+TEST_F(PoolPolicy, GivesBusyStreamsNoPeakEachWhenThatTakesGigabytes) {
+  const std::array streams{first, second, Stream::create(0), Stream::create(0)};
+  for (int round = 0; round < 3; ++round) {
+    for (const Stream& stream : streams) use(*pool, 1_GiB, stream);
+  }
+  EXPECT_EQ(pool->stats().reserved_bytes, 2_GiB);
+  EXPECT_EQ(host_waits(), 0U);
+}
+
+TEST_F(PoolPolicy, AtItsLimitMakesTheStreamWaitAndNotTheHost) {
+  pool->set_limit(64_MiB);
+  void* pointer = use(*pool, 64_MiB, first);
+  EXPECT_EQ(use(*pool, 64_MiB, second), pointer);
+  EXPECT_EQ(sim::calls("cuStreamWaitEvent"), 1U);
+  EXPECT_EQ(host_waits(), 0U);
+}
+
+TEST_F(PoolPolicy, PassesSeizedMemoryOnFromABareStreamOnlyAfterItsFirstUser) {
+  pool->set_limit(64_MiB);
+  const RawStream bare = raw_stream();
+  use(*pool, 64_MiB, first);
+  void* kept = pool->allocate(8_MiB, bare.get());
+  use(*pool, 56_MiB, second);  // The simulator reports a race if this does not follow `first`.
+  EXPECT_EQ(sim::calls("cuStreamWaitEvent"), 2U);
+  pool->deallocate(kept, 8_MiB, bare.get());
+}
+
+TEST_F(PoolPolicy, GetsAtTheCacheOfAStreamThatIsNeverIdle) {
+  use(*pool, 256_MiB, first);
+  void* forces_a_look = pool->allocate(8_MiB, second);
+  sim::finish_work();
+  use(*pool, 1_MiB, first);
+  const std::size_t reserved = pool->stats().reserved_bytes;
+  use(*pool, 200_MiB, second);
+  EXPECT_EQ(pool->stats().reserved_bytes, reserved);
+  pool->deallocate(forces_a_look, 8_MiB, second);
+}
+
+TEST_F(PoolPolicy, StopsGrowingUnderAProducerThatRunsFarAheadOfItsConsumer) {
+  for (int round = 0; round < 500; ++round) {
+    void* pointer = pool->allocate(8_MiB, first);
+    write(0, first, {pointer, 8_MiB, 1});
+    second.wait(Event(first));
+    check(0, second, {pointer, 8_MiB, 1});
+    pool->deallocate(pointer, 8_MiB, second);
+  }
+  EXPECT_LE(pool->stats().peak_reserved_bytes, 96_MiB);
+  EXPECT_EQ(host_waits(), 0U);
+  EXPECT_EQ(mismatches(0), 0U);
+}
+
+TEST_F(PoolPolicy, StopsPassingMemoryBetweenStreamsThatAlternateAtEveryBlock) {
+  for (int round = 0; round < 2000; ++round) {
+    for (const Stream& stream : {first, second}) {
+      pool->deallocate(pool->allocate(6_MiB, stream), 6_MiB, stream);
+    }
+  }
+  EXPECT_LT(sim::calls("cuEventRecord"), 100U);
+  EXPECT_LE(pool->stats().reserved_bytes, 16_MiB);
+}
+
+TEST_F(PoolPolicy, StitchesWithoutWaitingOrUnmapping) {
+  pool->set_limit(64_MiB);
+  std::array<void*, 4> blocks{};
+  for (void*& block : blocks) block = pool->allocate(16_MiB, first);
+  for (void* block : {blocks[0], blocks[2]}) {
+    write(0, first, {block, 16_MiB, 2});
+    pool->deallocate(block, 16_MiB, first);
+  }
+  use(*pool, 32_MiB, first);
+  EXPECT_EQ(sim::calls("cuMemUnmap") + host_waits(), 0U);
+  for (void* block : {blocks[1], blocks[3]}) pool->deallocate(block, 16_MiB, first);
+}
+
+TEST_F(PoolPolicy, UnmapsAStitchOnlyAfterItsLastKernel) {
+  pool->set_limit(64_MiB);
+  std::array<void*, 4> blocks{};
+  for (void*& block : blocks) block = pool->allocate(16_MiB, first);
+  for (void* block : {blocks[0], blocks[2]}) pool->deallocate(block, 16_MiB, first);
+  use(*pool, 32_MiB, first);
+  // With the chunks live again at home, no free memory leads to the stream that is still busy.
+  blocks[0] = pool->allocate(16_MiB, first);
+  blocks[2] = pool->allocate(16_MiB, first);
+  pool->trim();
+  EXPECT_EQ(sim::calls("cuMemUnmap"), 4U);
+  for (void* block : blocks) pool->deallocate(block, 16_MiB, first);
+}
+
+TEST_F(PoolPolicy, TrimsTheTailOfAStitchThatAShorterBlockHasTakenOver) {
+  const std::size_t before = sim::bytes_in_use(0);
+  pool->set_limit(256_MiB);
+  std::array<void*, 16> blocks{};
+  for (void*& block : blocks) block = pool->allocate(16_MiB, first);
+  for (std::size_t i = 0; i < blocks.size(); i += 2) pool->deallocate(blocks.at(i), 16_MiB, first);
+  void* stitched = use(*pool, 128_MiB, first);
+  ASSERT_EQ(pool->allocate(30_MiB, first), stitched);
+  pool->trim();
+  EXPECT_EQ(pool->stats().reserved_bytes, 160_MiB);
+  EXPECT_EQ(sim::bytes_in_use(0) - before, 160_MiB);
+  write(0, first, {stitched, 30_MiB, 2});
+  pool->deallocate(stitched, 30_MiB, first);
+  use(*pool, 128_MiB, first);
+  for (std::size_t i = 1; i < blocks.size(); i += 2) pool->deallocate(blocks.at(i), 16_MiB, first);
+}
+
+TEST_F(PoolPolicy, MakesTheLegacyStreamWaitForNoneWhileABlockingOneCaptures) {
+  pool->set_limit(64_MiB);
+  use(*pool, 64_MiB, first);
+  const RawStream blocking = raw_stream(cudaStreamDefault);
+  const Capture capture(blocking.get());
+  pool->deallocate(pool->allocate(64_MiB, cudaStreamLegacy), 64_MiB, cudaStreamLegacy);
+  EXPECT_TRUE(capture.valid());
+}
+
+TEST_F(PoolPolicy, FindsTheCacheOfACapturingStreamWhenMemoryIsShort) {
+  pool->set_limit(64_MiB);
+  use(*pool, 64_MiB, first);
+  Capture capture(first);
+  use(*pool, 64_MiB, first);
+  EXPECT_TRUE(capture.valid());
+}
+
+}  // namespace
+}  // namespace quarry::test

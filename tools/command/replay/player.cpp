@@ -1,0 +1,62 @@
+#include "command/replay/player.hpp"
+
+#include <algorithm>
+#include <exception>
+#include <span>
+
+namespace quarry::tools {
+
+// The spare slots keep the players of different threads off each other's cache lines.
+Player::Player(const Trace& trace, Target& target)
+    : trace_(trace), target_(target), next_(trace.events.data()), slots_(trace.slots + 16) {}
+
+Player::~Player() {
+  if (next_ == trace_.events.data()) return;
+  try {
+    // A slot holds a live block if its next event is a free.
+    std::vector<bool> seen(slots_.size());
+    std::vector<TraceEvent> frees;
+    for (const TraceEvent& event : std::span(next_, std::to_address(trace_.events.end()))) {
+      if (!seen[event.slot] && event.action == Action::free) frees.push_back(event);
+      seen[event.slot] = true;
+    }
+    // In address order, an allocator with a linear free list takes milliseconds and not seconds.
+    std::ranges::sort(frees, {}, [&](const TraceEvent& event) { return slots_[event.slot]; });
+    for (const TraceEvent& event : frees) {
+      target_.deallocate(slots_[event.slot], event.bytes, event.stream);
+    }
+  } catch (const std::exception&) {
+    // The device has failed, which the call that ended the pass has already reported.
+  }
+}
+
+Timing Player::advance(std::size_t events, Seconds budget) {
+  const TraceEvent* const end = std::to_address(trace_.events.end());
+  const Stopwatch watch;
+  Timing timing;
+  // The clock costs as much as an event, so it is read between batches. They grow while they are a
+  // small part of the budget.
+  std::size_t batch = 16;
+  do {
+    const std::size_t count =
+        std::min({batch, events - timing.events, static_cast<std::size_t>(end - next_)});
+    target_.play(next_, next_ + count, slots_.data());
+    if (next_ == end) next_ = trace_.events.data();
+    timing = {timing.events + count, watch.elapsed()};
+    if (timing.time < budget / 16 && batch < 4096) batch *= 2;
+  } while (timing.events < events && timing.time < budget);
+  return timing;
+}
+
+Timing Player::pass(std::string_view stage, const Progress& progress) {
+  const std::size_t events = trace_.events.size();
+  Timing total;
+  while (total.events < events) {
+    progress(stage, static_cast<double>(total.events) / static_cast<double>(events));
+    const Timing slice = advance(events - total.events, Seconds(0.1));
+    total = {total.events + slice.events, total.time + slice.time};
+  }
+  return total;
+}
+
+}  // namespace quarry::tools

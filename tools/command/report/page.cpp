@@ -1,0 +1,96 @@
+#include "command/report/page.hpp"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <numeric>
+#include <tuple>
+
+#include "command/report/page_text.hpp"
+
+namespace quarry::tools {
+namespace {
+
+constexpr std::size_t listed_streams = 8;  // page.css has a colour for each.
+
+nlohmann::json describe(const Usage& usage) {
+  return {{"allocations", usage.allocations}, {"firstEvent", usage.first_event},
+          {"most", usage.most_bytes},         {"atPeak", usage.bytes_at_peak},
+          {"atEnd", usage.live_bytes},        {"freedElsewhere", usage.freed_elsewhere}};
+}
+
+nlohmann::json describe(const Survey& survey) {
+  auto pieces = nlohmann::json::array();
+  for (const AddressMap::Piece& piece : survey.map.pieces) {
+    pieces.push_back({piece.offset, piece.length, piece.address, piece.live_bytes, piece.blocks,
+                      piece.stream, piece.after_cut});
+  }
+  nlohmann::json figures{{"spec", survey.allocator},
+                         {"reserved", survey.reserved.highs()},
+                         {"peakReserved", survey.peak_reserved_bytes},
+                         {"playedEvents", survey.played_events},
+                         {"mapLength", survey.map.length},
+                         {"pieces", pieces}};
+  if (survey.warm_ns_per_event) {
+    figures["warmNs"] = *survey.warm_ns_per_event;
+    figures["verified"] = survey.verified;
+  } else {
+    figures["failure"] = survey.failure;
+  }
+  return figures;
+}
+
+/// The streams that hold the most, and of those the ones that matter at the peak first.
+nlohmann::json busiest_streams(const Trace& trace, const Profile& profile) {
+  std::vector<std::size_t> numbers(trace.streams);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  std::erase_if(numbers, [&](std::size_t n) { return profile.by_stream[n].allocations == 0; });
+  std::ranges::sort(numbers, std::greater{}, [&](std::size_t n) {
+    const Usage& usage = profile.by_stream[n];
+    return std::tuple(usage.bytes_at_peak, usage.most_bytes, trace.streams - n);
+  });
+  auto listed = nlohmann::json::array();
+  for (std::size_t i = 0; i < std::min(numbers.size(), listed_streams); ++i) {
+    listed.push_back(describe(profile.by_stream[numbers[i]]));
+    listed.back()["number"] = numbers[i];
+    listed.back()["name"] = trace.stream_names.at(numbers[i]);
+  }
+  return {{"count", numbers.size()}, {"listed", listed}};
+}
+
+/// Inside a script element only "<" can start markup, and JSON has it only within strings.
+std::string as_script_text(const nlohmann::json& figures) {
+  std::string text;
+  // A file's name need not be UTF-8.
+  for (const char c : figures.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace)) {
+    text += c == '<' ? "\\u003c" : std::string_view(&c, 1);
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string render_page(const std::string& log_name, const Trace& trace, const Profile& profile,
+                        Device device, const std::vector<Survey>& surveys, const Advice& advice) {
+  nlohmann::json figures{
+      {"log", log_name},
+      {"device", device.is_host() ? "the host device" : device.properties().name},
+      {"onHost", device.is_host()},
+      {"warnings", trace.warnings},
+      {"events", trace.logged_events()},
+      {"peakEvent", profile.peak_event},
+      {"peakLive", trace.peak_live_bytes},
+      {"step", profile.live.step()},
+      {"liveLows", profile.live.lows()},
+      {"liveHighs", profile.live.highs()},
+      {"streams", busiest_streams(trace, profile)},
+      {"advice", {{"spec", advice.allocator}, {"reason", advice.reason}}}};
+  for (const Usage& usage : profile.by_size) figures["sizes"].push_back(describe(usage));
+  for (const auto& [bytes, usage] : profile.largest) {
+    figures["largest"].push_back(describe(usage));
+    figures["largest"].back()["bytes"] = bytes;
+  }
+  for (const Survey& survey : surveys) figures["allocators"].push_back(describe(survey));
+  return page_before_figures + as_script_text(figures) + page_after_figures;
+}
+
+}  // namespace quarry::tools

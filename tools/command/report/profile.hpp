@@ -1,0 +1,37 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "command/report/curve.hpp"
+#include "command/trace/trace.hpp"
+
+namespace quarry::tools {
+
+/// What a group of blocks came to.
+struct Usage {
+  std::size_t allocations = 0;
+  std::size_t first_event = 0;      ///< Counted from 1.
+  std::size_t most_bytes = 0;       ///< The most that the group had live at once.
+  std::size_t bytes_at_peak = 0;    ///< Its share of the whole log's peak.
+  std::size_t freed_elsewhere = 0;  ///< Blocks freed on another stream than they came from.
+  std::size_t live_bytes = 0;       ///< Still live at the end of the log.
+};
+
+/// What a log asks for, whichever allocator serves it.
+struct Profile {
+  static constexpr std::size_t largest_sizes = 10;
+
+  explicit Profile(const Trace& trace);
+
+  std::size_t peak_event;  ///< The first event after which the most is live, counted from 1.
+  Curve live;
+  std::array<Usage, 65> by_size{};  ///< Entry k has the blocks over 2^(k-1) bytes, up to 2^k.
+  std::vector<Usage> by_stream;     ///< By the stream that allocated them.
+  std::map<std::size_t, Usage, std::greater<>> largest;  ///< By their exact size.
+};
+
+}  // namespace quarry::tools

@@ -1,0 +1,43 @@
+#include "command/trace/lines.hpp"
+
+#include <algorithm>
+
+#include "command/trace/error.hpp"
+
+namespace quarry::tools {
+
+std::optional<std::string_view> LineReader::next() {
+  // With the longest line and its CRLF at hand, no line is ever split between two reads.
+  while (buffer_.size() - position_ < max_line_bytes + 2 && in_.good()) refill();
+  const std::string_view rest = std::string_view(buffer_).substr(position_);
+  if (rest.empty()) return std::nullopt;
+
+  ++number_;
+  const std::string_view line(
+      rest.begin(), std::ranges::find_if(rest, [](char c) { return c == '\n' || c == '\r'; }));
+  if (line.size() > max_line_bytes) {
+    throw TraceError(number_, "the line is longer than 64 KiB, so this is not a CSV log");
+  }
+  unterminated_ = line.size() == rest.size();
+  position_ += line.size();
+  if (!unterminated_) position_ += rest.substr(line.size()).starts_with("\r\n") ? 2 : 1;
+  return line;
+}
+
+void LineReader::refill() {
+  constexpr std::size_t block_bytes = 4 * max_line_bytes;
+  buffer_.erase(0, position_);
+  position_ = 0;
+  const std::size_t kept = buffer_.size();
+  buffer_.resize(kept + block_bytes);
+  in_.read(buffer_.data() + kept, block_bytes);
+  if (in_.bad()) throw TraceError("reading it failed");
+  const auto added = static_cast<std::size_t>(in_.gcount());
+  buffer_.resize(kept + added);
+  // A log is ASCII, so this turns UTF-16 into plain text. It also drops the zeros that a crash of
+  // the machine leaves at the end of a file.
+  std::erase(buffer_, '\0');
+  on_read_(bytes_read_ += added);
+}
+
+}  // namespace quarry::tools

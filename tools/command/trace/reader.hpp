@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <istream>
+
+#include "command/common/progress.hpp"
+#include "command/trace/error.hpp"
+#include "command/trace/trace.hpp"
+
+namespace quarry::tools {
+
+/// The largest log that is read. It holds some 80 million events, which take 16 bytes each.
+inline constexpr std::size_t max_log_bytes = std::size_t{4} << 30;
+
+/// Reads a log in RMM's CSV format. Throws a `TraceError` if it is not one.
+[[nodiscard]] Trace read_trace(std::istream& in);
+
+/// Reads a log from a file, whose name then starts any error's message.
+[[nodiscard]] Trace read_trace(const std::filesystem::path& file,
+                               const Progress& progress = ignore_progress);
+
+}  // namespace quarry::tools

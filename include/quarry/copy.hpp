@@ -52,7 +52,7 @@ void copy_rows(const View<T, N>& view, Rows& rows, Direction direction, const St
   if constexpr (N == 1) {
     check(table.size() * width, view.size(), "elements");
     const Region shape{.width = width * sizeof(T), .height = table.size()};
-    region = shape.packed_at(region.data, region.home);
+    region = shape.packed_at(region.data, region.own_stream);
   } else {
     check(table.size(), region.rows(), "rows");
   }
@@ -131,7 +131,7 @@ void copy_ends(Target& target, Source& source, const Stream* stream, Until until
 }
 
 template <class End>
-const Stream* home_of([[maybe_unused]] const End& end) {
+const Stream* own_stream_of([[maybe_unused]] const End& end) {
   if constexpr (Viewable<End>) {
     return view_of(end).stream();
   } else {
@@ -166,9 +166,10 @@ void copy(Target&& target, Source&& source, const Stream& stream) {
 template <CopyEnd Target, CopyEnd Source>
 void copy(Target&& target, Source&& source, StreamRef stream) {
   // A stream of the host device has no handle.
-  const Stream* home = detail::gpu_stream(detail::home_of(target), detail::home_of(source));
+  const Stream* own_stream =
+      detail::gpu_stream(detail::own_stream_of(target), detail::own_stream_of(source));
   const Device device = stream.get() == nullptr ? Device::host()
-                        : home != nullptr       ? home->device()
+                        : own_stream != nullptr ? own_stream->device()
                                                 : Device::current();
   quarry::copy(target, source, Stream::borrow(device, stream));
 }

@@ -22,7 +22,7 @@ class Event;
 class StreamRef;
 
 namespace detail {
-class Timeline;
+class StreamState;
 struct StreamAccess;
 }  // namespace detail
 
@@ -45,14 +45,14 @@ class QUARRY_API Stream {
   /// Copies share the stream. A move is a copy too, so that no `Stream` is ever empty.
   Stream(const Stream&) noexcept = default;
   Stream& operator=(const Stream&) noexcept = default;
-  Stream(Stream&& other) noexcept : Stream(other.device_, other.handle_, other.timeline_) {}
+  Stream(Stream&& other) noexcept : Stream(other.device_, other.handle_, other.state_) {}
   Stream& operator=(Stream&& other) noexcept { return *this = other; }
   ~Stream() = default;
 
   /// Whether both are the same stream of the same device.
   friend bool operator==(const Stream& a, const Stream& b) noexcept {
     return a.device_ == b.device_ &&
-           (a.device_.is_host() ? a.timeline_ == b.timeline_ : a.handle_ == b.handle_);
+           (a.device_.is_host() ? a.state_ == b.state_ : a.handle_ == b.handle_);
   }
 
   /// The CUDA handle; null on the host device.
@@ -77,10 +77,10 @@ class QUARRY_API Stream {
   friend class StreamRef;
   friend struct detail::StreamAccess;
 
-  Stream(Device device, cudaStream_t handle, std::shared_ptr<detail::Timeline> timeline) noexcept
-      : timeline_(std::move(timeline)), handle_(handle), device_(device) {}
+  Stream(Device device, cudaStream_t handle, std::shared_ptr<detail::StreamState> state) noexcept
+      : state_(std::move(state)), handle_(handle), device_(device) {}
 
-  std::shared_ptr<detail::Timeline> timeline_;
+  std::shared_ptr<detail::StreamState> state_;
   cudaStream_t handle_;
   Device device_;
 };
@@ -90,7 +90,7 @@ class StreamRef {
  public:
   /// Refers to `stream`.
   StreamRef(const Stream& stream) noexcept  // NOLINT(*-explicit-*)
-      : handle_(stream.handle_), timeline_(stream.timeline_.get()) {}
+      : handle_(stream.handle_), state_(stream.state_.get()) {}
 
   /// Refers to a bare stream. Leave `zero` alone: it says what stream 0 means to the caller.
   StreamRef(cudaStream_t stream,  // NOLINT(*-explicit-*)
@@ -107,7 +107,7 @@ class StreamRef {
   friend struct detail::StreamAccess;
 
   cudaStream_t handle_;
-  detail::Timeline* timeline_ = nullptr;
+  detail::StreamState* state_ = nullptr;
 };
 
 }  // namespace quarry

@@ -9,7 +9,7 @@
 #include <quarry/error.hpp>
 
 #include "platform/managed.hpp"
-#include "platform/timeline.hpp"
+#include "platform/stream_state.hpp"
 
 namespace quarry::detail {
 namespace {
@@ -60,14 +60,14 @@ Memory Memory::at(const void* pointer) {
 }
 
 void require_present(const Region& region) {
-  if (gpu_stream(region.home, nullptr) == nullptr) return;
-  const Epoch epoch = live_epoch(*region.home);
+  if (gpu_stream(region.own_stream, nullptr) == nullptr) return;
+  const Epoch epoch = live_epoch(*region.own_stream);
   // Only a default stream outlasts a reset, so only then is the memory in doubt.
-  const Timeline* timeline = StreamAccess::timeline(*region.home);
-  if (timeline != nullptr && timeline->born_in(epoch)) return;
+  const StreamState* state = StreamAccess::state(*region.own_stream);
+  if (state != nullptr && state->born_in(epoch)) return;
   const ContextGuard guard(epoch);
   if (Memory::at(region.data).kind != Memory::Kind::pageable) return;
-  throw DeviceLost("this memory is not on " + region.home->device().to_string() +
+  throw DeviceLost("this memory is not on " + region.own_stream->device().to_string() +
                    "; a reset of the device may have freed it");
 }
 
@@ -101,8 +101,8 @@ void enqueue_peer_copy(const Region& target, int target_ordinal, const Region& s
 
 void migrate(const Region& region, Device device) {
   if (!device.is_host()) require_gpu(device);
-  if (region.bytes() == 0 || gpu_stream(region.home, nullptr) == nullptr) return;
-  const Stream& stream = *region.home;
+  if (region.bytes() == 0 || gpu_stream(region.own_stream, nullptr) == nullptr) return;
+  const Stream& stream = *region.own_stream;
   const ContextGuard guard(live_epoch(stream));
   if (Memory::at(region.data).kind != Memory::Kind::managed || stream.capturing()) return;
   prefetch_managed(region.data, region.reach(), stream.device(), device, stream);

@@ -1,7 +1,7 @@
 lib_sources += files(
   'checks.cpp',
   'copy_engine.cpp',
-  'crew.cpp',
+  'copy_threads.cpp',
   'ownership.cpp',
   'raw.cpp',
   'staging.cpp',

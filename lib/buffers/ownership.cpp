@@ -12,8 +12,8 @@ namespace {
 
 /// An event must not cross into or out of a capture, where the order is the user's to keep.
 bool needs_ordering(const Region& target, const Stream& stream) {
-  return target.bytes() != 0 && target.home != nullptr && target.home->get() != stream.get() &&
-         !stream.capturing() && !target.home->capturing();
+  return target.bytes() != 0 && target.own_stream != nullptr && *target.own_stream != stream &&
+         !stream.capturing() && !target.own_stream->capturing();
 }
 
 }  // namespace
@@ -29,21 +29,22 @@ Block adopt_block(void* pointer, std::size_t count, std::shared_ptr<Allocator> a
   return {pointer, std::make_shared<const Binding>(Binding{std::move(allocator), stream})};
 }
 
-void take_turn(const Region& target, const Stream& stream) {
+void order_before_write(const Region& target, const Stream& stream) {
   if (target.bytes() == 0) return;
-  const Device owner = target.home != nullptr ? target.home->device() : Device::host();
+  const Device owner = target.own_stream != nullptr ? target.own_stream->device() : Device::host();
   if (owner != stream.device()) {
-    throw InvalidArgument(
-        "the memory is of " + owner.to_string() + ", but the context is of " +
-        stream.device().to_string() +
-        (target.home == nullptr ? "; make a view of a device's memory with Context::view" : ""));
+    throw InvalidArgument("the memory is of " + owner.to_string() + ", but the context is of " +
+                          stream.device().to_string() +
+                          (target.own_stream == nullptr
+                               ? "; make a view of a device's memory with Context::view"
+                               : ""));
   }
   require_present(target);
-  if (target.home != nullptr && needs_ordering(target, stream)) stream.wait(Event(*target.home));
+  if (needs_ordering(target, stream)) stream.wait(Event(*target.own_stream));
 }
 
-void end_turn(const Region& target, const Stream& stream) {
-  if (needs_ordering(target, stream)) target.home->wait(Event(stream));
+void order_after_write(const Region& target, const Stream& stream) {
+  if (needs_ordering(target, stream)) target.own_stream->wait(Event(stream));
 }
 
 }  // namespace quarry::detail

@@ -130,8 +130,8 @@ void* allocate(const Context& context, std::size_t bytes, std::size_t alignment,
                 .origin = context.allocate<std::byte>(0),
                 .bare_stream = on.get(),
                 .on_every_stream = !stream};
-  if (const auto* timeline = detail::StreamAccess::timeline(on)) {
-    record.shared_stream = timeline->share();
+  if (const auto* state = detail::StreamAccess::state(on)) {
+    record.shared_stream = state->share();
   }
   void* const pointer = record.pointer = record.origin.allocator()->allocate(bytes, on, alignment);
   detail::Rollback rollback([&] { record.free(on); });

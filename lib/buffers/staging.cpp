@@ -16,9 +16,9 @@
 #include <quarry/staging.hpp>
 
 #include "buffers/copy_engine.hpp"
-#include "buffers/crew.hpp"
+#include "buffers/copy_threads.hpp"
 #include "platform/capture.hpp"
-#include "platform/timeline.hpp"
+#include "platform/stream_state.hpp"
 #include "support/immortal.hpp"
 #include "support/rollback.hpp"
 
@@ -96,9 +96,9 @@ class Pipeline {
       : slot_bytes_(options.pinned_bytes / slot_count / 4096 * 4096),
         memory_(epoch, options.pinned_bytes),
         fences_{Fence(epoch), Fence(epoch), Fence(epoch), Fence(epoch)},
-        crew_(usable(epoch)
-                  ? std::clamp(std::thread::hardware_concurrency(), 1U, options.threads) - 1
-                  : 0) {}
+        threads_(usable(epoch)
+                     ? std::clamp(std::thread::hardware_concurrency(), 1U, options.threads) - 1
+                     : 0) {}
 
   [[nodiscard]] bool usable(const Epoch& epoch) const noexcept {
     return memory_.data() != nullptr && memory_.epoch() == epoch;
@@ -107,9 +107,9 @@ class Pipeline {
   void run(const Job& job) {
     const RelaxedCapture relaxed(memory_.epoch());
     // After a failure the copy engine may still be at work on the slots.
-    Rollback settle([&] { driver.cuStreamSynchronize(job.stream); });
+    Rollback wait_for_stream([&] { driver.cuStreamSynchronize(job.stream); });
     job.direction == Direction::from_host ? upload(job) : download(job);
-    settle.commit();
+    wait_for_stream.commit();
   }
 
  private:
@@ -146,8 +146,8 @@ class Pipeline {
     const Region slot = in_slot(job, at);
     const std::size_t bytes = slot.bytes();
     const std::size_t part_bytes =
-        std::max(bytes / (crew_.size() * parts_per_thread), least_part_bytes);
-    crew_.run(static_cast<int>((bytes + part_bytes - 1) / part_bytes), [&](int part) {
+        std::max(bytes / (threads_.size() * parts_per_thread), least_part_bytes);
+    threads_.run(static_cast<int>((bytes + part_bytes - 1) / part_bytes), [&](int part) {
       const std::size_t start = part * part_bytes;
       job.host.exchange(at.offset + start, std::min(part_bytes, bytes - start), slot.data + start,
                         job.direction);
@@ -173,7 +173,7 @@ class Pipeline {
   std::size_t slot_bytes_;
   PinnedMemory memory_;
   std::array<Fence, slot_count> fences_;
-  Crew crew_;
+  CopyThreads threads_;
 };
 
 struct Staging {

@@ -12,7 +12,7 @@
 #include "buffers/host_rows.hpp"
 #include "buffers/staging.hpp"
 #include "platform/capture.hpp"
-#include "platform/timeline.hpp"
+#include "platform/stream_state.hpp"
 
 namespace quarry::detail {
 namespace {
@@ -44,20 +44,20 @@ bool overlap(const Region& a, const Region& b) {
 }
 
 /// The GPU stream that a copy runs on, or null if the host does it.
-const Stream* choose_stream(const Stream* given, const Stream* target_home,
-                            const Stream* source_home) {
-  const Stream* home = gpu_stream(target_home, source_home);
+const Stream* choose_stream(const Stream* given, const Stream* target_stream,
+                            const Stream* source_stream) {
+  const Stream* own_stream = gpu_stream(target_stream, source_stream);
   if (given == nullptr) {
     // The caller is going to wait anyway, so this is as good as an event.
-    if (gpu_stream(source_home, nullptr) != nullptr && *source_home != *home) {
-      source_home->synchronize();
+    if (gpu_stream(source_stream, nullptr) != nullptr && *source_stream != *own_stream) {
+      source_stream->synchronize();
     }
-    return home;
+    return own_stream;
   }
   if (!given->device().is_host()) return given;
-  if (home == nullptr) return nullptr;
+  if (own_stream == nullptr) return nullptr;
   throw InvalidArgument("a stream of the host device cannot copy the memory of " +
-                        home->device().to_string());
+                        own_stream->device().to_string());
 }
 
 bool is_on_gpu(Memory memory) {
@@ -144,15 +144,15 @@ void transfer(Region target, Region source, const Stream* stream, Until until) {
   if (source.bytes() == 0) return;
   if (!target.same_shape(source)) {
     if (target.contiguous()) {
-      target = source.packed_at(target.data, target.home);
+      target = source.packed_at(target.data, target.own_stream);
     } else {
-      source = target.packed_at(source.data, source.home);
+      source = target.packed_at(source.data, source.own_stream);
     }
   }
   if (overlap(target, source)) throw InvalidArgument("the target and the source overlap");
   require_present(target);
   require_present(source);
-  stream = choose_stream(stream, target.home, source.home);
+  stream = choose_stream(stream, target.own_stream, source.own_stream);
   if (stream == nullptr) return copy_on_host(target, source);
   copy_on_gpu(target, source, *stream, until);
 }
@@ -162,7 +162,7 @@ void transfer_rows(const Region& region, std::byte* const* table, Direction dire
   if (region.bytes() == 0) return;
   require_present(region);
   const HostRows rows(table, region);
-  if (const Stream* gpu = choose_stream(stream, region.home, nullptr)) {
+  if (const Stream* gpu = choose_stream(stream, region.own_stream, nullptr)) {
     check_takes_work(*gpu);
     const ContextGuard guard(live_epoch(*gpu));
     const Memory memory = Memory::at(region.data);

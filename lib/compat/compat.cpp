@@ -6,14 +6,14 @@
 #include <quarry/error.hpp>
 
 #include "buffers/copy_engine.hpp"
-#include "platform/timeline.hpp"
+#include "platform/stream_state.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {
 namespace {
 
 /// The legacy stream of the GPU that holds the memory at `pointer`, if one does.
-std::optional<Stream> home_of_block(const void* pointer) {
+std::optional<Stream> legacy_stream_of(const void* pointer) {
   const std::optional<RawBlock> block = find_raw(pointer);
   if (block && !block->allocator->device().is_host())
     return Stream::legacy(block->allocator->device());
@@ -44,8 +44,8 @@ void copy_bytes(void* target, const void* source, std::size_t bytes) {
   check_holds(target, bytes);
   check_holds(source, bytes);
   if (bytes == 0 || target == source) return;
-  const std::optional<Stream> to = home_of_block(target);
-  const std::optional<Stream> from = home_of_block(source);
+  const std::optional<Stream> to = legacy_stream_of(target);
+  const std::optional<Stream> from = legacy_stream_of(source);
   if (to && from && to->device() != from->device()) from->synchronize();
   const Stream stream = to ? *to : from ? *from : Stream::legacy(Device::current());
   transfer(Region::flat(target, bytes), Region::flat(source, bytes), &stream, Until::finished);
@@ -56,7 +56,7 @@ Stream create_blocking_stream(Device device) {
   const ContextGuard guard(epoch);
   CUstream handle = nullptr;
   check(driver.cuStreamCreate(&handle, CU_STREAM_DEFAULT), "creating a stream");
-  return Timeline::open(device, epoch, handle, true);
+  return StreamState::open(device, epoch, handle, true);
 }
 
 std::shared_ptr<CUevent_st> create_event(Device device, unsigned flags) {

@@ -34,7 +34,7 @@ void GraphHolds::add(Hold& hold, std::shared_ptr<Allocator> owner) {
   owner_.swap(owner);
 }
 
-void GraphHolds::add_reusable(Hold& hold, const Timeline& stream,
+void GraphHolds::add_reusable(Hold& hold, const StreamState& stream,
                               std::shared_ptr<Allocator> owner) {
   const ReuseKey key{hold.entry.capture->id, stream.key(), hold.entry.extent.bytes};
   const std::scoped_lock lock(mutex_);
@@ -43,7 +43,7 @@ void GraphHolds::add_reusable(Hold& hold, const Timeline& stream,
   attempt("keep a temporary for reuse", [&] { reusable_.emplace(key, std::prev(holds_.end())); });
 }
 
-std::optional<Extent> GraphHolds::reuse(const Capture& capture, const Timeline& stream,
+std::optional<Extent> GraphHolds::reuse(const Capture& capture, const StreamState& stream,
                                         std::size_t bytes) {
   const std::scoped_lock lock(mutex_);
   const auto best = reusable_.lower_bound({capture.id, stream.key(), bytes});

@@ -13,7 +13,7 @@
 #include <quarry/allocator.hpp>
 
 #include "core/ledger.hpp"
-#include "platform/timeline.hpp"
+#include "platform/stream_state.hpp"
 
 namespace quarry::detail {
 
@@ -32,7 +32,7 @@ struct Hold {
   Entry entry;
   std::vector<std::shared_ptr<const Capture>> graphs{};
   std::vector<std::shared_ptr<const Fence>> fences{};
-  std::vector<std::shared_ptr<Timeline>> timelines{};  ///< Those that could not be fenced yet.
+  std::vector<std::shared_ptr<StreamState>> states{};  ///< Those that could not be fenced yet.
   bool needs_drain = false;                            ///< A bare stream could not be fenced.
 };
 
@@ -47,10 +47,10 @@ class GraphHolds {
   void add(Hold& hold, std::shared_ptr<Allocator> owner);
 
   /// Adds a temporary of one capture, which later requests on the same stream may have again.
-  void add_reusable(Hold& hold, const Timeline& stream, std::shared_ptr<Allocator> owner);
+  void add_reusable(Hold& hold, const StreamState& stream, std::shared_ptr<Allocator> owner);
 
   /// Takes back such a temporary, of `bytes` or up to twice that.
-  [[nodiscard]] std::optional<Extent> reuse(const Capture& capture, const Timeline& stream,
+  [[nodiscard]] std::optional<Extent> reuse(const Capture& capture, const StreamState& stream,
                                             std::size_t bytes);
 
   /// Removes the holds whose graphs are all gone.

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "platform/timeline.hpp"
+#include "platform/stream_state.hpp"
 
 namespace quarry::detail {
 
@@ -24,7 +24,7 @@ void Ledger::add_stream(void* pointer, const Stream& stream) {
   const std::scoped_lock lock(mutex_);
   std::vector<Stream>& streams = open({.pointer = pointer}).other_streams;
   const auto is_same = [&](const Stream& other) {
-    return StreamAccess::timeline(other) == StreamAccess::timeline(stream);
+    return StreamAccess::state(other) == StreamAccess::state(stream);
   };
   if (std::ranges::none_of(streams, is_same)) streams.push_back(stream);
 }

@@ -10,7 +10,7 @@
 namespace quarry::detail {
 namespace {
 
-bool only_fences_remain(const Hold& hold) { return hold.timelines.empty() && !hold.needs_drain; }
+bool only_fences_remain(const Hold& hold) { return hold.states.empty() && !hold.needs_drain; }
 
 }  // namespace
 
@@ -36,8 +36,8 @@ void Supervisor::release(Entry entry, StreamRef stream) noexcept {
 void Supervisor::release_in_order(Hold& hold, std::span<const Stream> others, StreamRef stream) {
   if (stream.get() == CU_STREAM_PER_THREAD) expect_threads_to_end();
   const Entry& entry = hold.entry;
-  const Timeline* timeline = StreamAccess::timeline(stream);
-  const bool is_ours = timeline == nullptr || timeline->epoch() == epoch_;
+  const StreamState* state = StreamAccess::state(stream);
+  const bool is_ours = state == nullptr || state->epoch() == epoch_;
   const bool is_running = is_ours && mode_of(epoch_, stream) == StreamMode::running;
 
   if (entry.capture != nullptr && !entry.capture->gone) hold.graphs.push_back(entry.capture);
@@ -56,15 +56,15 @@ void Supervisor::release_in_order(Hold& hold, std::span<const Stream> others, St
   // must what the host has written for the graph to read.
   const bool is_temporary =
       !is_running && hold.fences.empty() && others.empty() && only_fences_remain(hold);
-  if (is_temporary && timeline != nullptr && !checker_ && !poisons_ && !traits_.host_visible) {
-    return holds_.add_reusable(hold, *timeline, strategy_.weak_from_this().lock());
+  if (is_temporary && state != nullptr && !checker_ && !poisons_ && !traits_.host_visible) {
+    return holds_.add_reusable(hold, *state, strategy_.weak_from_this().lock());
   }
   holds_.add(hold, strategy_.weak_from_this().lock());
 }
 
 void Supervisor::await(Hold& hold, StreamRef stream) {
-  Timeline* timeline = StreamAccess::timeline(stream);
-  const Epoch epoch = timeline != nullptr ? timeline->epoch() : epoch_;
+  StreamState* state = StreamAccess::state(stream);
+  const Epoch epoch = state != nullptr ? state->epoch() : epoch_;
   if (epoch.is_host() || !epoch.alive()) return;
   const StreamMode mode = mode_of(epoch, stream);
   if (mode == StreamMode::running) return hold.fences.push_back(Fence::behind(epoch, stream));
@@ -75,8 +75,8 @@ void Supervisor::await(Hold& hold, StreamRef stream) {
     if (hold.graphs.back() == hold.entry.capture) return;
   }
   // Work from before the capture may still use the block, and no event can get behind it now.
-  if (timeline != nullptr) {
-    hold.timelines.push_back(timeline->shared_from_this());
+  if (state != nullptr) {
+    hold.states.push_back(state->shared_from_this());
   } else {
     hold.needs_drain = true;
   }
@@ -104,11 +104,11 @@ void Supervisor::collect_from_graphs(bool may_drain) {
   }
 
   for (Hold& hold : ended) {
-    while (!hold.timelines.empty()) {
-      std::shared_ptr<const Fence> fence = hold.timelines.back()->fence();
+    while (!hold.states.empty()) {
+      std::shared_ptr<const Fence> fence = hold.states.back()->fence();
       if (fence == nullptr) break;
       hold.fences.push_back(std::move(fence));
-      hold.timelines.pop_back();
+      hold.states.pop_back();
     }
   }
   const bool drain = may_drain && !std::ranges::all_of(ended, only_fences_remain);

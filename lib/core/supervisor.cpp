@@ -105,10 +105,10 @@ void* Supervisor::allocate_slowly(std::size_t bytes, StreamRef stream, std::size
     const ContextGuard guard(epoch_);
     const RelaxedCapture relaxed(epoch_);
     if (mode == StreamMode::capturing) entry.capture = holds_.capture_on(stream);
-    const Timeline* timeline = StreamAccess::timeline(stream);
-    if (entry.capture != nullptr && timeline != nullptr) {
+    const StreamState* state = StreamAccess::state(stream);
+    if (entry.capture != nullptr && state != nullptr) {
       entry.extent =
-          holds_.reuse(*entry.capture, *timeline, entry.extent.bytes).value_or(entry.extent);
+          holds_.reuse(*entry.capture, *state, entry.extent.bytes).value_or(entry.extent);
     }
     place(entry, alignment, side_stream(), true);
   }
@@ -119,12 +119,12 @@ void* Supervisor::allocate_slowly(std::size_t bytes, StreamRef stream, std::size
 
 void Supervisor::prepare(StreamRef stream) {
   epoch_.require("allocator");
-  if (const Timeline* timeline = StreamAccess::timeline(stream)) {
-    if (timeline->device() != device_) {
-      throw InvalidArgument("a stream of " + timeline->device().to_string() +
-                            " cannot allocate on " + device_.to_string());
+  if (const StreamState* state = StreamAccess::state(stream)) {
+    if (state->device() != device_) {
+      throw InvalidArgument("a stream of " + state->device().to_string() + " cannot allocate on " +
+                            device_.to_string());
     }
-    timeline->epoch().require("stream");
+    state->epoch().require("stream");
   }
   if (!plain_) {
     // Only now is it sure that the strategy is fully built, and owned by whoever will own it.

@@ -17,7 +17,7 @@
 #include "core/ledger.hpp"
 #include "core/meter.hpp"
 #include "core/tracer.hpp"
-#include "platform/timeline.hpp"
+#include "platform/stream_state.hpp"
 #include "strategies/pool/range.hpp"
 
 namespace quarry::detail {
@@ -99,15 +99,15 @@ class Supervisor {
   /// Costs two driver calls, 32 ns: a capture or a reset can begin behind Quarry's back.
   [[nodiscard]] bool is_plain(StreamRef stream) const noexcept {
     if (!plain_.load(std::memory_order_relaxed)) return false;
-    const Timeline* timeline = StreamAccess::timeline(stream);
-    if (timeline != nullptr && timeline->device() != device_) return false;
+    const StreamState* state = StreamAccess::state(stream);
+    if (state != nullptr && state->device() != device_) return false;
     if (epoch_.is_host()) return true;
     if (a_graph_has_gone.load(std::memory_order_relaxed)) return false;
     if (stream.get() == CU_STREAM_LEGACY) {
       return traits_.self_sufficient ? !forked.load(std::memory_order_relaxed)
                                      : legacy_is_running();
     }
-    if (timeline != nullptr ? !timeline->born_in(epoch_) : stream.get() == CU_STREAM_PER_THREAD) {
+    if (state != nullptr ? !state->born_in(epoch_) : stream.get() == CU_STREAM_PER_THREAD) {
       return false;
     }
     CUstreamCaptureStatus status{};

@@ -14,7 +14,7 @@
 
 #include <quarry/error.hpp>
 
-#include "platform/timeline.hpp"
+#include "platform/stream_state.hpp"
 #include "support/immortal.hpp"
 #include "support/log.hpp"
 #include "support/text.hpp"
@@ -33,18 +33,17 @@ bool write_all(int file, std::string_view text) noexcept {
 
 /// The handle, as RMM writes it. Streams of the host device have none, and go by their key, which
 /// must not be taken for the small handle of a default stream.
-std::uint64_t stream_column(StreamRef stream, const Timeline* host_legacy) noexcept {
-  const Timeline* timeline = StreamAccess::timeline(stream);
-  if (stream.get() == CU_STREAM_LEGACY || timeline == host_legacy) return 0;
-  if (stream.get() == nullptr) return 0x100 + (timeline->key() & 0xFFFFFFFFU);
+std::uint64_t stream_column(StreamRef stream, const StreamState* host_legacy) noexcept {
+  const StreamState* state = StreamAccess::state(stream);
+  if (stream.get() == CU_STREAM_LEGACY || state == host_legacy) return 0;
+  if (stream.get() == nullptr) return 0x100 + (state->key() & 0xFFFFFFFFU);
   return reinterpret_cast<std::uintptr_t>(stream.get());
 }
 
 }  // namespace
 
 Tracer::Tracer(std::string pattern)
-    : path_(std::move(pattern)),
-      host_legacy_(StreamAccess::timeline(Stream::legacy(Device::host()))) {
+    : path_(std::move(pattern)), host_legacy_(StreamAccess::state(Stream::legacy(Device::host()))) {
   for (auto at = path_.find("%p"); at != std::string::npos; at = path_.find("%p", at)) {
     path_.replace(at, 2, std::to_string(getpid()));
   }

@@ -26,7 +26,7 @@ class Tracer {
 
  private:
   std::string path_;
-  const Timeline* host_legacy_;
+  const StreamState* host_legacy_;
   int file_ = -1;
   std::atomic<bool> has_failed_{false};
 };

@@ -92,8 +92,8 @@ void write_copies(const Region& target, const void* value, std::size_t value_byt
     write_elements<Byte>(target, periodic, stream);
   } else {
     // The kernel rewrites the first element with the bytes it already holds, which harms no reader.
-    transfer(Region::flat(target.data, period, target.home), Region::flat(value, period), &stream,
-             Until::source_is_free);
+    transfer(Region::flat(target.data, period, target.own_stream), Region::flat(value, period),
+             &stream, Until::source_is_free);
     write_elements<Byte>(target, Replica{reinterpret_cast<const Byte*>(target.data), period},
                          stream);
   }
@@ -102,7 +102,7 @@ void write_copies(const Region& target, const void* value, std::size_t value_byt
 void fill_in_place(const Region& target, const void* value, std::size_t value_bytes) {
   if (target.bytes() == 0) return;
   require_present(target);
-  write_copies(target, value, value_bytes, *target.home);
+  write_copies(target, value, value_bytes, *target.own_stream);
 }
 
 }  // namespace quarry::detail

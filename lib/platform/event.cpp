@@ -6,7 +6,7 @@
 #include <quarry/event.hpp>
 
 #include "platform/capture.hpp"
-#include "platform/timeline.hpp"
+#include "platform/stream_state.hpp"
 
 namespace quarry {
 namespace {

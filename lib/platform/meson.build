@@ -9,5 +9,5 @@ lib_sources += files(
   'managed.cpp',
   'pages.cpp',
   'stream.cpp',
-  'timeline.cpp',
+  'stream_state.cpp',
 )

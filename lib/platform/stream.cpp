@@ -6,14 +6,14 @@
 #include <quarry/stream.hpp>
 
 #include "platform/capture.hpp"
-#include "platform/timeline.hpp"
+#include "platform/stream_state.hpp"
 #include "support/immortal.hpp"
 
 namespace quarry {
 
 using detail::Epoch;
 using detail::StreamAccess;
-using detail::Timeline;
+using detail::StreamState;
 
 namespace {
 
@@ -25,8 +25,8 @@ struct LegacyStreams {
 }  // namespace
 
 Epoch detail::live_epoch(const Stream& stream) {
-  const Timeline* timeline = StreamAccess::timeline(stream);
-  const Epoch epoch = timeline != nullptr ? timeline->epoch() : Epoch::current(stream.device());
+  const StreamState* state = StreamAccess::state(stream);
+  const Epoch epoch = state != nullptr ? state->epoch() : Epoch::current(stream.device());
   epoch.require("stream");
   return epoch;
 }
@@ -47,14 +47,14 @@ Stream Stream::create(Device device) {
     detail::check(detail::driver.cuStreamCreate(&handle, CU_STREAM_NON_BLOCKING),
                   "creating a stream");
   }
-  return Timeline::open(device, epoch, handle, true);
+  return StreamState::open(device, epoch, handle, true);
 }
 
 Stream Stream::borrow(Device device, StreamRef stream) {
   const Epoch epoch = Epoch::current(device);
-  if (const Timeline* timeline = StreamAccess::timeline(stream)) {
-    if (timeline->device() == device) return timeline->share();
-    throw InvalidArgument("a stream of " + timeline->device().to_string() + " cannot serve " +
+  if (const StreamState* state = StreamAccess::state(stream)) {
+    if (state->device() == device) return state->share();
+    throw InvalidArgument("a stream of " + state->device().to_string() + " cannot serve " +
                           device.to_string());
   }
   if (stream.get() == cudaStreamLegacy) return legacy(device);
@@ -62,7 +62,7 @@ Stream Stream::borrow(Device device, StreamRef stream) {
     return device.is_host() ? legacy(device) : Stream(device, cudaStreamPerThread, nullptr);
   }
   if (device.is_host()) throw InvalidArgument("a CUDA stream cannot serve the host device");
-  return Timeline::open(device, epoch, stream, false);
+  return StreamState::open(device, epoch, stream, false);
 }
 
 Stream Stream::legacy(Device device) {
@@ -72,9 +72,9 @@ Stream Stream::legacy(Device device) {
   auto found = streams.by_ordinal.find(device.ordinal());
   if (found == streams.by_ordinal.end()) {
     CUstream handle = device.is_host() ? nullptr : CU_STREAM_LEGACY;
-    found =
-        streams.by_ordinal.emplace(device.ordinal(), Timeline::open(device, epoch, handle, false))
-            .first;
+    found = streams.by_ordinal
+                .emplace(device.ordinal(), StreamState::open(device, epoch, handle, false))
+                .first;
   }
   return found->second;
 }

@@ -118,9 +118,9 @@ Buffer<T> Context::generate_on_host(std::size_t count, Function&& function) cons
 template <Writable Target, class Write>
 void Context::write_into(const Target& target, const Write& write) const {
   const detail::Region region = detail::region_of(detail::view_of(target));
-  detail::take_turn(region, stream());
+  detail::order_before_write(region, stream());
   write(region);
-  detail::end_turn(region, stream());
+  detail::order_after_write(region, stream());
 }
 
 template <Writable Target, std::ranges::input_range Range>

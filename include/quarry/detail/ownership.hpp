@@ -18,9 +18,9 @@ namespace quarry::detail {
 QUARRY_API void fill_in_place(const Region& target, const void* value, std::size_t value_bytes);
 
 /// Checks that `target` is on `stream`'s device, and holds `stream` back behind `target`'s own.
-QUARRY_API void take_turn(const Region& target, const Stream& stream);
+QUARRY_API void order_before_write(const Region& target, const Stream& stream);
 
 /// Holds `target`'s own stream, and so its free, back behind `stream`.
-QUARRY_API void end_turn(const Region& target, const Stream& stream);
+QUARRY_API void order_after_write(const Region& target, const Stream& stream);
 
 }  // namespace quarry::detail

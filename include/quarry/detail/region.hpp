@@ -17,16 +17,19 @@ namespace quarry::detail {
 /// A box of bytes: what is left of a buffer or a view once its type and rank are erased.
 struct Region {
   std::byte* data = nullptr;
-  std::size_t width = 0;         ///< Bytes in a row.
-  std::size_t height = 1;        ///< Rows in a slice.
-  std::size_t depth = 1;         ///< Slices.
-  std::size_t row_pitch = 0;     ///< Bytes from a row to the next.
-  std::size_t slice_pitch = 0;   ///< Bytes from a slice to the next.
-  const Stream* home = nullptr;  ///< The stream that orders the memory; null for the user's own.
+  std::size_t width = 0;        ///< Bytes in a row.
+  std::size_t height = 1;       ///< Rows in a slice.
+  std::size_t depth = 1;        ///< Slices.
+  std::size_t row_pitch = 0;    ///< Bytes from a row to the next.
+  std::size_t slice_pitch = 0;  ///< Bytes from a slice to the next.
+  const Stream* own_stream =
+      nullptr;  ///< The stream that orders the memory; null for the user's own.
 
   /// One row of `bytes`.
-  static Region flat(const void* data, std::size_t bytes, const Stream* home = nullptr) noexcept {
-    return {static_cast<std::byte*>(const_cast<void*>(data)), bytes, 1, 1, bytes, bytes, home};
+  static Region flat(const void* data, std::size_t bytes,
+                     const Stream* own_stream = nullptr) noexcept {
+    return {
+        static_cast<std::byte*>(const_cast<void*>(data)), bytes, 1, 1, bytes, bytes, own_stream};
   }
 
   [[nodiscard]] QUARRY_DETAIL_HD std::size_t rows() const noexcept { return height * depth; }
@@ -51,8 +54,8 @@ struct Region {
 
   /// A region of this shape, without padding, somewhere else.
   [[nodiscard]] Region packed_at(std::byte* start,
-                                 const Stream* its_home = nullptr) const noexcept {
-    return {start, width, height, depth, width, width * height, its_home};
+                                 const Stream* its_stream = nullptr) const noexcept {
+    return {start, width, height, depth, width, width * height, its_stream};
   }
 
   /// Whether there is no padding between its rows.
@@ -62,9 +65,9 @@ struct Region {
 
   /// The same bytes in the same order, in as few dimensions as will hold them.
   [[nodiscard]] Region merged() const noexcept {
-    if (contiguous()) return flat(data, bytes(), home);
+    if (contiguous()) return flat(data, bytes(), own_stream);
     if (depth > 1 && slice_pitch != row_pitch * height) return *this;
-    return {data, width, rows(), 1, row_pitch, row_pitch * rows(), home};
+    return {data, width, rows(), 1, row_pitch, row_pitch * rows(), own_stream};
   }
 };
 

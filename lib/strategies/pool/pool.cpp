@@ -35,7 +35,7 @@ class Pool final : public Allocator {
   Pool(Device device, std::size_t chunk)
       : Allocator(device, Accounting::manual),
         epoch_(supervisor().epoch()),
-        legacy_(StreamAccess::timeline(Stream::legacy(device))),
+        legacy_(StreamAccess::state(Stream::legacy(device))),
         supply_(device, epoch_, chunk, supervisor().budget(), store_),
         shards_(epoch_, store_) {
     supervisor().traits().self_sufficient = true;
@@ -119,12 +119,12 @@ class Pool final : public Allocator {
   Supervisor& supervisor() noexcept { return Supervisor::of(*this); }
 
   [[nodiscard]] Shards::Identity identify(StreamRef stream) const {
-    Timeline* timeline = StreamAccess::timeline(stream);
-    if (timeline == nullptr) [[unlikely]] {
+    StreamState* state = StreamAccess::state(stream);
+    if (state == nullptr) [[unlikely]] {
       if (stream.get() != CU_STREAM_LEGACY) return {bare_stream_key(epoch_, stream), nullptr};
-      timeline = legacy_;
+      state = legacy_;
     }
-    return {timeline->key(), timeline};
+    return {state->key(), state};
   }
 
   void put(Range block, Heap& heap) noexcept {
@@ -240,7 +240,7 @@ class Pool final : public Allocator {
   }
 
   const Epoch epoch_;
-  Timeline* const legacy_;  // Lasts as long as the process.
+  StreamState* const legacy_;  // Lasts as long as the process.
   NodeStore store_;
   Supply supply_;
   Shards shards_;

@@ -16,8 +16,8 @@ void Shard::record_bare(const Epoch& epoch, CUstream stream) noexcept {
 
 std::shared_ptr<const Fence> Shard::fence() noexcept {
   std::shared_ptr<const Fence> fence;
-  if (timeline != nullptr) {
-    attempt("fence a stream", [&] { fence = timeline->fence(); });
+  if (state != nullptr) {
+    attempt("fence a stream", [&] { fence = state->fence(); });
   } else if (!last_free_failed_) {
     fence = last_free_ != nullptr ? last_free_ : Fence::none();
     last_free_is_lent_ = true;
@@ -28,7 +28,7 @@ std::shared_ptr<const Fence> Shard::fence() noexcept {
 void Shard::reset() noexcept {
   key = no_stream;
   operations = operations_when_visited = operations_when_robbed = grievance = 0;
-  timeline.reset();
+  state.reset();
   parked_fence.reset();
   robbed_at = {};
   last_free_.reset();

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "platform/timeline.hpp"
+#include "platform/stream_state.hpp"
 #include "strategies/pool/heap.hpp"
 #include "support/biased_lock.hpp"
 
@@ -20,7 +20,7 @@ struct alignas(thread_spacing) Shard {
 
   /// Keeps `fence` true after memory that `stream` may still be using has entered the heap.
   void note_free(const Epoch& epoch, CUstream stream) noexcept {
-    if (timeline == nullptr) [[unlikely]] {
+    if (state == nullptr) [[unlikely]] {
       record_bare(epoch, stream);
     }
   }
@@ -29,7 +29,7 @@ struct alignas(thread_spacing) Shard {
   [[nodiscard]] std::shared_ptr<const Fence> fence() noexcept;
 
   /// Whether its `Stream` is gone. A bare stream never says.
-  [[nodiscard]] bool ended() const noexcept { return timeline != nullptr && timeline->ended(); }
+  [[nodiscard]] bool ended() const noexcept { return state != nullptr && state->ended(); }
 
   /// Whether it has ended, or done nothing since it was last visited.
   [[nodiscard]] bool dormant() const noexcept {
@@ -58,7 +58,7 @@ struct alignas(thread_spacing) Shard {
   BiasedLock lock;
   std::atomic<std::uint64_t> key{no_stream};
   std::uint64_t operations = 0;
-  std::shared_ptr<Timeline> timeline;  ///< Null for a bare stream, which is fenced at each free.
+  std::shared_ptr<StreamState> state;  ///< Null for a bare stream, which is fenced at each free.
   Heap heap;
 
   // Guarded by the pool's mutex.

@@ -34,7 +34,7 @@ Shard& Shards::of(Identity stream) {
     ++newcomers_;
     const std::scoped_lock lock(shard.lock);
     shard.key = stream.key;
-    if (stream.timeline != nullptr) shard.timeline = stream.timeline->shared_from_this();
+    if (stream.state != nullptr) shard.state = stream.state->shared_from_this();
   }
   active_.splice(active_.end(), active_, found->second);
   recent_[stream.key % recent_.size()].store(&active_.back(), std::memory_order_release);

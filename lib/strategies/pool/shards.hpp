@@ -19,7 +19,7 @@ class Shards {
   /// A stream as the pool knows it.
   struct Identity {
     std::uint64_t key;
-    Timeline* timeline;
+    StreamState* state;
   };
 
   /// A shard that wants memory, and the stream to order its work on.

@@ -8,14 +8,14 @@
 namespace quarry::detail {
 
 /// Threads that help one caller at a time through a job in many parts.
-class Crew {
+class CopyThreads {
  public:
   /// Starts `helpers` threads, or as many of them as the system allows.
-  explicit Crew(unsigned helpers);
-  ~Crew();
+  explicit CopyThreads(unsigned helpers);
+  ~CopyThreads();
 
-  Crew(const Crew&) = delete;
-  Crew& operator=(const Crew&) = delete;
+  CopyThreads(const CopyThreads&) = delete;
+  CopyThreads& operator=(const CopyThreads&) = delete;
 
   /// The helpers and the caller.
   [[nodiscard]] std::size_t size() const noexcept { return helpers_.size() + 1; }
@@ -25,7 +25,7 @@ class Crew {
   void run(int parts, const std::function<void(int)>& part) noexcept;
 
  private:
-  static constexpr int dismissed = -1;
+  static constexpr int stopping = -1;
 
   bool do_a_part() noexcept;
   void help() noexcept;

@@ -1,4 +1,4 @@
-#include "platform/timeline.hpp"
+#include "platform/stream_state.hpp"
 
 #include <atomic>
 
@@ -8,15 +8,15 @@
 namespace quarry::detail {
 namespace {
 
-// Timelines count up from here. CUDA's stream IDs, and host addresses, stay below.
+// States count up from here. CUDA's stream IDs, and host addresses, stay below.
 std::atomic<std::uint64_t> next_key{std::uint64_t{1} << 63U};
 
 }  // namespace
 
-Timeline::Timeline(Device device, const Epoch& epoch, CUstream handle) noexcept
+StreamState::StreamState(Device device, const Epoch& epoch, CUstream handle) noexcept
     : key_(next_key++), epoch_(epoch), device_(device), handle_(handle) {}
 
-Stream Timeline::open(Device device, const Epoch& epoch, CUstream handle, bool owned) {
+Stream StreamState::open(Device device, const Epoch& epoch, CUstream handle, bool owned) {
   struct Owner {
     void operator()(CUstream stream) const {
       if (epoch.alive()) driver.cuStreamDestroy(stream);
@@ -24,28 +24,28 @@ Stream Timeline::open(Device device, const Epoch& epoch, CUstream handle, bool o
     Epoch epoch;
   };
   std::unique_ptr<CUstream_st, Owner> owner(owned ? handle : nullptr, {epoch});
-  auto timeline = std::make_shared<Timeline>(device, epoch, handle);
+  auto state = std::make_shared<StreamState>(device, epoch, handle);
 
-  // Streams have a count of their own, since pools hold the timeline for longer.
-  std::shared_ptr<Timeline> streams(timeline.get(),
-                                    [timeline, owner = std::move(owner)](Timeline*) mutable {
-                                      timeline->end();
-                                      owner.reset();
-                                      timeline.reset();
-                                    });
-  timeline->streams_ = streams;
+  // Streams have a count of their own, since pools hold the state for longer.
+  std::shared_ptr<StreamState> streams(state.get(),
+                                       [state, owner = std::move(owner)](StreamState*) mutable {
+                                         state->end();
+                                         owner.reset();
+                                         state.reset();
+                                       });
+  state->streams_ = streams;
   return StreamAccess::make(device, handle, std::move(streams));
 }
 
-Stream Timeline::share() const { return StreamAccess::make(device_, handle_, streams_.lock()); }
+Stream StreamState::share() const { return StreamAccess::make(device_, handle_, streams_.lock()); }
 
-std::shared_ptr<const Fence> Timeline::fence() {
+std::shared_ptr<const Fence> StreamState::fence() {
   if (device_.is_host()) return Fence::none();
   const std::scoped_lock lock(mutex_);
   return ended_ ? last_fence_ : record();
 }
 
-std::shared_ptr<const Fence> Timeline::record() {
+std::shared_ptr<const Fence> StreamState::record() {
   const Epoch now = epoch();
   if (!now.alive()) return Fence::none();
   if (mode_of(now, handle_) != StreamMode::running) return nullptr;
@@ -56,7 +56,7 @@ std::shared_ptr<const Fence> Timeline::record() {
   return fence;
 }
 
-void Timeline::end() noexcept {
+void StreamState::end() noexcept {
   if (device_.is_host() || forked) return;
   const std::scoped_lock lock(mutex_);
   ended_ = true;

@@ -12,15 +12,15 @@ namespace quarry::detail {
 
 /// The work of a `Stream`, which any thread can put a fence behind, even after the stream is gone.
 /// That is what lets a free skip its event: the fence is recorded only if someone asks.
-class Timeline : public std::enable_shared_from_this<Timeline> {
+class StreamState : public std::enable_shared_from_this<StreamState> {
  public:
-  Timeline(Device device, const Epoch& epoch, CUstream handle) noexcept;
+  StreamState(Device device, const Epoch& epoch, CUstream handle) noexcept;
 
-  /// The first `Stream` over a timeline. When the last copy goes the timeline ends, and the CUDA
+  /// The first `Stream` over a state. When the last copy goes the state ends, and the CUDA
   /// stream is destroyed if it is `owned`. That also happens if this call fails.
   static Stream open(Device device, const Epoch& epoch, CUstream handle, bool owned);
 
-  /// Another `Stream` over this timeline, of which the caller holds one.
+  /// Another `Stream` over this state, of which the caller holds one.
   [[nodiscard]] Stream share() const;
 
   /// A fence behind all the work queued so far. Null while a capture is in the way, and for ever if
@@ -39,7 +39,7 @@ class Timeline : public std::enable_shared_from_this<Timeline> {
 
   [[nodiscard]] bool born_in(const Epoch& epoch) const noexcept { return epoch_ == epoch; }
 
-  /// Differs from every other timeline's, and from every `bare_stream_key`.
+  /// Differs from every other state's, and from every `bare_stream_key`.
   [[nodiscard]] std::uint64_t key() const noexcept { return key_; }
 
  private:
@@ -50,7 +50,7 @@ class Timeline : public std::enable_shared_from_this<Timeline> {
   const Epoch epoch_;
   const Device device_;
   CUstream handle_;
-  std::weak_ptr<Timeline> streams_;
+  std::weak_ptr<StreamState> streams_;
 
   std::mutex mutex_;
   bool ended_ = false;
@@ -67,10 +67,10 @@ class Timeline : public std::enable_shared_from_this<Timeline> {
 /// The library's way into `Stream` and `StreamRef`.
 struct StreamAccess {
   /// Null for a bare stream, and for `cudaStreamPerThread`, which other threads cannot reach.
-  static Timeline* timeline(StreamRef stream) noexcept { return stream.timeline_; }
+  static StreamState* state(StreamRef stream) noexcept { return stream.state_; }
 
-  static Stream make(Device device, CUstream handle, std::shared_ptr<Timeline> timeline) noexcept {
-    return {device, handle, std::move(timeline)};
+  static Stream make(Device device, CUstream handle, std::shared_ptr<StreamState> state) noexcept {
+    return {device, handle, std::move(state)};
   }
 };
 

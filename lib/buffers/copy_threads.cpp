@@ -1,4 +1,4 @@
-#include "buffers/crew.hpp"
+#include "buffers/copy_threads.hpp"
 
 #include <chrono>
 #include <exception>
@@ -7,11 +7,11 @@ namespace quarry::detail {
 namespace {
 
 /// Long enough to span the gap between two pieces of a copy. Waking a thread takes about as long.
-constexpr std::chrono::microseconds stay_awake{200};
+constexpr std::chrono::microseconds spin_time{200};
 
 }  // namespace
 
-Crew::Crew(unsigned helpers) {
+CopyThreads::CopyThreads(unsigned helpers) {
   try {
     while (helpers_.size() < helpers) helpers_.emplace_back([this] { help(); });
   } catch (const std::exception&) {
@@ -19,12 +19,12 @@ Crew::Crew(unsigned helpers) {
   }
 }
 
-Crew::~Crew() {
-  unclaimed_ = dismissed;
+CopyThreads::~CopyThreads() {
+  unclaimed_ = stopping;
   unclaimed_.notify_all();
 }
 
-void Crew::run(int parts, const std::function<void(int)>& part) noexcept {
+void CopyThreads::run(int parts, const std::function<void(int)>& part) noexcept {
   part_ = &part;
   unfinished_ = parts;
   unclaimed_ = parts;
@@ -34,7 +34,7 @@ void Crew::run(int parts, const std::function<void(int)>& part) noexcept {
   }
 }
 
-bool Crew::do_a_part() noexcept {
+bool CopyThreads::do_a_part() noexcept {
   int left = unclaimed_;
   do {
     if (left <= 0) return false;
@@ -44,18 +44,18 @@ bool Crew::do_a_part() noexcept {
   return true;
 }
 
-void Crew::help() noexcept {
+void CopyThreads::help() noexcept {
   using Clock = std::chrono::steady_clock;
-  Clock::time_point bedtime = Clock::now() + stay_awake;
-  while (unclaimed_ != dismissed) {
+  Clock::time_point sleep_at = Clock::now() + spin_time;
+  while (unclaimed_ != stopping) {
     if (!do_a_part()) {
-      if (Clock::now() < bedtime) {
+      if (Clock::now() < sleep_at) {
         std::this_thread::yield();
         continue;
       }
       unclaimed_.wait(0);
     }
-    bedtime = Clock::now() + stay_awake;
+    sleep_at = Clock::now() + spin_time;
   }
 }
 

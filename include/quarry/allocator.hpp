@@ -15,8 +15,9 @@
 namespace quarry {
 
 namespace detail {
-class Supervisor;
-}
+struct AllocatorCore;
+class StrategyCalls;
+}  // namespace detail
 
 /// Every block is aligned to at least this many bytes.
 inline constexpr std::size_t default_alignment = 256;
@@ -130,9 +131,10 @@ class QUARRY_API Allocator : public std::enable_shared_from_this<Allocator> {
   virtual void do_complete_stats(Stats& /*stats*/) const {}
 
  private:
-  friend class detail::Supervisor;
+  friend struct detail::AllocatorCore;
+  friend class detail::StrategyCalls;
 
-  std::unique_ptr<detail::Supervisor> supervisor_;
+  std::unique_ptr<detail::AllocatorCore> core_;
 };
 
 }  // namespace quarry

@@ -54,9 +54,16 @@ Memory Memory::at(const void* pointer) {
   check(driver.cuPointerGetAttributes(attributes.size(), attributes.data(), results.data(),
                                       address_of(pointer)),
         "looking up a pointer");
-  if (managed != 0) return {Kind::managed};
-  if (type == CU_MEMORYTYPE_DEVICE) return {Kind::device, ordinal};
-  return {type == CU_MEMORYTYPE_HOST ? Kind::pinned : Kind::pageable};
+  if (managed != 0) return {MemoryKind::managed};
+  if (type == CU_MEMORYTYPE_DEVICE) return {MemoryKind::device, ordinal};
+  return {type == CU_MEMORYTYPE_HOST ? MemoryKind::pinned : MemoryKind::pageable};
+}
+
+MemoryKind memory_kind(Device device, const void* pointer) {
+  if (device.is_host()) return MemoryKind::pageable;
+  const DeviceGuard guard(device);
+  const MemoryKind kind = pointer != nullptr ? Memory::at(pointer).kind : MemoryKind::device;
+  return kind == MemoryKind::pageable ? MemoryKind::device : kind;
 }
 
 void require_present(const Region& region) {
@@ -64,9 +71,9 @@ void require_present(const Region& region) {
   const Epoch epoch = live_epoch(*region.own_stream);
   // Only a default stream outlasts a reset, so only then is the memory in doubt.
   const StreamState* state = StreamAccess::state(*region.own_stream);
-  if (state != nullptr && state->born_in(epoch)) return;
+  if (state != nullptr && state->created_in(epoch)) return;
   const ContextGuard guard(epoch);
-  if (Memory::at(region.data).kind != Memory::Kind::pageable) return;
+  if (Memory::at(region.data).kind != MemoryKind::pageable) return;
   throw DeviceLost("this memory is not on " + region.own_stream->device().to_string() +
                    "; a reset of the device may have freed it");
 }
@@ -104,7 +111,7 @@ void migrate(const Region& region, Device device) {
   if (region.bytes() == 0 || gpu_stream(region.own_stream, nullptr) == nullptr) return;
   const Stream& stream = *region.own_stream;
   const ContextGuard guard(live_epoch(stream));
-  if (Memory::at(region.data).kind != Memory::Kind::managed || stream.capturing()) return;
+  if (Memory::at(region.data).kind != MemoryKind::managed || stream.capturing()) return;
   prefetch_managed(region.data, region.reach(), stream.device(), device, stream);
 }
 

@@ -2,8 +2,7 @@
 
 #include <cuda.h>
 
-#include <cstdint>
-
+#include <quarry/detail/memory_kind.hpp>
 #include <quarry/detail/region.hpp>
 
 // CUDA's own copies, for which a context must be current.
@@ -11,11 +10,9 @@ namespace quarry::detail {
 
 /// What kind of memory an address is.
 struct Memory {
-  enum class Kind : std::uint8_t { pageable, pinned, managed, device };
-
   [[nodiscard]] static Memory at(const void* pointer);
 
-  Kind kind = Kind::pageable;
+  MemoryKind kind = MemoryKind::pageable;
   int ordinal = 0;  ///< Of the GPU, for device memory.
 };
 

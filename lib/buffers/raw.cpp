@@ -1,16 +1,11 @@
-#include <pthread.h>
-
-#include <atomic>
-#include <map>
-#include <mutex>
 #include <unordered_map>
 #include <vector>
 
 #include <quarry/context.hpp>
 #include <quarry/raw.hpp>
 
-#include "core/supervisor.hpp"
-#include "support/immortal.hpp"
+#include "core/allocator_core.hpp"
+#include "core/registry.hpp"
 #include "support/log.hpp"
 #include "support/rollback.hpp"
 
@@ -18,6 +13,7 @@ namespace quarry {
 namespace {
 
 using detail::Epoch;
+using detail::LockedRegistry;
 
 struct Record {
   void* pointer = nullptr;
@@ -32,97 +28,69 @@ struct Record {
   }
 
   [[nodiscard]] const Epoch& epoch() const noexcept {
-    return detail::Supervisor::of(*origin.allocator()).epoch();
+    return detail::AllocatorCore::of(*origin.allocator()).strategy.epoch();
   }
 
   void free(StreamRef on) const noexcept { origin.allocator()->deallocate(pointer, bytes, on); }
 };
 
-/// Every raw block of the process. No allocator is called, or dropped, under its lock.
-class Table {
- public:
-  using Records = std::unordered_map<const void*, Record>;
+using Records = std::unordered_map<const void*, Record>;
 
-  /// Null until the first allocation, so that a free never has to make it.
-  static inline std::atomic<Table*> made{nullptr};
+}  // namespace
 
-  Table() {
-    made = this;
-    // Without this, a forked child could inherit the lock from a thread that did not come along.
-    const auto unlock = [] { made.load()->mutex_.unlock(); };
-    pthread_atfork([] { made.load()->mutex_.lock(); }, unlock, unlock);
+/// Every raw block of the process.
+struct detail::RawBlocks : Records {};
+
+namespace {
+
+/// Removes a block's record, for the caller to drop once the registry is unlocked.
+Records::node_type take_record(const void* pointer) noexcept {
+  const LockedRegistry registry;
+  return registry->raw_blocks ? registry->raw_blocks->extract(pointer) : Records::node_type();
+}
+
+void add_record(Record& record) {
+  {
+    const LockedRegistry registry;
+    std::swap(detail::get_or_make(registry->raw_blocks)[record.pointer], record);
   }
+  // Another device's reset may have left a record at this very address.
+  if (record.pointer != nullptr && !record.epoch().alive()) record.free(record.stream());
+}
 
-  /// Frees what resets of `device` have left behind, and returns a stream of Quarry's own on it.
-  Stream visit(Device device) {
-    const Epoch epoch = Epoch::current(device);
-    {
-      const std::scoped_lock lock(mutex_);
-      const auto known = visits_.find(device.ordinal());
-      if (known != visits_.end() && known->second.epoch == epoch) return known->second.stream;
-    }
-    for (const Records::node_type& lost : take_lost(device)) {
-      lost.mapped().free(lost.mapped().stream());
-    }
-    Visit visit{epoch, Stream::create(device)};
-    const std::scoped_lock lock(mutex_);
-    const auto [known, is_first] = visits_.try_emplace(device.ordinal(), visit);
-    if (!is_first) std::swap(known->second, visit);
-    return known->second.stream;
-  }
-
-  void add(Record& record) {
-    // Another device's reset may have left a record at this very address.
-    const Records::node_type old = take(record.pointer);
-    if (old && !old.mapped().epoch().alive()) old.mapped().free(old.mapped().stream());
-
-    const std::scoped_lock lock(mutex_);
-    std::swap(records_.try_emplace(record.pointer).first->second, record);
-  }
-
-  Records::node_type take(const void* pointer) noexcept {
-    const std::scoped_lock lock(mutex_);
-    return records_.extract(pointer);
-  }
-
-  std::optional<RawBlock> find(const void* pointer) noexcept {
-    const std::scoped_lock lock(mutex_);
-    const auto known = records_.find(pointer);
-    if (known == records_.end() || !known->second.epoch().alive()) return std::nullopt;
-    return RawBlock{known->second.bytes, known->second.origin.allocator()};
-  }
-
- private:
-  struct Visit {
-    Epoch epoch;
-    Stream stream;
-  };
-
-  std::vector<Records::node_type> take_lost(Device device) {
-    std::vector<Records::node_type> lost;
-    const std::scoped_lock lock(mutex_);
-    lost.reserve(records_.size());
-    for (auto next = records_.begin(); next != records_.end();) {
+void free_blocks_lost_in_reset(Device device) {
+  std::vector<Records::node_type> lost;
+  {
+    const LockedRegistry registry;
+    Records& records = detail::get_or_make(registry->raw_blocks);
+    lost.reserve(records.size());
+    for (auto next = records.begin(); next != records.end();) {
       const auto known = next++;
-      const Record& record = known->second;
-      if (record.origin.stream().device() == device && !record.epoch().alive()) {
-        lost.push_back(records_.extract(known));
+      if (known->second.origin.stream().device() == device && !known->second.epoch().alive()) {
+        lost.push_back(records.extract(known));
       }
     }
-    return lost;
   }
+  for (const Records::node_type& node : lost) node.mapped().free(node.mapped().stream());
+}
 
-  std::mutex mutex_;
-  Records records_;
-  std::map<int, Visit> visits_;
-};
+/// A stream that has no work but raw allocations. The first call after a reset cleans up.
+Stream raw_stream(Device device) {
+  const Epoch epoch = Epoch::current(device);
+  const std::optional<Stream> known = LockedRegistry()->on(device).raw_stream;
+  if (known && detail::StreamAccess::state(*known)->created_in(epoch)) return *known;
+  free_blocks_lost_in_reset(device);
+  std::optional<Stream> stream = Stream::create(device);
+  const LockedRegistry registry;
+  registry->on(device).raw_stream.swap(stream);
+  return *registry->on(device).raw_stream;
+}
 
 void* allocate(const Context& context, std::size_t bytes, std::size_t alignment,
                std::optional<StreamRef> stream) {
   if (bytes == 0) return nullptr;
-  auto& table = detail::immortal<Table>();
   // Work on any other stream would have to be waited for before the block is ready for them all.
-  const Stream own = table.visit(context.device());
+  const Stream own = raw_stream(context.device());
   const StreamRef on = stream.value_or(own);
   std::ignore = context.allocator();  // Replaces one that a reset has ended.
 
@@ -136,22 +104,21 @@ void* allocate(const Context& context, std::size_t bytes, std::size_t alignment,
   void* const pointer = record.pointer = record.origin.allocator()->allocate(bytes, on, alignment);
   detail::Rollback rollback([&] { record.free(on); });
   if (!stream) own.synchronize();
-  table.add(record);
+  add_record(record);
   rollback.commit();
   return pointer;
 }
 
 bool free(const void* pointer, std::optional<StreamRef> stream) noexcept {
   if (pointer == nullptr) return true;
-  Table* table = Table::made;
-  const auto node = table != nullptr ? table->take(pointer) : Table::Records::node_type();
+  const auto node = take_record(pointer);
   if (!node) {
     detail::log(detail::Level::warn, "ignored a free of ", pointer, ", which is no raw block");
     return false;
   }
   const Record& record = node.mapped();
   if (!stream && record.on_every_stream && record.epoch().alive()) {
-    detail::attempt("wait for a block's users", [&] { detail::drain_device(record.epoch()); });
+    detail::attempt("wait for a block's users", [&] { detail::wait_for_device(record.epoch()); });
   }
   record.free(stream.value_or(record.stream()));
   return true;
@@ -172,8 +139,11 @@ bool free_raw(const void* pointer) noexcept { return free(pointer, std::nullopt)
 bool free_raw(const void* pointer, StreamRef stream) noexcept { return free(pointer, stream); }
 
 std::optional<RawBlock> find_raw(const void* pointer) noexcept {
-  Table* table = Table::made;
-  return table != nullptr ? table->find(pointer) : std::nullopt;
+  const LockedRegistry registry;
+  if (registry->raw_blocks == nullptr) return std::nullopt;
+  const auto known = registry->raw_blocks->find(pointer);
+  if (known == registry->raw_blocks->end() || !known->second.epoch().alive()) return std::nullopt;
+  return RawBlock{known->second.bytes, known->second.origin.allocator()};
 }
 
 }  // namespace quarry

@@ -17,9 +17,9 @@
 
 #include "buffers/copy_engine.hpp"
 #include "buffers/copy_threads.hpp"
+#include "core/registry.hpp"
 #include "platform/capture.hpp"
 #include "platform/stream_state.hpp"
-#include "support/immortal.hpp"
 #include "support/rollback.hpp"
 
 namespace quarry {
@@ -126,7 +126,7 @@ class Pipeline {
       enqueue_copy(piece(job, at), in_slot(job, at), job.stream);
       fence(at).record(job.stream);
     }
-    drain_stream(memory_.epoch(), job.stream);
+    wait_for_stream(memory_.epoch(), job.stream);
   }
 
   void download(const Job& job) {
@@ -176,26 +176,22 @@ class Pipeline {
   CopyThreads threads_;
 };
 
-struct Staging {
-  struct OfGpu {
-    std::mutex mutex;
-    std::unique_ptr<Pipeline> pipeline;
-  };
-
-  // Atomic, not locked, so that a forked child cannot find them held.
-  std::atomic<std::size_t> pinned_bytes = StagingOptions().pinned_bytes;
-  std::atomic<unsigned> threads = StagingOptions().threads;
-  std::atomic<std::size_t> threshold_bytes = StagingOptions().threshold_bytes;
-  std::array<OfGpu, max_gpus> gpus;
-};
+// Atomic, since every copy reads them.
+std::atomic<std::size_t> pinned_bytes = StagingOptions().pinned_bytes;
+std::atomic<unsigned> threads = StagingOptions().threads;
+std::atomic<std::size_t> threshold_bytes = StagingOptions().threshold_bytes;
 
 }  // namespace
 
+struct StagingState {
+  std::mutex mutex;  ///< Held during a copy.
+  std::unique_ptr<Pipeline> pipeline;
+};
+
 bool try_staged_copy(const Region& device, const HostRows& host, Direction direction,
                      const Stream& stream) {
-  auto& staging = immortal<Staging>();
-  if (device.bytes() < staging.threshold_bytes) return false;
-  auto& [mutex, pipeline] = staging.gpus.at(stream.device().ordinal());
+  if (device.bytes() < threshold_bytes) return false;
+  auto& [mutex, pipeline] = get_or_make(LockedRegistry()->on(stream.device()).staging);
   // Its holder may be waiting for a stream that has nothing to do with this one.
   const std::unique_lock lock(mutex, std::try_to_lock);
   const StagingOptions options = staging_options();
@@ -214,8 +210,7 @@ bool try_staged_copy(const Region& device, const HostRows& host, Direction direc
 }  // namespace detail
 
 StagingOptions staging_options() noexcept {
-  const auto& staging = detail::immortal<detail::Staging>();
-  return {staging.pinned_bytes, staging.threads, staging.threshold_bytes};
+  return {detail::pinned_bytes, detail::threads, detail::threshold_bytes};
 }
 
 void set_staging_options(const StagingOptions& options) {
@@ -230,14 +225,17 @@ void set_staging_options(const StagingOptions& options) {
     throw InvalidArgument("staging takes from 1 to 256 threads, not " +
                           std::to_string(options.threads));
   }
-  auto& staging = detail::immortal<detail::Staging>();
-  staging.pinned_bytes = options.pinned_bytes;
-  staging.threads = options.threads;
-  staging.threshold_bytes = options.threshold_bytes;
+  detail::pinned_bytes = options.pinned_bytes;
+  detail::threads = options.threads;
+  detail::threshold_bytes = options.threshold_bytes;
   if (detail::forked) return;  // The threads stayed in the parent.
-  for (auto& [mutex, pipeline] : staging.gpus) {
-    const std::scoped_lock lock(mutex);
-    pipeline.reset();
+  std::vector<std::shared_ptr<detail::StagingState>> states;
+  for (const detail::LockedRegistry registry; const auto& [ordinal, device] : registry->devices) {
+    if (device.staging != nullptr) states.push_back(device.staging);
+  }
+  for (const auto& state : states) {
+    const std::scoped_lock lock(state->mutex);
+    state->pipeline.reset();
   }
 }
 

@@ -3,7 +3,6 @@
 #include <optional>
 #include <utility>
 
-#include <quarry/detail/checks.hpp>
 #include <quarry/detail/transfer.hpp>
 #include <quarry/error.hpp>
 #include <quarry/event.hpp>
@@ -16,8 +15,6 @@
 
 namespace quarry::detail {
 namespace {
-
-using Kind = Memory::Kind;
 
 /// Whether regions of one shape share a byte. Boxes side by side in one array do not, although each
 /// reaches over the other. At different pitches, reaching over is taken for sharing.
@@ -48,7 +45,7 @@ const Stream* choose_stream(const Stream* given, const Stream* target_stream,
                             const Stream* source_stream) {
   const Stream* own_stream = gpu_stream(target_stream, source_stream);
   if (given == nullptr) {
-    // The caller is going to wait anyway, so this is as good as an event.
+    // The caller waits for the copy anyway, so waiting here costs no more than an event.
     if (gpu_stream(source_stream, nullptr) != nullptr && *source_stream != *own_stream) {
       source_stream->synchronize();
     }
@@ -61,7 +58,7 @@ const Stream* choose_stream(const Stream* given, const Stream* target_stream,
 }
 
 bool is_on_gpu(Memory memory) {
-  return memory.kind == Kind::device || memory.kind == Kind::managed;
+  return memory.kind == MemoryKind::device || memory.kind == MemoryKind::managed;
 }
 
 [[noreturn]] void refuse_to_wait() {
@@ -74,8 +71,8 @@ bool is_on_gpu(Memory memory) {
 void capture_copy(const Region& target, const Region& source, Memory from, CUstream stream,
                   Until until) {
   if (until == Until::finished) refuse_to_wait();
-  const bool reads_source_now =
-      from.kind == Kind::pageable || (until == Until::source_is_free && from.kind != Kind::device);
+  const bool reads_source_now = from.kind == MemoryKind::pageable ||
+                                (until == Until::source_is_free && from.kind != MemoryKind::device);
   if (!reads_source_now) return enqueue_copy(target, source, stream);
 
   const auto snapshot = std::make_shared<HostArray<std::byte>>(source.bytes());
@@ -86,19 +83,19 @@ void capture_copy(const Region& target, const Region& source, Memory from, CUstr
 
 /// The one GPU that holds the ends that are in device memory, if there is one.
 std::optional<Device> sole_owner(Memory to, Memory from) {
-  if (to.kind != Kind::device) std::swap(to, from);
-  if (to.kind != Kind::device || (from.kind == Kind::device && from.ordinal != to.ordinal))
+  if (to.kind != MemoryKind::device) std::swap(to, from);
+  if (to.kind != MemoryKind::device ||
+      (from.kind == MemoryKind::device && from.ordinal != to.ordinal))
     return std::nullopt;
   return to.ordinal;
 }
 
 void copy_on_gpu(const Region& target, const Region& source, const Stream& stream, Until until) {
-  check_takes_work(stream);
-  const Epoch epoch = live_epoch(stream);
+  const auto [epoch, is_capturing] = require_usable(stream);
   const ContextGuard guard(epoch);
   const Memory to = Memory::at(target.data);
   const Memory from = Memory::at(source.data);
-  if (mode_of(epoch, stream) == StreamMode::capturing) {
+  if (is_capturing) {
     return capture_copy(target, source, from, stream, until);
   }
   if (const auto owner = sole_owner(to, from); owner && *owner != stream.device()) {
@@ -108,23 +105,24 @@ void copy_on_gpu(const Region& target, const Region& source, const Stream& strea
     copy_on_gpu(target, source, bridge, until);
     return stream.wait(Event(bridge));
   }
-  if (from.kind == Kind::pageable && is_on_gpu(to) &&
+  if (from.kind == MemoryKind::pageable && is_on_gpu(to) &&
       try_staged_copy(target, HostRows(source), Direction::from_host, stream)) {
     return;
   }
-  if (to.kind == Kind::pageable && is_on_gpu(from) &&
+  if (to.kind == MemoryKind::pageable && is_on_gpu(from) &&
       try_staged_copy(source, HostRows(target), Direction::to_host, stream)) {
     return;
   }
-  if (to.kind == Kind::device && from.kind == Kind::device && to.ordinal != from.ordinal) {
+  if (to.kind == MemoryKind::device && from.kind == MemoryKind::device &&
+      to.ordinal != from.ordinal) {
     enqueue_peer_copy(target, to.ordinal, source, from.ordinal, stream);
   } else {
     enqueue_copy(target, source, stream);
   }
   // CUDA has read a pageable source by now, but does not promise to have written such a target.
-  if (until == Until::finished || to.kind == Kind::pageable ||
-      (until == Until::source_is_free && from.kind != Kind::pageable)) {
-    drain_stream(epoch, stream);
+  if (until == Until::finished || to.kind == MemoryKind::pageable ||
+      (until == Until::source_is_free && from.kind != MemoryKind::pageable)) {
+    wait_for_stream(epoch, stream);
   }
 }
 
@@ -163,10 +161,10 @@ void transfer_rows(const Region& region, std::byte* const* table, Direction dire
   require_present(region);
   const HostRows rows(table, region);
   if (const Stream* gpu = choose_stream(stream, region.own_stream, nullptr)) {
-    check_takes_work(*gpu);
-    const ContextGuard guard(live_epoch(*gpu));
+    const auto [epoch, is_capturing] = require_usable(*gpu);
+    const ContextGuard guard(epoch);
     const Memory memory = Memory::at(region.data);
-    if (!gpu->capturing() && is_on_gpu(memory) &&
+    if (!is_capturing && is_on_gpu(memory) &&
         sole_owner(memory, memory).value_or(gpu->device()) == gpu->device() &&
         try_staged_copy(region, rows, direction, *gpu)) {
       return;

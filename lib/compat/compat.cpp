@@ -19,7 +19,7 @@ std::optional<Stream> legacy_stream_of(const void* pointer) {
     return Stream::legacy(block->allocator->device());
   require_gpu(Device::current());
   const Memory memory = Memory::at(pointer);
-  if (memory.kind != Memory::Kind::device) return std::nullopt;
+  if (memory.kind != MemoryKind::device) return std::nullopt;
   return Stream::legacy(memory.ordinal);
 }
 

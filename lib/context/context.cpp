@@ -1,29 +1,28 @@
 #include <atomic>
-#include <map>
 #include <mutex>
 
 #include <quarry/context.hpp>
 #include <quarry/error.hpp>
 #include <quarry/strategy.hpp>
 
-#include "core/supervisor.hpp"
+#include "core/allocator_core.hpp"
+#include "core/registry.hpp"
 #include "support/biased_lock.hpp"
-#include "support/immortal.hpp"
 #include "support/log.hpp"
 
 namespace quarry {
 namespace {
 
+using detail::AllocatorCore;
 using detail::Binding;
-using detail::Supervisor;
 
 void trim_if_unused(const std::shared_ptr<Allocator>& allocator) noexcept {
-  Supervisor& supervisor = Supervisor::of(*allocator);
-  if (supervisor.contexts() != 0 || !supervisor.can_trim()) return;
+  const AllocatorCore& core = AllocatorCore::of(*allocator);
+  if (core.contexts != 0 || !core.strategy.can_trim()) return;
   detail::attempt("trim an allocator that no context uses", [&] { allocator->trim(); });
 }
 
-/// What old buffers free goes into the cache of an allocator that no context may use any more.
+/// Trims its allocator when its last buffer is freed, if no context uses that allocator any more.
 struct alignas(detail::thread_spacing) TrimmingBinding : Binding {
   TrimmingBinding(std::shared_ptr<Allocator> allocator, const Stream& stream) noexcept
       : Binding{std::move(allocator), stream} {}
@@ -31,11 +30,6 @@ struct alignas(detail::thread_spacing) TrimmingBinding : Binding {
 
   TrimmingBinding(const TrimmingBinding&) = delete;
   TrimmingBinding& operator=(const TrimmingBinding&) = delete;
-};
-
-struct StandardContexts {
-  std::recursive_mutex mutex;  // A user's strategy may be built on another standard context.
-  std::map<int, Context> by_ordinal;
 };
 
 }  // namespace
@@ -54,7 +48,7 @@ class alignas(detail::thread_spacing) Context::State {
   [[nodiscard]] const Stream& stream() const noexcept { return stream_; }
 
   [[nodiscard]] std::shared_ptr<const Binding> binding() {
-    // In a forked child the lock may be held for ever, by a thread that did not come along.
+    // In a forked child the lock may be held for ever, by a thread that only the parent has.
     if (detail::forked.load(std::memory_order_relaxed) && !stream_.device().is_host())
         [[unlikely]] {
       detail::require_no_fork();
@@ -66,7 +60,7 @@ class alignas(detail::thread_spacing) Context::State {
   /// The binding, but first replaces an allocator that a device reset has ended.
   [[nodiscard]] std::shared_ptr<const Binding> live_binding() {
     std::shared_ptr<const Binding> current = binding();
-    if (Supervisor::of(*current->allocator).epoch().alive()) return current;
+    if (AllocatorCore::of(*current->allocator).strategy.epoch().alive()) return current;
     std::ignore = detail::live_epoch(stream_);  // Only a default stream outlasts a reset.
     const std::string& spec = current->allocator->spec();
     bind(spec == "custom" || !has_own_allocator_ ? default_allocator(stream_.device())
@@ -91,7 +85,7 @@ class alignas(detail::thread_spacing) Context::State {
   void bind(std::shared_ptr<Allocator> allocator) {
     std::shared_ptr<const Binding> binding =
         std::make_shared<TrimmingBinding>(std::move(allocator), stream_);
-    ++Supervisor::of(*binding->allocator).contexts();
+    ++AllocatorCore::of(*binding->allocator).contexts;
     {
       const std::scoped_lock lock(lock_);
       binding_.swap(binding);
@@ -101,7 +95,7 @@ class alignas(detail::thread_spacing) Context::State {
 
   static void unbind(std::shared_ptr<const Binding> binding) noexcept {
     if (binding == nullptr) return;
-    --Supervisor::of(*binding->allocator).contexts();
+    --AllocatorCore::of(*binding->allocator).contexts;
     // With no buffer left, the binding's destructor is about to do the same.
     if (binding.use_count() > 1) trim_if_unused(binding->allocator);
   }
@@ -123,11 +117,13 @@ Context Context::create(Device device, StreamRef stream) {
 
 Context Context::for_device(Device device) {
   const Stream stream = Stream::legacy(device);
-  auto& contexts = detail::immortal<StandardContexts>();
-  const std::scoped_lock lock(contexts.mutex);
-  const auto known = contexts.by_ordinal.find(device.ordinal());
-  if (known != contexts.by_ordinal.end()) return known->second;
-  return contexts.by_ordinal.emplace(device.ordinal(), create(device, stream)).first->second;
+  const auto known = [&] { return detail::LockedRegistry()->on(device).standard_context.get(); };
+  if (const Context* context = known()) return *context;
+  const auto lock = detail::lock_for_creation();
+  if (const Context* context = known()) return *context;
+  const auto context = std::make_shared<const Context>(create(device, stream));
+  detail::LockedRegistry()->on(device).standard_context = context;
+  return *context;
 }
 
 const Stream& Context::stream() const noexcept { return state_->stream(); }
@@ -140,7 +136,7 @@ void Context::set_allocator(std::shared_ptr<Allocator> allocator) const {
     throw InvalidArgument("an allocator of " + allocator->device().to_string() +
                           " cannot serve a context of " + device().to_string());
   }
-  Supervisor::of(*allocator).epoch().require("allocator");
+  AllocatorCore::of(*allocator).strategy.epoch().require("allocator");
   state_->choose(std::move(allocator));
 }
 
@@ -156,7 +152,8 @@ detail::Block Context::allocate_block(std::size_t count, std::size_t element_byt
                           std::to_string(element_bytes) + " bytes overflows");
   }
   const auto from = [&](std::shared_ptr<const Binding> binding) -> detail::Block {
-    void* pointer = Supervisor::of(*binding->allocator).allocate(bytes, binding->stream, alignment);
+    void* pointer =
+        AllocatorCore::of(*binding->allocator).requests.allocate(bytes, binding->stream, alignment);
     return {pointer, std::move(binding)};
   };
   try {

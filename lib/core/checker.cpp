@@ -29,9 +29,9 @@ void set_bytes(const Epoch& epoch, void* pointer, unsigned char value, std::size
 }
 
 /// The guard before the block, and the one after it.
-std::array<std::byte*, 2> guards_of(const Entry& entry) {
-  auto* block = static_cast<std::byte*>(entry.pointer);
-  return {block - Checker::guard_bytes, block + entry.bytes};
+std::array<std::byte*, 2> guards_of(const BlockRecord& record) {
+  auto* block = static_cast<std::byte*>(record.pointer);
+  return {block - Checker::guard_bytes, block + record.bytes};
 }
 
 bool is_intact(const Epoch& epoch, const std::byte* guard, CUstream stream) {
@@ -44,15 +44,15 @@ bool is_intact(const Epoch& epoch, const std::byte* guard, CUstream stream) {
     check(driver.cuMemcpyAsync(reinterpret_cast<CUdeviceptr>(copy.data()),
                                reinterpret_cast<CUdeviceptr>(guard), copy.size(), stream),
           "reading a block's guard");
-    drain_stream(epoch, stream);
+    wait_for_stream(epoch, stream);
   }
   return std::ranges::all_of(copy, [](unsigned char value) { return value == guard_value; });
 }
 
 }  // namespace
 
-void poison(const Epoch& epoch, const Entry& entry, CUstream stream) {
-  set_bytes(epoch, entry.pointer, 0xFF, entry.bytes, stream);
+void poison(const Epoch& epoch, const BlockRecord& record, CUstream stream) {
+  set_bytes(epoch, record.pointer, 0xFF, record.bytes, stream);
 }
 
 void Checker::set_handler(Allocator::MisuseHandler handler) {
@@ -60,29 +60,29 @@ void Checker::set_handler(Allocator::MisuseHandler handler) {
   handler_.swap(handler);
 }
 
-void Checker::guard(const Entry& entry, CUstream stream) const {
-  for (std::byte* guard : guards_of(entry)) {
+void Checker::guard(const BlockRecord& record, CUstream stream) const {
+  for (std::byte* guard : guards_of(record)) {
     set_bytes(epoch_, guard, guard_value, guard_bytes, stream);
   }
 }
 
-void Checker::inspect(const Entry& entry, CUstream stream) const {
-  const auto [before, after] = guards_of(entry);
+void Checker::inspect(const BlockRecord& record, CUstream stream) const {
+  const auto [before, after] = guards_of(record);
   for (const auto& [guard, what] : {std::pair(before, "overrun: a write before the start of"),
                                     std::pair(after, "overrun: a write past the end of")}) {
     if (is_intact(epoch_, guard, stream)) continue;
-    report(Misuse::Kind::overrun, entry.pointer, entry.bytes, entry.label, what);
+    report(Misuse::Kind::overrun, record.pointer, record.bytes, record.label, what);
   }
 }
 
-void Checker::note_free(const Entry& entry, std::size_t named_bytes) {
-  if (named_bytes != entry.bytes) {
-    report(Misuse::Kind::wrong_size, entry.pointer, entry.bytes, entry.label,
+void Checker::note_free(const BlockRecord& record, std::size_t named_bytes) {
+  if (named_bytes != record.bytes) {
+    report(Misuse::Kind::wrong_size, record.pointer, record.bytes, record.label,
            "wrong size: a free of " + std::to_string(named_bytes) + " bytes for");
   }
   const std::scoped_lock lock(mutex_);
   if (freed_.size() == frees_remembered) freed_earlier_ = std::exchange(freed_, {});
-  freed_[entry.pointer] = {entry.bytes, entry.label};
+  freed_[record.pointer] = {record.bytes, record.label};
 }
 
 void Checker::reject_free(const void* pointer, std::size_t named_bytes) const {
@@ -101,11 +101,11 @@ void Checker::reject_free(const void* pointer, std::size_t named_bytes) const {
   }
 }
 
-void Checker::report_leaks(const Ledger& ledger) const {
-  std::vector<Entry> leaks = ledger.entries();
-  std::ranges::sort(leaks, std::greater(), &Entry::bytes);
-  for (const Entry& entry : leaks) {
-    report(Misuse::Kind::leak, entry.pointer, entry.bytes, entry.label, "leak of");
+void Checker::report_leaks(const BlockTable& blocks) const {
+  std::vector<BlockRecord> leaks = blocks.records();
+  std::ranges::sort(leaks, std::greater(), &BlockRecord::bytes);
+  for (const BlockRecord& record : leaks) {
+    report(Misuse::Kind::leak, record.pointer, record.bytes, record.label, "leak of");
   }
 }
 

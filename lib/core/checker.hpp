@@ -6,7 +6,7 @@
 
 #include <quarry/allocator.hpp>
 
-#include "core/ledger.hpp"
+#include "core/block_table.hpp"
 #include "platform/epoch.hpp"
 
 namespace quarry::detail {
@@ -22,18 +22,18 @@ class Checker {
   void set_handler(Allocator::MisuseHandler handler);
 
   /// Writes the guards of a new block.
-  void guard(const Entry& entry, CUstream stream) const;
+  void guard(const BlockRecord& record, CUstream stream) const;
 
   /// Waits for `stream`, and reports a guard that was written to.
-  void inspect(const Entry& entry, CUstream stream) const;
+  void inspect(const BlockRecord& record, CUstream stream) const;
 
   /// Reports a free that names the wrong size, and remembers the block in case it comes again.
-  void note_free(const Entry& entry, std::size_t named_bytes);
+  void note_free(const BlockRecord& record, std::size_t named_bytes);
 
   /// Reports the free of a pointer that is not live.
   void reject_free(const void* pointer, std::size_t named_bytes) const;
 
-  void report_leaks(const Ledger& ledger) const;
+  void report_leaks(const BlockTable& blocks) const;
 
  private:
   struct Freed {
@@ -53,6 +53,6 @@ class Checker {
 };
 
 /// The `poison` option: sets every byte of a new block to 0xFF, which is NaN or -1.
-void poison(const Epoch& epoch, const Entry& entry, CUstream stream);
+void poison(const Epoch& epoch, const BlockRecord& record, CUstream stream);
 
 }  // namespace quarry::detail

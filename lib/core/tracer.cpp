@@ -8,24 +8,17 @@
 #include <chrono>
 #include <cinttypes>
 #include <cstdio>
-#include <mutex>
-#include <set>
 #include <system_error>
 
 #include <quarry/error.hpp>
 
+#include "core/registry.hpp"
 #include "platform/stream_state.hpp"
-#include "support/immortal.hpp"
 #include "support/log.hpp"
 #include "support/text.hpp"
 
 namespace quarry::detail {
 namespace {
-
-struct TraceFiles {
-  std::mutex mutex;
-  std::set<std::string> started;
-};
 
 bool write_all(int file, std::string_view text) noexcept {
   return ::write(file, text.data(), text.size()) == std::ssize(text);
@@ -47,9 +40,9 @@ Tracer::Tracer(std::string pattern)
   for (auto at = path_.find("%p"); at != std::string::npos; at = path_.find("%p", at)) {
     path_.replace(at, 2, std::to_string(getpid()));
   }
-  auto& files = immortal<TraceFiles>();
-  const std::scoped_lock lock(files.mutex);
-  const auto [place, is_first] = files.started.insert(path_);
+  // Opening a pipe may block, so the registry is not locked meanwhile.
+  const auto lock = lock_for_creation();
+  const bool is_first = LockedRegistry()->trace_files.insert(path_).second;
   file_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | (is_first ? O_TRUNC : 0),
                0666);
   if (file_ >= 0 && (lseek(file_, 0, SEEK_END) > 0 ||
@@ -58,7 +51,7 @@ Tracer::Tracer(std::string pattern)
   }
   const std::error_code cause(errno, std::generic_category());
   if (file_ >= 0) close(file_);
-  if (is_first) files.started.erase(place);
+  if (is_first) LockedRegistry()->trace_files.erase(path_);
   throw InvalidArgument("cannot write the trace " + in_quotes(path_) + ": " + cause.message());
 }
 

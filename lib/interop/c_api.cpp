@@ -9,8 +9,7 @@
 #include <quarry/error.hpp>
 #include <quarry/raw.hpp>
 
-#include "interop/roster.hpp"
-#include "support/immortal.hpp"
+#include "interop/frameworks.hpp"
 
 namespace quarry {
 namespace {
@@ -100,7 +99,7 @@ QUARRY_API quarry_status quarry_allocate(int device, size_t bytes, cudaStream_t 
                                          void** pointer) {
   return status_of([&] {
     require(pointer, "pointer");
-    const Context context = detail::immortal<detail::Roster>().enter(device_of(device));
+    const Context context = detail::framework_context(device_of(device));
     *pointer = allocate_raw(context, bytes, stream);
   });
 }
@@ -155,7 +154,7 @@ QUARRY_API quarry_status quarry_trim(int device) {
   return status_of([&] {
     const std::shared_ptr<Allocator> present = allocator_of(device);
     present->trim();
-    for (const auto& other : detail::immortal<detail::Roster>().allocators()) {
+    for (const auto& other : detail::framework_allocators()) {
       if (other != present && other->device() == present->device()) other->trim();
     }
   });

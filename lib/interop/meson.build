@@ -1,1 +1,1 @@
-lib_sources += files('c_api.cpp', 'libtorch.cpp', 'memory_kind.cpp', 'pytorch.cpp', 'roster.cpp')
+lib_sources += files('c_api.cpp', 'libtorch.cpp',  'pytorch.cpp', 'frameworks.cpp')

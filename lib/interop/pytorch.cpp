@@ -1,6 +1,4 @@
-#include <atomic>
 #include <map>
-#include <mutex>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -9,78 +7,62 @@
 #include <quarry/interop/pytorch.hpp>
 #include <quarry/raw.hpp>
 
+#include "core/registry.hpp"
+#include "interop/frameworks.hpp"
 #include "interop/libtorch.hpp"
-#include "interop/roster.hpp"
-#include "support/immortal.hpp"
 #include "support/log.hpp"
 
 namespace quarry {
+
+struct detail::TorchState {
+  /// PyTorch's own streams. They last as long as the process, and so can be borrowed for good,
+  /// which spares each free an event and lets a graph reuse its temporaries.
+  std::unordered_map<cudaStream_t, Stream> own_streams;
+
+  /// The live blocks that have been through `record_stream`. A free on their own stream would hold
+  /// it back behind the others, and undo the overlap that the program has several streams for.
+  std::unordered_set<const void*> recorded_blocks;
+
+  /// So they are freed on one of these, which have no other work. There is one for each device.
+  std::map<int, Stream> idle_streams;
+};
+
 namespace {
 
-using detail::immortal;
+using detail::get_or_make;
+using detail::LockedRegistry;
 
-/// PyTorch's own streams. They last as long as the process, and so can be borrowed for good, which
-/// spares each free an event and lets a graph reuse its temporaries.
-class LastingStreams {
- public:
-  /// The `Stream` over `handle`, if it is known to last. The result stays where it is.
-  const Stream* find(int device, cudaStream_t handle) {
-    const std::scoped_lock lock(mutex_);
-    const auto known = streams_.find(handle);
-    if (known != streams_.end()) return &known->second;
-    if (handle == nullptr || !detail::libtorch::owns_current_stream(device, handle)) return nullptr;
-    return &streams_.emplace(handle, Stream::borrow(device, handle)).first->second;
+/// The `Stream` over `handle` if PyTorch owns it, or else null.
+const Stream* find_own_stream(int device, cudaStream_t handle) {
+  if (handle == nullptr) return nullptr;
+  if (const LockedRegistry registry; get_or_make(registry->torch).own_streams.contains(handle)) {
+    return &registry->torch->own_streams.at(handle);
   }
+  if (!detail::libtorch::owns_current_stream(device, handle)) return nullptr;
+  const Stream stream = Stream::borrow(device, handle);
+  return &LockedRegistry()->torch->own_streams.try_emplace(handle, stream).first->second;
+}
 
-  /// A `Stream` for a block's lifetime, which any stream that it is used on must outlast.
-  Stream borrow(int device, cudaStream_t handle) {
-    const Stream* lasting = find(device, handle);
-    return lasting != nullptr ? *lasting : Stream::borrow(device, handle);
+/// Forgets a block that has been through `record_stream`, and returns the stream to free it on.
+/// Null for any other block.
+const Stream* take_recorded_block(const void* pointer, int device) {
+  {
+    const LockedRegistry registry;
+    if (!registry->torch || registry->torch->recorded_blocks.erase(pointer) == 0) return nullptr;
+    const auto& streams = registry->torch->idle_streams;
+    if (streams.contains(device)) return &streams.at(device);
   }
-
- private:
-  std::mutex mutex_;
-  std::unordered_map<cudaStream_t, Stream> streams_;
-};
-
-/// The live blocks that have been through `record_stream`.
-///
-/// A free on their own stream would hold it back behind the others, and so undo the overlap that
-/// the program has several streams for. They are freed on one that has nothing else to do.
-class SharedBlocks {
- public:
-  void add(const void* pointer) {
-    const std::scoped_lock lock(mutex_);
-    blocks_.insert(pointer);
-    any_ = true;
-  }
-
-  /// Forgets the block, and returns the stream to free it on; null if it was not shared.
-  const Stream* take(const void* pointer, int device) {
-    if (!any_) return nullptr;
-    const std::scoped_lock lock(mutex_);
-    if (blocks_.erase(pointer) == 0) return nullptr;
-    any_ = !blocks_.empty();
-    auto known = idle_streams_.find(device);
-    if (known == idle_streams_.end()) {
-      known = idle_streams_.emplace(device, Stream::create(device)).first;
-    }
-    return &known->second;
-  }
-
- private:
-  std::atomic<bool> any_{false};
-  std::mutex mutex_;
-  std::unordered_set<const void*> blocks_;
-  std::map<int, Stream> idle_streams_;
-};
+  const Stream stream = Stream::create(device);
+  return &LockedRegistry()->torch->idle_streams.try_emplace(device, stream).first->second;
+}
 
 /// Returns false for memory that is not Quarry's, such as a tensor's from DLPack or `from_blob`.
 bool declare_use(void* pointer, cudaStream_t stream) {
   const std::optional<RawBlock> block = find_raw(pointer);
   if (!block) return false;
   const int device = block->allocator->device().ordinal();
-  block->allocator->use_on(pointer, immortal<LastingStreams>().borrow(device, stream));
+  const Stream* own = find_own_stream(device, stream);
+  block->allocator->use_on(pointer, own != nullptr ? *own : Stream::borrow(device, stream));
   return true;
 }
 
@@ -91,9 +73,9 @@ extern "C" {
 QUARRY_API void* quarry_torch_allocate(std::size_t bytes, int device, cudaStream_t stream) {
   if (bytes == 0) return nullptr;
   try {
-    const Context context = immortal<detail::Roster>().enter(device);
-    if (const Stream* lasting = immortal<LastingStreams>().find(device, stream)) {
-      return allocate_raw(context, bytes, *lasting);
+    const Context context = detail::framework_context(device);
+    if (const Stream* own = find_own_stream(device, stream)) {
+      return allocate_raw(context, bytes, *own);
     }
     return allocate_raw(context, bytes, stream);
   } catch (const OutOfMemory& error) {
@@ -106,20 +88,21 @@ QUARRY_API void* quarry_torch_allocate(std::size_t bytes, int device, cudaStream
 
 QUARRY_API void quarry_torch_free(void* pointer, std::size_t /*bytes*/, int device,
                                   cudaStream_t stream) noexcept {
-  const Stream* aside = nullptr;
-  detail::attempt("free a shared block aside", [&] {
-    const Stream* idle = immortal<SharedBlocks>().take(pointer, device);
-    if (idle != nullptr && declare_use(pointer, stream)) aside = idle;
+  const Stream* free_on = nullptr;
+  detail::attempt("free a block on an idle stream", [&] {
+    const Stream* idle = take_recorded_block(pointer, device);
+    if (idle != nullptr && declare_use(pointer, stream)) free_on = idle;
   });
-  aside != nullptr ? free_raw(pointer, *aside) : free_raw(pointer);
+  free_on != nullptr ? free_raw(pointer, *free_on) : free_raw(pointer);
 }
 
 QUARRY_API void quarry_torch_record_stream(void* pointer, cudaStream_t stream) {
-  if (declare_use(pointer, stream)) immortal<SharedBlocks>().add(pointer);
+  if (!declare_use(pointer, stream)) return;
+  get_or_make(LockedRegistry()->torch).recorded_blocks.insert(pointer);
 }
 
 QUARRY_API void quarry_torch_empty_cache() {
-  for (const auto& allocator : immortal<detail::Roster>().allocators()) allocator->trim();
+  for (const auto& allocator : detail::framework_allocators()) allocator->trim();
 }
 
 QUARRY_API void quarry_torch_set_memory_fraction(double fraction, int device) {

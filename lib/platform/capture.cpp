@@ -26,10 +26,10 @@ StreamMode mode_of(const Epoch& epoch, CUstream stream) {
   const ContextGuard guard(epoch, stream);
   CUstreamCaptureStatus status{};
   const CUresult result = driver.cuStreamIsCapturing(stream, &status);
-  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return StreamMode::barred;
+  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return StreamMode::unusable;
   check(result, "querying a stream");
   if (status == CU_STREAM_CAPTURE_STATUS_NONE) return StreamMode::running;
-  return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? StreamMode::capturing : StreamMode::barred;
+  return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? StreamMode::capturing : StreamMode::unusable;
 }
 
 std::uint64_t capture_id(CUstream stream) { return capture_info(stream).id; }

@@ -31,7 +31,7 @@ class RelaxedCapture {
 enum class StreamMode : std::uint8_t {
   running,    ///< It runs.
   capturing,  ///< It goes into a graph.
-  barred,     ///< It fails: the stream's capture is ruined, or it would ruin another's.
+  unusable,   ///< It fails: the stream's capture is ruined, or it would ruin another's.
 };
 
 [[nodiscard]] StreamMode mode_of(const Epoch& epoch, CUstream stream);

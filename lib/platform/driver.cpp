@@ -6,6 +6,8 @@
 
 #include <quarry/error.hpp>
 
+#include "support/log.hpp"
+
 namespace quarry::detail {
 namespace {
 
@@ -41,6 +43,17 @@ bool had_memory(CUresult status, const char* action) {
   if (status == CUDA_ERROR_OUT_OF_MEMORY) return false;
   check(status, action);
   return true;
+}
+
+bool had_memory(cudaError_t status, const char* action) {
+  if (status != cudaSuccess) cudaGetLastError();
+  return had_memory(static_cast<CUresult>(status), action);
+}
+
+void check_quietly(cudaError_t status, const char* action) noexcept {
+  if (status == cudaSuccess || status == cudaErrorCudartUnloading) return;
+  cudaGetLastError();
+  log(Level::warn, "could not ", action, ": ", cudaGetErrorString(status));
 }
 
 }  // namespace quarry::detail

@@ -2,6 +2,7 @@
 
 #include <cuda.h>
 #include <cudaTypedefs.h>
+#include <driver_types.h>
 
 namespace quarry::detail {
 
@@ -82,5 +83,11 @@ void check(CUresult status, const char* action);
 
 /// Like `check`, but answers a lack of memory with false.
 [[nodiscard]] bool had_memory(CUresult status, const char* action);
+
+/// The same for a call of the runtime API, whose failure it takes out of `cudaGetLastError`.
+[[nodiscard]] bool had_memory(cudaError_t status, const char* action);
+
+/// Logs the failure of a runtime call that gives something back.
+void check_quietly(cudaError_t status, const char* action) noexcept;
 
 }  // namespace quarry::detail

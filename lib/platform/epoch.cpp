@@ -1,7 +1,6 @@
 #include "platform/epoch.hpp"
 
 #include <cuda_runtime_api.h>
-#include <pthread.h>
 
 #include <array>
 #include <string>
@@ -13,10 +12,6 @@ namespace {
 
 // A primary context's handle outlasts a reset. Its ID does not.
 std::array<std::atomic<CUcontext>, max_gpus> primary_contexts;
-
-void watch_for_fork() {
-  [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, [] { forked = true; });
-}
 
 }  // namespace
 
@@ -43,7 +38,7 @@ void require_gpu(Device device) {
                           std::to_string(count) + (count == 1 ? " GPU" : " GPUs"));
   }
   load_driver();
-  watch_for_fork();
+  cuda_started = true;
 }
 
 std::optional<Epoch> Epoch::running(Device device) noexcept {

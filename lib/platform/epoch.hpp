@@ -10,7 +10,10 @@
 namespace quarry::detail {
 
 /// Set in the child of a process that has used CUDA. No CUDA call can work there.
-inline std::atomic<bool> forked{false};
+[[gnu::visibility("hidden")]] extern std::atomic<bool> forked;
+
+/// Set once this process has used CUDA.
+inline std::atomic<bool> cuda_started{false};
 
 /// One life of a device's primary context. A reset, a fork or the driver's shutdown ends it, and
 /// every stream and event made in it must then never be touched again. The host's never ends.

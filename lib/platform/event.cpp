@@ -1,7 +1,6 @@
 #include <cstdint>
 #include <optional>
 
-#include <quarry/detail/checks.hpp>
 #include <quarry/error.hpp>
 #include <quarry/event.hpp>
 
@@ -13,8 +12,8 @@ namespace {
 
 /// The capture that work on `stream` goes into, if any.
 std::optional<std::uint64_t> capture_of(const Stream& stream) {
-  detail::check_takes_work(stream);
-  return stream.capturing() ? std::optional(detail::capture_id(stream)) : std::nullopt;
+  const bool is_capturing = detail::require_usable(stream).is_capturing;
+  return is_capturing ? std::optional(detail::capture_id(stream)) : std::nullopt;
 }
 
 }  // namespace

@@ -57,7 +57,7 @@ void Fence::hold_back(const Epoch& epoch, CUstream stream) const {
   check(driver.cuStreamWaitEvent(stream, event_, 0), "ordering two streams");
 }
 
-void drain_stream(const Epoch& epoch, CUstream stream) {
+void wait_for_stream(const Epoch& epoch, CUstream stream) {
   if (epoch.is_host()) return;
   const ContextGuard guard(epoch, stream);
   const RelaxedCapture relaxed(epoch);
@@ -72,7 +72,7 @@ void start_callback_thread(const Epoch& epoch, CUstream stream) {
         "starting CUDA's callback thread");
 }
 
-void drain_device(const Epoch& epoch) {
+void wait_for_device(const Epoch& epoch) {
   if (epoch.is_host()) return;
   constexpr const char* action = "waiting for the device";
   const ContextGuard guard(epoch);

@@ -41,10 +41,10 @@ class Fence {
 };
 
 /// Blocks until the work queued on `stream` has finished.
-void drain_stream(const Epoch& epoch, CUstream stream);
+void wait_for_stream(const Epoch& epoch, CUstream stream);
 
 /// Blocks until the work queued on all of a device's streams has finished, leaving captures intact.
-void drain_device(const Epoch& epoch);
+void wait_for_device(const Epoch& epoch);
 
 /// Has the driver start its thread for host functions, by queuing one on the running `stream`.
 ///

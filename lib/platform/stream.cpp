@@ -1,5 +1,3 @@
-#include <map>
-#include <mutex>
 
 #include <quarry/detail/checks.hpp>
 #include <quarry/error.hpp>
@@ -7,22 +5,12 @@
 
 #include "platform/capture.hpp"
 #include "platform/stream_state.hpp"
-#include "support/immortal.hpp"
 
 namespace quarry {
 
 using detail::Epoch;
 using detail::StreamAccess;
 using detail::StreamState;
-
-namespace {
-
-struct LegacyStreams {
-  std::mutex mutex;
-  std::map<int, Stream> by_ordinal;
-};
-
-}  // namespace
 
 Epoch detail::live_epoch(const Stream& stream) {
   const StreamState* state = StreamAccess::state(stream);
@@ -31,8 +19,12 @@ Epoch detail::live_epoch(const Stream& stream) {
   return epoch;
 }
 
-void detail::check_takes_work(const Stream& stream) {
-  if (mode_of(live_epoch(stream), stream) != StreamMode::barred) return;
+void detail::check_takes_work(const Stream& stream) { require_usable(stream); }
+
+detail::UsableStream detail::require_usable(const Stream& stream) {
+  const Epoch epoch = live_epoch(stream);
+  const StreamMode mode = mode_of(epoch, stream);
+  if (mode != StreamMode::unusable) return {epoch, mode == StreamMode::capturing};
   throw Unsupported(stream.get() == cudaStreamLegacy
                         ? "the legacy default stream cannot be used while a blocking stream is "
                           "being captured into a graph"
@@ -65,27 +57,12 @@ Stream Stream::borrow(Device device, StreamRef stream) {
   return StreamState::open(device, epoch, stream, false);
 }
 
-Stream Stream::legacy(Device device) {
-  const Epoch epoch = Epoch::current(device);
-  auto& streams = detail::immortal<LegacyStreams>();
-  const std::scoped_lock lock(streams.mutex);
-  auto found = streams.by_ordinal.find(device.ordinal());
-  if (found == streams.by_ordinal.end()) {
-    CUstream handle = device.is_host() ? nullptr : CU_STREAM_LEGACY;
-    found = streams.by_ordinal
-                .emplace(device.ordinal(), StreamState::open(device, epoch, handle, false))
-                .first;
-  }
-  return found->second;
-}
-
 void Stream::synchronize() const {
-  detail::check_takes_work(*this);
-  const Epoch epoch = detail::live_epoch(*this);
-  if (detail::mode_of(epoch, handle_) == detail::StreamMode::capturing) {
+  const auto [epoch, is_capturing] = detail::require_usable(*this);
+  if (is_capturing) {
     throw Unsupported("cannot wait for a stream while it is being captured into a graph");
   }
-  detail::drain_stream(epoch, handle_);
+  detail::wait_for_stream(epoch, handle_);
 }
 
 bool Stream::capturing() const {

@@ -10,13 +10,14 @@
 
 namespace quarry::detail {
 
-/// The work of a `Stream`, which any thread can put a fence behind, even after the stream is gone.
-/// That is what lets a free skip its event: the fence is recorded only if someone asks.
+/// What the copies of a `Stream` share. Any thread can get a fence from it, even after the stream
+/// is destroyed.
+/// So a free needs no event: one is recorded only when another stream wants the memory.
 class StreamState : public std::enable_shared_from_this<StreamState> {
  public:
   StreamState(Device device, const Epoch& epoch, CUstream handle) noexcept;
 
-  /// The first `Stream` over a state. When the last copy goes the state ends, and the CUDA
+  /// Makes a state and its first `Stream`. When the last copy goes the state ends, and the CUDA
   /// stream is destroyed if it is `owned`. That also happens if this call fails.
   static Stream open(Device device, const Epoch& epoch, CUstream handle, bool owned);
 
@@ -24,7 +25,7 @@ class StreamState : public std::enable_shared_from_this<StreamState> {
   [[nodiscard]] Stream share() const;
 
   /// A fence behind all the work queued so far. Null while a capture is in the way, and for ever if
-  /// the stream ended inside one: only `drain_device` gets behind that work.
+  /// the stream ended inside one: only `wait_for_device` gets behind that work.
   [[nodiscard]] std::shared_ptr<const Fence> fence();
 
   /// Whether the last `Stream` over it is gone.
@@ -37,7 +38,7 @@ class StreamState : public std::enable_shared_from_this<StreamState> {
     return handle_ == CU_STREAM_LEGACY ? Epoch::current(device_) : epoch_;
   }
 
-  [[nodiscard]] bool born_in(const Epoch& epoch) const noexcept { return epoch_ == epoch; }
+  [[nodiscard]] bool created_in(const Epoch& epoch) const noexcept { return epoch_ == epoch; }
 
   /// Differs from every other state's, and from every `bare_stream_key`.
   [[nodiscard]] std::uint64_t key() const noexcept { return key_; }
@@ -63,6 +64,15 @@ class StreamState : public std::enable_shared_from_this<StreamState> {
 
 /// The epoch to make calls on `stream` in. Throws `DeviceLost` if the stream did not survive.
 [[nodiscard]] Epoch live_epoch(const Stream& stream);
+
+/// A stream that work can be queued on.
+struct UsableStream {
+  Epoch epoch;
+  bool is_capturing;
+};
+
+/// Like `live_epoch`, but also throws `Unsupported` if work would fail or would ruin a capture.
+UsableStream require_usable(const Stream& stream);
 
 /// The library's way into `Stream` and `StreamRef`.
 struct StreamAccess {

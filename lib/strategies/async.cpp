@@ -2,8 +2,9 @@
 #include <limits>
 #include <tuple>
 
-#include "core/supervisor.hpp"
+#include "core/builtin_allocator.hpp"
 #include "platform/capture.hpp"
+#include "platform/fence.hpp"
 #include "strategies/builtin.hpp"
 #include "support/log.hpp"
 
@@ -21,7 +22,7 @@ struct DestroyPool {
   Epoch epoch;
 };
 
-/// Nor does a reset free the pool's blocks, although their streams are gone.
+/// A reset destroys the streams, but does not free the pool's blocks.
 void free_without_stream(Device device, void* pointer) noexcept {
   attempt("free a block from before a reset", [&] {
     const DeviceGuard guard(device);
@@ -30,17 +31,15 @@ void free_without_stream(Device device, void* pointer) noexcept {
 }
 
 /// cudaMallocAsync, on a pool of its own so that the device's default pool stays as it is.
-class Async final : public Allocator {
+class Async final : public BuiltinAllocator {
  public:
   Async(Device device, std::size_t keep_bytes)
-      : Allocator(device),
-        epoch_(Supervisor::of(*this).epoch()),
+      : BuiltinAllocator(device, Accounting::per_block,
+                         {.cache_survives_reset = true, .free_after_reset = free_without_stream}),
         stream_(Stream::create(device)),
-        pool_(nullptr, {epoch_}) {
-    Supervisor::of(*this).traits().outlasts_reset = true;
-    Supervisor::of(*this).traits().free_after_reset = free_without_stream;
-    const ContextGuard guard(epoch_);
-    const RelaxedCapture relaxed(epoch_);
+        pool_(nullptr, {epoch()}) {
+    const ContextGuard guard(epoch());
+    const RelaxedCapture relaxed(epoch());
     CUmemPoolProps properties{};
     properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device.ordinal()};
@@ -54,7 +53,7 @@ class Async final : public Allocator {
   }
 
   [[nodiscard]] bool reserve(std::size_t bytes) {
-    const RelaxedCapture relaxed(epoch_);
+    const RelaxedCapture relaxed(epoch());
     void* pointer = do_allocate(bytes, stream_);
     if (pointer == nullptr) return false;
     do_deallocate(pointer, bytes, stream_);
@@ -66,24 +65,22 @@ class Async final : public Allocator {
   void* do_allocate(std::size_t bytes, StreamRef stream) override {
     CUdeviceptr pointer = 0;
     const CUresult status = driver.cuMemAllocFromPoolAsync(&pointer, bytes, pool_.get(), stream);
-    if (status == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
-    check(status, "cudaMallocAsync");
-    return reinterpret_cast<void*>(pointer);
+    return had_memory(status, "cudaMallocAsync") ? reinterpret_cast<void*>(pointer) : nullptr;
   }
 
   void do_deallocate(void* pointer, std::size_t /*bytes*/, StreamRef stream) noexcept override {
     if (driver.cuMemFreeAsync(reinterpret_cast<CUdeviceptr>(pointer), stream) == CUDA_SUCCESS)
       return;
-    attempt("wait for the device", [&] { drain_device(epoch_); });
+    attempt("wait for the device", [&] { wait_for_device(epoch()); });
     free_without_stream(device(), pointer);
   }
 
   void do_trim() override {
     if (attribute(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT) == 0) return;
-    // CUDA keeps what it has not seen freed. It looks when the freeing streams are synchronised,
-    // but those may be gone or capturing, and before it refuses a request, so here is one.
-    drain_device(epoch_);
-    if (epoch_.alive()) std::ignore = reserve(16 * device().memory().total_bytes);
+    // CUDA notices a finished free when its stream is synchronised, or before it refuses a request.
+    // The streams may be destroyed or capturing, so this makes a request that must be refused.
+    wait_for_device(epoch());
+    if (epoch().alive()) std::ignore = reserve(16 * device().memory().total_bytes);
     check(driver.cuMemPoolTrimTo(pool_.get(), 0), "trimming a memory pool");
   }
 
@@ -94,7 +91,7 @@ class Async final : public Allocator {
   }
 
   void do_complete_stats(Stats& stats) const override {
-    const RelaxedCapture relaxed(epoch_);
+    const RelaxedCapture relaxed(epoch());
     stats.reserved_bytes = attribute(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT);
     stats.peak_reserved_bytes = attribute(CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH);
   }
@@ -105,7 +102,6 @@ class Async final : public Allocator {
     return value;
   }
 
-  const Epoch epoch_;
   const Stream stream_;
   std::unique_ptr<CUmemPoolHandle_st, DestroyPool> pool_;
 };

@@ -2,8 +2,6 @@
 
 #include <quarry/error.hpp>
 
-#include "support/log.hpp"
-
 namespace quarry::detail {
 
 const char* best_spec_for(Device device) {
@@ -33,21 +31,6 @@ void fail_to_reserve(Device device, std::size_t initial) {
   throw OutOfMemory(initial, "out of memory on " + device.to_string() + ": initial asks for " +
                                  format_size(initial) + ", and the device has " +
                                  format_size(device.memory().free_bytes) + " free");
-}
-
-bool had_memory(cudaError_t status, const char* action) {
-  if (status != cudaErrorMemoryAllocation) {
-    check_cuda(status, action);
-    return true;
-  }
-  cudaGetLastError();
-  return false;
-}
-
-void check_quietly(cudaError_t status, const char* action) noexcept {
-  if (status == cudaSuccess || status == cudaErrorCudartUnloading) return;
-  cudaGetLastError();
-  log(Level::warn, "could not ", action, ": ", cudaGetErrorString(status));
 }
 
 }  // namespace quarry::detail

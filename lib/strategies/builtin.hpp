@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include <cstddef>
 
 #include <quarry/strategy.hpp>
@@ -28,11 +26,5 @@ Option initial_option();
 std::size_t initial_bytes(const Spec& spec);
 
 [[noreturn]] void fail_to_reserve(Device device, std::size_t initial);
-
-/// False if a runtime call ran out of memory. Throws if it failed otherwise.
-bool had_memory(cudaError_t status, const char* action);
-
-/// Logs the failure of a runtime call that gives something back.
-void check_quietly(cudaError_t status, const char* action) noexcept;
 
 }  // namespace quarry::detail

@@ -1,7 +1,10 @@
+#include <cuda_runtime_api.h>
+
 #include <cstdlib>
 
+#include "platform/driver.hpp"
 #include "strategies/builtin.hpp"
-#include "strategies/pool/range.hpp"
+#include "support/arithmetic.hpp"
 
 namespace quarry::detail {
 namespace {

@@ -1,30 +1,16 @@
 #include <algorithm>
 #include <cstdlib>
-#include <map>
-#include <mutex>
 
 #include <quarry/error.hpp>
 #include <quarry/strategy.hpp>
 
-#include "core/supervisor.hpp"
+#include "core/allocator_core.hpp"
+#include "core/registry.hpp"
 #include "strategies/builtin.hpp"
-#include "support/immortal.hpp"
 #include "support/text.hpp"
 
 namespace quarry {
 namespace {
-
-struct Registry {
-  std::mutex mutex;
-  std::vector<Strategy> strategies{detail::direct_strategy(), detail::caching_strategy(),
-                                   detail::async_strategy(),  detail::pool_strategy(),
-                                   detail::pinned_strategy(), detail::managed_strategy()};
-};
-
-struct Defaults {
-  std::recursive_mutex mutex;  // A user's strategy may be built on another device's default.
-  std::map<int, std::weak_ptr<Allocator>> by_ordinal;
-};
 
 template <class Named>
 std::string names_of(const std::vector<Named>& items) {
@@ -76,18 +62,20 @@ void register_strategy(Strategy strategy) {
   for (Option& option : strategy.options) normalise(option.name);
   if (!strategy.make) throw InvalidArgument("the strategy " + strategy.name + " has no factory");
 
-  auto& registry = detail::immortal<Registry>();
-  const std::scoped_lock lock(registry.mutex);
-  if (std::ranges::count(registry.strategies, strategy.name, &Strategy::name) != 0) {
+  const auto lock = detail::lock_for_creation();
+  if (std::ranges::count(strategies(), strategy.name, &Strategy::name) != 0) {
     throw InvalidArgument("there is already a strategy named " + strategy.name);
   }
-  registry.strategies.push_back(std::move(strategy));
+  detail::LockedRegistry()->user_strategies.push_back(std::move(strategy));
 }
 
 std::vector<Strategy> strategies() {
-  auto& registry = detail::immortal<Registry>();
-  const std::scoped_lock lock(registry.mutex);
-  return registry.strategies;
+  std::vector<Strategy> all{detail::direct_strategy(), detail::caching_strategy(),
+                            detail::async_strategy(),  detail::pool_strategy(),
+                            detail::pinned_strategy(), detail::managed_strategy()};
+  const detail::LockedRegistry registry;
+  all.insert(all.end(), registry->user_strategies.begin(), registry->user_strategies.end());
+  return all;
 }
 
 std::vector<Option> common_options() {
@@ -106,20 +94,22 @@ std::shared_ptr<Allocator> make_allocator(Device device, std::string_view spec) 
     throw InvalidArgument("the strategy " + parsed.name() + " made no allocator for " +
                           device.to_string());
   }
-  detail::Supervisor::of(*allocator).configure(parsed);
+  detail::AllocatorCore::of(*allocator).configure(parsed);
   return allocator;
 }
 
 std::shared_ptr<Allocator> default_allocator(Device device) {
   const detail::Epoch epoch = detail::Epoch::current(device);
-  auto& defaults = detail::immortal<Defaults>();
-  const std::scoped_lock lock(defaults.mutex);
-  std::weak_ptr<Allocator>& known = defaults.by_ordinal[device.ordinal()];
-  std::shared_ptr<Allocator> allocator = known.lock();
-  if (allocator == nullptr || detail::Supervisor::of(*allocator).epoch() != epoch) {
-    allocator = make_default(device);
-    known = allocator;
-  }
+  const auto known = [&]() -> std::shared_ptr<Allocator> {
+    const auto allocator = detail::LockedRegistry()->on(device).default_allocator.lock();
+    if (allocator == nullptr) return nullptr;
+    return detail::AllocatorCore::of(*allocator).strategy.epoch() == epoch ? allocator : nullptr;
+  };
+  if (auto allocator = known()) return allocator;
+  const auto lock = detail::lock_for_creation();
+  if (auto allocator = known()) return allocator;
+  auto allocator = make_default(device);
+  detail::LockedRegistry()->on(device).default_allocator = allocator;
   return allocator;
 }
 

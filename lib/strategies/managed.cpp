@@ -1,17 +1,17 @@
 #include "platform/managed.hpp"
 
-#include "core/supervisor.hpp"
+#include "core/builtin_allocator.hpp"
 #include "strategies/builtin.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {
 namespace {
 
-class Managed final : public Allocator {
+class Managed final : public BuiltinAllocator {
  public:
-  Managed(Device device, bool prefetches) : Allocator(device), prefetches_(prefetches) {
-    Supervisor::of(*this).traits().host_visible = true;
-  }
+  Managed(Device device, bool prefetches)
+      : BuiltinAllocator(device, Accounting::per_block, {.host_visible = true}),
+        prefetches_(prefetches) {}
 
  private:
   void* do_allocate(std::size_t bytes, StreamRef stream) override {

@@ -1,4 +1,3 @@
-#include "core/supervisor.hpp"
 #include "strategies/builtin.hpp"
 #include "strategies/slab_pool.hpp"
 
@@ -16,8 +15,7 @@ class PinnedSlabs final : public SlabSource {
 
   void free(void* slab) noexcept override { driver.cuMemFreeHost(slab); }
 
-  // Every GPU can reach portable pinned memory as it is.
-  [[nodiscard]] bool open_to_all() const noexcept override { return true; }
+  [[nodiscard]] bool is_host_memory() const noexcept override { return true; }
 
  private:
   const std::size_t host_bytes_ = Device::host().memory().total_bytes;
@@ -25,9 +23,7 @@ class PinnedSlabs final : public SlabSource {
 
 std::shared_ptr<Allocator> make_pinned(Device device, const Spec& spec) {
   require_feature(!device.is_host(), device, spec, "CUDA");
-  auto pool = std::make_shared<SlabPool>(device, std::make_unique<PinnedSlabs>());
-  Supervisor::of(*pool).traits().host_visible = true;
-  return pool;
+  return std::make_shared<SlabPool>(device, std::make_unique<PinnedSlabs>());
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "strategies/sanitized.hpp"
 
+#include <cuda_runtime_api.h>
 #include <nvtx3/nvToolsExtMem.h>
 
 #include <cstdlib>
@@ -63,7 +64,7 @@ class DeclaredSlabs final : public SlabSource {
 
   void on_free(void* block, CUstream stream) noexcept override {
     // The sanitizer hears of the free at once, while the work queued before it may still be to run.
-    attempt("wait for a block's last users", [&] { drain_stream(epoch_, stream); });
+    attempt("wait for a block's last users", [&] { wait_for_stream(epoch_, stream); });
     const nvtxMemRegionRef_t region{.pointer = block};
     auto batch = nvtx_description<nvtxMemRegionsUnregisterBatch_t>();
     batch.refType = NVTX_MEM_REGION_REF_TYPE_POINTER;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/supervisor.hpp"
 #include "platform/capture.hpp"
 #include "support/log.hpp"
 
@@ -18,21 +17,20 @@ void* pointer_to(std::uintptr_t address) { return reinterpret_cast<void*>(addres
 }  // namespace
 
 SlabPool::SlabPool(Device device, std::unique_ptr<SlabSource> source)
-    : Allocator(device, Accounting::manual),
-      epoch_(Supervisor::of(*this).epoch()),
+    : BuiltinAllocator(device, Accounting::manual, {.host_visible = source->is_host_memory()}),
       source_(std::move(source)) {}
 
 SlabPool::~SlabPool() {
-  if (!epoch_.alive()) return;
-  const ContextGuard guard(epoch_);
-  const RelaxedCapture relaxed(epoch_);
+  if (!epoch().alive()) return;
+  const ContextGuard guard(epoch());
+  const RelaxedCapture relaxed(epoch());
   attempt("wait for a pool's last users", [&] { reclaim_all(); });
   for (const auto& [start, slab] : slabs_) source_->free(pointer_to(start));
 }
 
 bool SlabPool::reserve(std::size_t bytes) {
-  const ContextGuard guard(epoch_);
-  const RelaxedCapture relaxed(epoch_);
+  const ContextGuard guard(epoch());
+  const RelaxedCapture relaxed(epoch());
   return bytes < SizeBins::size_limit && add_slab(round_up(bytes, granule));
 }
 
@@ -44,6 +42,7 @@ void* SlabPool::do_allocate(std::size_t bytes, StreamRef /*stream*/) {
   if (start == 0) return nullptr;
   void* block = pointer_to(start + source_->margin());
   source_->on_allocate(pointer_to(slab_of(start).first), block, bytes);
+  peak_live_bytes_ = std::max(peak_live_bytes_, live_bytes_ += bytes);
   return block;
 }
 
@@ -52,7 +51,9 @@ void SlabPool::do_deallocate(void* pointer, std::size_t bytes, StreamRef stream)
   const Range range{reinterpret_cast<std::uintptr_t>(pointer) - source_->margin(),
                     round_up(bytes, granule) + 2 * source_->margin()};
   const std::scoped_lock lock(mutex_);
-  if (attempt("mark a free", [&] { pending_.push_back({range, Fence::behind(epoch_, stream)}); })) {
+  live_bytes_ -= bytes;
+  if (attempt("mark a free",
+              [&] { pending_.push_back({range, Fence::behind(epoch(), stream)}); })) {
     return;
   }
   slab_of(range.start).second.unfenced.put(range);
@@ -65,7 +66,7 @@ void SlabPool::do_trim() {
 }
 
 void SlabPool::do_enable_peer_access(Device peer) {
-  if (!source_->open_to_all()) Allocator::do_enable_peer_access(peer);
+  if (!source_->is_host_memory()) Allocator::do_enable_peer_access(peer);
 }
 
 void SlabPool::free_idle_slabs() noexcept {
@@ -91,8 +92,8 @@ std::uintptr_t SlabPool::take_slowly(std::size_t size) {
 
   // Nothing else would stop a host that runs ahead of its stream, or whose requests keep growing,
   // from pinning all of the machine's memory.
-  const Stats now = stats();
-  if (now.reserved_bytes > 2 * std::max(now.peak_live_bytes, size) + largest_slab) {
+  const std::size_t reserved = budget().reserved();
+  if (reserved > 2 * std::max(peak_live_bytes_, size) + largest_slab) {
     while (!pending_.empty()) {
       const Pending& oldest = pending_.front();
       oldest.fence->wait();
@@ -103,12 +104,12 @@ std::uintptr_t SlabPool::take_slowly(std::size_t size) {
     free_idle_slabs();
   }
   const std::size_t usual =
-      round_up(std::clamp(now.reserved_bytes / 4, smallest_slab, largest_slab), smallest_slab);
+      round_up(std::clamp(reserved / 4, smallest_slab, largest_slab), smallest_slab);
   return (size < usual && add_slab(usual)) || add_slab(size) ? take(size) : 0;
 }
 
 bool SlabPool::add_slab(std::size_t size) {
-  return Supervisor::of(*this).budget().obtain(size, [&] {
+  return budget().obtain(size, [&] {
     void* memory = source_->allocate(size);
     if (memory == nullptr) return false;
     Rollback rollback([&] { source_->free(memory); });
@@ -133,7 +134,7 @@ void SlabPool::reclaim_all() {
   reclaim_finished();
   for (auto& [start, slab] : slabs_) {
     if (slab.unfenced.empty()) continue;
-    drain_device(epoch_);
+    wait_for_device(epoch());
     slab.unfenced.move_to(slab.free);
   }
 }

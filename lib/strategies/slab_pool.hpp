@@ -7,14 +7,13 @@
 #include <memory>
 #include <mutex>
 
-#include <quarry/allocator.hpp>
-
+#include "core/builtin_allocator.hpp"
 #include "platform/fence.hpp"
 #include "strategies/pool/free_set.hpp"
 
 namespace quarry::detail {
 
-/// Where a `SlabPool` gets its memory, and whom it tells about each block.
+/// Where a `SlabPool` gets its memory, and what it notifies of each block.
 class SlabSource {
  public:
   SlabSource() = default;
@@ -29,8 +28,8 @@ class SlabSource {
   /// Bytes to leave unused on either side of each block; a multiple of 256.
   [[nodiscard]] virtual std::size_t margin() const noexcept { return 0; }
 
-  /// Whether peers need no leave to use the memory.
-  [[nodiscard]] virtual bool open_to_all() const noexcept { return false; }
+  /// Whether it is pinned host memory, which other GPUs can reach without `enable_peer_access`.
+  [[nodiscard]] virtual bool is_host_memory() const noexcept { return false; }
 
   virtual void on_allocate(void* /*slab*/, void* /*block*/, std::size_t /*bytes*/) noexcept {}
   virtual void on_free(void* /*block*/, CUstream /*stream*/) noexcept {}
@@ -38,7 +37,7 @@ class SlabSource {
 
 /// A simple pool, for memory that cannot be virtual. It cuts blocks from slabs, and reuses one only
 /// after the work on it has finished, so that the host may touch a block as soon as it has it.
-class SlabPool final : public Allocator {
+class SlabPool final : public BuiltinAllocator {
  public:
   SlabPool(Device device, std::unique_ptr<SlabSource> source);
   ~SlabPool() override;
@@ -76,12 +75,13 @@ class SlabPool final : public Allocator {
   void reclaim_all();
   std::map<std::uintptr_t, Slab>::value_type& slab_of(std::uintptr_t address) noexcept;
 
-  const Epoch epoch_;
   std::unique_ptr<SlabSource> source_;
   std::mutex mutex_;
   NodeStore store_;
   std::map<std::uintptr_t, Slab> slabs_;
   std::list<Pending> pending_;
+  std::size_t live_bytes_ = 0;
+  std::size_t peak_live_bytes_ = 0;
 };
 
 }  // namespace quarry::detail

@@ -21,20 +21,20 @@ const bool can_revoke = membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
 
 void BiasedLock::lock() noexcept {
   mutex_.lock();
-  const ThreadSlot* favourite = favourite_.load(std::memory_order_relaxed);
-  if (favourite == nullptr || favourite == ThreadSlot::mine()) return;
-  favourite_.store(nullptr);
+  const ThreadSlot* owner = owner_.load(std::memory_order_relaxed);
+  if (owner == nullptr || owner == ThreadSlot::mine()) return;
+  owner_.store(nullptr);
   streak_ = 0;
-  // After this, either the favourite's entry is visible here or the revocation is visible there.
+  // After this, either the owner's entry is visible here or the revocation is visible there.
   membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED);
-  while (favourite->inside.load(std::memory_order_acquire) == this) std::this_thread::yield();
+  while (owner->inside.load(std::memory_order_acquire) == this) std::this_thread::yield();
 }
 
-void BiasedLock::lock_and_earn_bias(ThreadSlot* slot) noexcept {
+void BiasedLock::lock_and_count_streak(ThreadSlot* slot) noexcept {
   lock();
   streak_ = slot == last_ ? streak_ + 1 : 0;
   last_ = slot;
-  if (streak_ >= streak_for_bias && can_revoke) favourite_.store(slot, std::memory_order_release);
+  if (streak_ >= streak_for_bias && can_revoke) owner_.store(slot, std::memory_order_release);
 }
 
 }  // namespace quarry::detail

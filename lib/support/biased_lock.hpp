@@ -9,7 +9,7 @@ namespace quarry::detail {
 
 /// A mutex for data that one thread uses nearly all the time.
 ///
-/// A thread that takes it many times in a row becomes its favourite, and then enters and leaves
+/// A thread that takes it many times in a row becomes its owner, and then enters and leaves
 /// with a plain store each, in place of a mutex's 23 ns. The memory fence that this leaves out is
 /// paid for by whoever comes next: it revokes the bias and interrupts every running thread with
 /// membarrier(2), which takes a few microseconds.
@@ -22,11 +22,11 @@ class BiasedLock {
       if (slot_ != nullptr) [[likely]] {
         slot_->inside.store(&lock, std::memory_order_relaxed);
         std::atomic_signal_fence(std::memory_order_seq_cst);
-        if (lock.favourite_.load(std::memory_order_acquire) == slot_) [[likely]]
+        if (lock.owner_.load(std::memory_order_acquire) == slot_) [[likely]]
           return;
         slot_->inside.store(nullptr, std::memory_order_release);
       }
-      lock.lock_and_earn_bias(slot_);
+      lock.lock_and_count_streak(slot_);
       slot_ = nullptr;
     }
 
@@ -51,9 +51,9 @@ class BiasedLock {
   void unlock() noexcept { mutex_.unlock(); }
 
  private:
-  void lock_and_earn_bias(ThreadSlot* slot) noexcept;
+  void lock_and_count_streak(ThreadSlot* slot) noexcept;
 
-  std::atomic<ThreadSlot*> favourite_{nullptr};
+  std::atomic<ThreadSlot*> owner_{nullptr};
   std::mutex mutex_;
   ThreadSlot* last_ = nullptr;
   unsigned streak_ = 0;

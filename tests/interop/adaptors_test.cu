@@ -190,7 +190,7 @@ TEST_P(Pmr, HoldsAStandardContainer) {
   EXPECT_EQ(pinned.allocator()->stats().live_bytes, 4000U);
   EXPECT_THAT(ctx.upload(samples).to_host(), Each(0.5F));
   EXPECT_EQ(detail::memory_kind(device(), samples.data()),
-            device().is_host() ? detail::MemoryKind::host : detail::MemoryKind::pinned);
+            device().is_host() ? detail::MemoryKind::pageable : detail::MemoryKind::pinned);
 
   void* const empty = pinned.allocate(0, 4096);
   EXPECT_NE(empty, nullptr);

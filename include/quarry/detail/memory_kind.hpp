@@ -7,7 +7,7 @@
 
 namespace quarry::detail {
 
-enum class MemoryKind : std::uint8_t { host, pinned, managed, device };
+enum class MemoryKind : std::uint8_t { pageable, pinned, managed, device };
 
 /// What a block from one of `device`'s allocators is made of. Null counts as the device's own.
 [[nodiscard]] QUARRY_API MemoryKind memory_kind(Device device, const void* pointer);

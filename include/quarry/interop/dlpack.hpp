@@ -46,7 +46,7 @@ constexpr DLDataType dlpack_type() noexcept {
 
 inline DLDevice dlpack_device(Device device, const void* data) {
   const MemoryKind kind = memory_kind(device, data);
-  if (kind == MemoryKind::host) return {kDLCPU, 0};
+  if (kind == MemoryKind::pageable) return {kDLCPU, 0};
   if (kind == MemoryKind::pinned) return {kDLCUDAHost, 0};
   if (kind == MemoryKind::managed) return {kDLCUDAManaged, 0};
   return {kDLCUDA, device.ordinal()};

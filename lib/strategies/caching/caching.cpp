@@ -5,24 +5,26 @@
 
 #include <quarry/error.hpp>
 
-#include "core/supervisor.hpp"
+#include "core/builtin_allocator.hpp"
 #include "platform/capture.hpp"
+#include "platform/stream_state.hpp"
 #include "strategies/builtin.hpp"
 #include "strategies/caching/cub_calls.hpp"
 #include "strategies/sanitized.hpp"
+#include "support/arithmetic.hpp"
 #include "support/log.hpp"
 
-// This copy of CUB has a namespace of its own, and reaches CUDA through `CachingBacking`. It is
+// This copy of CUB has a namespace of its own, and reaches CUDA through `CubCalls`. It is
 // kept from `cudaGetLastError`, with which it would swallow the caller's pending error and fail on
 // it.
 #define CUB_WRAPPED_NAMESPACE quarry_cub
 #define CubDebug(status) (status)  // NOLINT(readability-identifier-naming)
 #include <cub/util_debug.cuh>
 // NOLINTBEGIN(readability-identifier-naming)
-#define cudaMalloc ::quarry::detail::CachingBacking::current->allocate
-#define cudaFree ::quarry::detail::CachingBacking::current->free
-#define cudaEventCreateWithFlags ::quarry::detail::CachingBacking::current->create_event
-#define cudaEventQuery ::quarry::detail::CachingBacking::query_event
+#define cudaMalloc ::quarry::detail::CubCalls::current->allocate
+#define cudaFree ::quarry::detail::CubCalls::current->free
+#define cudaEventCreateWithFlags ::quarry::detail::CubCalls::current->create_event
+#define cudaEventQuery ::quarry::detail::CubCalls::query_event
 #define cudaGetLastError() static_cast<void>(0)
 // NOLINTEND(readability-identifier-naming)
 #include <cub/util_allocator.cuh>
@@ -37,25 +39,24 @@ using Cub = quarry_cub::cub::CachingDeviceAllocator;
 /// - It publishes a block before recording its event, so each call here holds one mutex.
 /// - It compares stream handles, which get reused, so it is given stream IDs in their place.
 /// - It records on the allocating stream, which may be gone, so it is told the freeing one.
-class Caching final : public Allocator {
+class Caching final : public BuiltinAllocator {
  public:
   Caching(Device device, std::size_t max_cached_bytes)
-      : Allocator(device, Accounting::manual),
-        epoch_(Supervisor::of(*this).epoch()),
-        backing_(Supervisor::of(*this).budget()),
+      : BuiltinAllocator(device, Accounting::manual),
+        calls_(budget()),
         cub_(2, std::countr_zero(default_alignment), Cub::INVALID_BIN, max_cached_bytes, true) {
     // CUB would add this entry halfway through an allocation, where a failure leaves it in pieces.
     cub_.cached_bytes.try_emplace(device.ordinal());
   }
 
   ~Caching() override {
-    if (!epoch_.alive()) return;
-    const ContextGuard guard(epoch_);
-    const RelaxedCapture relaxed(epoch_);
+    if (!epoch().alive()) return;
+    const ContextGuard guard(epoch());
+    const RelaxedCapture relaxed(epoch());
     for (const auto* blocks : {&cub_.live_blocks, &cub_.cached_blocks}) {
       for (const Block& block : *blocks) driver.cuEventDestroy(block.ready_event);
     }
-    backing_.free_all();
+    calls_.free_all();
   }
 
   Caching(const Caching&) = delete;
@@ -66,7 +67,7 @@ class Caching final : public Allocator {
 
   /// Every call into CUB is made under this.
   [[nodiscard]] std::unique_lock<std::mutex> enter() noexcept {
-    CachingBacking::current = &backing_;
+    CubCalls::current = &calls_;
     return std::unique_lock(mutex_);
   }
 
@@ -74,17 +75,17 @@ class Caching final : public Allocator {
     cudaStream_t identity = identify(stream);
     const auto lock = enter();
     void* pointer = nullptr;
-    const Rollback forget([&] { backing_.roll_back(); });
+    const Rollback forget([&] { calls_.roll_back(); });
     cudaError_t status =
         guarded([&] { return cub_.DeviceAllocate(device().ordinal(), &pointer, bytes, identity); });
     if (status == cudaErrorMemoryAllocation) {
       // The request may fit where its power of two does not. Such a block is never cached.
-      backing_.roll_back();
-      status = backing_.allocate(&pointer, round_up(bytes, granule));
+      calls_.roll_back();
+      status = calls_.allocate(&pointer, round_up(bytes, default_alignment));
       if (status == cudaErrorMemoryAllocation) return nullptr;
     }
     check_cuda(status, "allocating from CUB's cache");
-    backing_.commit();
+    calls_.commit();
     return pointer;
   }
 
@@ -92,7 +93,7 @@ class Caching final : public Allocator {
     const auto lock = enter();
     const auto live = cub_.live_blocks.find(Block(pointer, device().ordinal()));
     if (live == cub_.live_blocks.end()) {
-      backing_.free(pointer);
+      calls_.free(pointer);
       return;
     }
     const Block block = *live;
@@ -115,7 +116,7 @@ class Caching final : public Allocator {
 
   [[nodiscard]] cudaStream_t identify(StreamRef stream) const {
     // Complemented, because CUB's idea of "no stream yet" is 0.
-    return reinterpret_cast<cudaStream_t>(~bare_stream_key(epoch_, stream));
+    return reinterpret_cast<cudaStream_t>(~bare_stream_key(epoch(), stream));
   }
 
   /// The stream is no part of the order of CUB's sets, so it can be changed in place.
@@ -139,7 +140,7 @@ class Caching final : public Allocator {
       cub_.cached_bytes[block.device].free -= block.bytes;
       cub_.cached_blocks.erase(cached);
     }
-    backing_.free(block.d_ptr);
+    calls_.free(block.d_ptr);
     driver.cuEventDestroy(block.ready_event);
   }
 
@@ -155,9 +156,8 @@ class Caching final : public Allocator {
     return status;
   }
 
-  const Epoch epoch_;
   std::mutex mutex_;
-  CachingBacking backing_;
+  CubCalls calls_;
   Cub cub_;
 };
 

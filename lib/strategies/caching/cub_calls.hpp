@@ -11,12 +11,12 @@ namespace quarry::detail {
 
 /// What CUB's allocator calls in place of CUDA. It keeps CUB within the limit, and remembers the
 /// memory and the event that CUB would leak if its allocation failed half way.
-class CachingBacking {
+class CubCalls {
  public:
-  explicit CachingBacking(Budget& budget) noexcept : budget_(budget) {}
+  explicit CubCalls(Budget& budget) noexcept : budget_(budget) {}
 
-  /// The backing of the cache that this thread is calling.
-  static inline thread_local CachingBacking* current = nullptr;
+  /// That of the allocator that this thread is calling.
+  static inline thread_local CubCalls* current = nullptr;
 
   cudaError_t allocate(void** pointer, std::size_t bytes);
   cudaError_t free(void* pointer) noexcept;

@@ -5,7 +5,7 @@
 
 #include <quarry/error.hpp>
 
-#include "core/supervisor.hpp"
+#include "core/builtin_allocator.hpp"
 #include "platform/capture.hpp"
 #include "strategies/builtin.hpp"
 #include "strategies/pool/shards.hpp"
@@ -30,27 +30,24 @@ std::size_t chunk_for(std::optional<std::size_t> limit) {
 }
 
 /// Quarry's own pool. docs/pool.md explains the design.
-class Pool final : public Allocator {
+class Pool final : public BuiltinAllocator {
  public:
   Pool(Device device, std::size_t chunk)
-      : Allocator(device, Accounting::manual),
-        epoch_(supervisor().epoch()),
+      : BuiltinAllocator(device, Accounting::manual,
+                         {.guards_itself = true, .cache_survives_reset = true}),
         legacy_(StreamAccess::state(Stream::legacy(device))),
-        supply_(device, epoch_, chunk, supervisor().budget(), store_),
-        shards_(epoch_, store_) {
-    supervisor().traits().self_sufficient = true;
-    supervisor().traits().outlasts_reset = true;
-  }
+        supply_(device, epoch(), chunk, budget(), store_),
+        shards_(epoch(), store_) {}
 
   ~Pool() override {
     // Unmapping does not wait for the kernels that use the memory.
     attempt("wait for a pool's last users", [&] {
-      if (epoch_.alive()) {
-        const ContextGuard guard(epoch_);
+      if (epoch().alive()) {
+        const ContextGuard guard(epoch());
         do_trim();
       }
-      const std::optional<Epoch> epoch = Epoch::running(device());
-      if (epoch && supervisor().budget().reserved() != 0) drain_device(*epoch);
+      const std::optional<Epoch> now = Epoch::running(device());
+      if (now && budget().reserved() != 0) wait_for_device(*now);
     });
   }
 
@@ -58,7 +55,7 @@ class Pool final : public Allocator {
   Pool& operator=(const Pool&) = delete;
 
   [[nodiscard]] bool reserve(std::size_t bytes) {
-    const ContextGuard guard(epoch_);
+    const ContextGuard guard(epoch());
     return bytes < SizeBins::size_limit && supply_.grow(bytes, shards_.idle().large());
   }
 
@@ -90,7 +87,7 @@ class Pool final : public Allocator {
         if (shard->key.load(std::memory_order_relaxed) == identity.key) [[likely]] {
           ++shard->operations;
           shard->heap.put(block);
-          return shard->note_free(epoch_, stream);
+          return shard->note_free(epoch(), stream);
         }
       }
       deallocate_slowly(block, identity, stream);
@@ -116,12 +113,10 @@ class Pool final : public Allocator {
 
   void do_complete_stats(Stats& stats) const override { stats.moved_bytes = supply_.moved_bytes(); }
 
-  Supervisor& supervisor() noexcept { return Supervisor::of(*this); }
-
   [[nodiscard]] Shards::Identity identify(StreamRef stream) const {
     StreamState* state = StreamAccess::state(stream);
     if (state == nullptr) [[unlikely]] {
-      if (stream.get() != CU_STREAM_LEGACY) return {bare_stream_key(epoch_, stream), nullptr};
+      if (stream.get() != CU_STREAM_LEGACY) return {bare_stream_key(epoch(), stream), nullptr};
       state = legacy_;
     }
     return {state->key(), state};
@@ -139,7 +134,7 @@ class Pool final : public Allocator {
     const std::scoped_lock shard_lock(shard.lock);
     ++shard.operations;
     put(block, shard.heap);
-    shard.note_free(epoch_, stream);
+    shard.note_free(epoch(), stream);
   }
 
   /// Looks for memory in order of what it costs.
@@ -157,8 +152,8 @@ class Pool final : public Allocator {
     };
     if (!shards_.crowded() && found_by(&Pool::draw, &Heap::draw_alike)) return start;
 
-    epoch_.require("allocator");
-    const ContextGuard guard(epoch_);
+    epoch().require("allocator");
+    const ContextGuard guard(epoch());
     const auto gathered = [&] { return found_by(&Pool::gather); };
     const std::size_t sheltered = shards_.collect(shard, Shards::Reach::spare);
     if (gathered()) return start;
@@ -175,7 +170,7 @@ class Pool final : public Allocator {
     }
 
     // A wait on the legacy stream would ruin the capture of a blocking one.
-    const bool may_wait = mode_of(epoch_, stream) == StreamMode::running;
+    const bool may_wait = mode_of(epoch(), stream) == StreamMode::running;
     const Shards::Taker taker{shard, stream};
     if (may_wait && now.reserved_bytes + size > generous + std::max(shelter, price_of_overlap)) {
       const auto patched = [&] { return gathered() || found_by(&Pool::patch); };
@@ -239,7 +234,6 @@ class Pool final : public Allocator {
     return place();
   }
 
-  const Epoch epoch_;
   StreamState* const legacy_;  // Lasts as long as the process.
   NodeStore store_;
   Supply supply_;

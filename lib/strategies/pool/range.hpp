@@ -3,20 +3,12 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "support/arithmetic.hpp"
+
 namespace quarry::detail {
 
 /// Every start and size in the pool is a multiple of this.
 inline constexpr std::size_t granule = 256;
-
-/// `value` rounded up to a multiple of `step`, a power of two.
-constexpr std::size_t round_up(std::size_t value, std::size_t step) noexcept {
-  return (value + step - 1) & ~(step - 1);
-}
-
-/// std::has_single_bit, without the library call that g++ makes of it on baseline x86-64.
-constexpr bool is_power_of_two(std::size_t value) noexcept {
-  return (value ^ (value - 1)) > value - 1;
-}
 
 /// A run of addresses. The pool never reads or writes what is there.
 struct Range {

@@ -174,7 +174,7 @@ void Shards::settle(const Shard* skipped) {
     if (fence != nullptr) fence->wait();
     drain = drain || fence == nullptr;
   }
-  if (drain) drain_device(epoch_);
+  if (drain) wait_for_device(epoch_);
   unfenced_.move_all_to(idle_);
 }
 

@@ -50,7 +50,7 @@ class Shards {
   /// Memory that no work uses any more.
   [[nodiscard]] Heap& idle() noexcept { return idle_; }
 
-  /// Memory that only `drain_device` can make safe.
+  /// Memory that only `wait_for_device` can make safe.
   [[nodiscard]] Heap& unfenced() noexcept { return unfenced_; }
 
   /// Whether so many streams have come since the last `collect` that it is time to retire some.

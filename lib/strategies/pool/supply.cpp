@@ -107,7 +107,7 @@ std::size_t Supply::shortfall(std::size_t size, const FreeSet& free) const {
 void Supply::unmap_unused_stitches() {
   if (!stitches_.any_unused()) return;
   // A stitch's chunks may be in use again at home while its own last kernel has yet to run.
-  drain_device(epoch_);
+  wait_for_device(epoch_);
   stitches_.unmap_unused();
 }
 

@@ -16,18 +16,19 @@ namespace quarry::detail {
 /// Counts live bytes and their peak, without threads sharing a cache line.
 ///
 /// Each thread counts its own blocks and has a ceiling. The ceilings add up to no more than the
-/// peak, so a thread below its own cannot have set a new one and need tell nobody.
-class Meter {
+/// peak, so a thread that is below its ceiling cannot have set a new peak, and takes no lock.
+class LiveCounter {
  public:
   void add(std::size_t bytes) noexcept {
     const ThreadSlot* slot = ThreadSlot::mine();
     if (slot == nullptr) [[unlikely]] {
       return count_without_slot(static_cast<std::int64_t>(bytes));
     }
-    Share& share = shares_[slot->index];
-    bump(share.allocations, 1);
-    if (bump(share.live, static_cast<std::int64_t>(bytes)) > read(share.ceiling)) [[unlikely]] {
-      raise(share);
+    ThreadCounts& counts = threads_[slot->index];
+    increase(counts.allocations, 1);
+    if (increase(counts.live, static_cast<std::int64_t>(bytes)) > read(counts.ceiling))
+        [[unlikely]] {
+      raise_ceiling(counts);
     }
   }
 
@@ -36,12 +37,12 @@ class Meter {
     if (slot == nullptr) [[unlikely]] {
       return count_without_slot(-static_cast<std::int64_t>(bytes));
     }
-    Share& share = shares_[slot->index];
-    if (read(share.live) > read(share.ceiling)) [[unlikely]] {
-      raise(share);  // The ceiling was lowered just as the last block was added.
+    ThreadCounts& counts = threads_[slot->index];
+    if (read(counts.live) > read(counts.ceiling)) [[unlikely]] {
+      raise_ceiling(counts);  // The ceiling was lowered just as the last block was added.
     }
-    bump(share.deallocations, 1);
-    bump(share.live, -static_cast<std::int64_t>(bytes));
+    increase(counts.deallocations, 1);
+    increase(counts.live, -static_cast<std::int64_t>(bytes));
   }
 
   /// The counters of `Stats` that are about live blocks.
@@ -50,7 +51,7 @@ class Meter {
  private:
   using Counter = std::atomic<std::int64_t>;
 
-  struct alignas(thread_spacing) Share {
+  struct alignas(thread_spacing) ThreadCounts {
     Counter live;  // Negative in a thread that frees other threads' blocks.
     Counter ceiling;
     Counter allocations;
@@ -62,24 +63,24 @@ class Meter {
   }
 
   // A counter has one writer, so it needs no atomic addition.
-  static std::int64_t bump(Counter& counter, std::int64_t amount) noexcept {
+  static std::int64_t increase(Counter& counter, std::int64_t amount) noexcept {
     const std::int64_t value = read(counter) + amount;
     counter.store(value, std::memory_order_relaxed);
     return value;
   }
 
   void count_without_slot(std::int64_t bytes) noexcept;
-  void raise(Share& mine) noexcept;
-  void share_out(Share& mine) noexcept;
-  void note_dispute() noexcept;
+  void raise_ceiling(ThreadCounts& mine) noexcept;
+  void rebalance(ThreadCounts& mine) noexcept;
+  void count_conflict() noexcept;
 
-  std::array<Share, ThreadSlot::capacity> shares_{};
-  Share slotless_{};
+  std::array<ThreadCounts, ThreadSlot::capacity> threads_{};
+  ThreadCounts slotless_{};
 
   mutable std::mutex mutex_;
   std::int64_t highest_seen_ = 0;
   std::int64_t peak_ = 0;
-  unsigned disputes_ = 0;
+  unsigned conflicts_ = 0;
   std::chrono::steady_clock::time_point window_start_;
 };
 

@@ -1,0 +1,61 @@
+#include "core/allocator_core.hpp"
+
+#include <quarry/error.hpp>
+
+#include "core/registry.hpp"
+#include "support/log.hpp"
+
+namespace quarry::detail {
+namespace {
+
+void report_leaks(const AllocatorCore& core) noexcept {
+  if (forked || !core.debug.checker) return;
+  attempt("report leaks", [&] { core.debug.checker->report_leaks(core.blocks); });
+}
+
+/// Runs after the program's own static objects, and so their buffers, are gone.
+[[gnu::destructor]] void report_leaks_at_exit() {
+  if (forked) return;
+  attempt("look for leaks", [] {
+    for (const auto& allocator : all_allocators()) report_leaks(AllocatorCore::of(*allocator));
+  });
+}
+
+}  // namespace
+
+AllocatorCore::AllocatorCore(Allocator& allocator, Device device, bool counts_blocks)
+    : strategy(allocator, device, budget, counts_blocks), graph_blocks(allocator) {
+  configure_logging();
+}
+
+AllocatorCore::~AllocatorCore() { report_leaks(*this); }
+
+void AllocatorCore::configure(const Spec& options) {
+  if (live.stats().allocations != 0) {
+    throw InvalidArgument("the strategy " + options.name() +
+                          " must make a new allocator, not one in use");
+  }
+  spec = options.to_string();
+  if (const auto limit = options.size("limit")) budget.set_limit(limit);
+  debug.poisons = options.flag("poison").value_or(debug.poisons);
+  if (options.flag("check").value_or(false) && !debug.checker) {
+    debug.checker.emplace(strategy.epoch());
+    log_errors_by_default();
+  }
+  if (auto path = options.text("trace")) debug.tracer.emplace(std::move(*path));
+  requests.close_fast_path();
+  add_to_registry();
+  log(Level::info, "made the allocator ", spec, " on ", strategy.device().to_string());
+}
+
+void AllocatorCore::add_to_registry() {
+  if (in_registry) return;
+  const LockedRegistry registry;
+  if (in_registry) return;
+  auto& allocators = registry->on(strategy.device()).allocators;
+  std::erase_if(allocators, [](const auto& each) { return each.expired(); });
+  allocators.push_back(strategy.allocator().weak_from_this());
+  in_registry = true;
+}
+
+}  // namespace quarry::detail

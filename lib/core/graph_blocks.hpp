@@ -1,0 +1,77 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <tuple>
+#include <vector>
+
+#include <quarry/allocator.hpp>
+
+#include "core/block_table.hpp"
+#include "platform/stream_state.hpp"
+
+namespace quarry::detail {
+
+/// Set, on one of CUDA's threads, when a graph that holds memory is destroyed. That thread may not
+/// call CUDA, so the next call on any allocator collects the memory.
+inline std::atomic<bool> a_graph_was_destroyed{false};
+
+/// One graph capture, and whether the graph and all its executables are destroyed.
+struct Capture {
+  std::uint64_t id = 0;
+  std::atomic<bool> destroyed{false};
+};
+
+/// A block that its user has freed, and everything that must be over before its strategy has it.
+struct DeferredBlock {
+  BlockRecord record;
+  std::vector<std::shared_ptr<const Capture>> graphs{};
+  std::vector<std::shared_ptr<const Fence>> fences{};
+  std::vector<std::shared_ptr<StreamState>> unfenced_streams{};  ///< No fence could be had yet.
+  bool needs_device_wait = false;  ///< A bare stream could not be fenced.
+};
+
+/// An allocator's freed blocks that graphs may still use. While there are any, it keeps the
+/// allocator alive. Thread-safe.
+class GraphBlocks {
+ public:
+  explicit GraphBlocks(Allocator& allocator) noexcept : allocator_(allocator) {}
+
+  /// The capture under way on `stream`.
+  [[nodiscard]] std::shared_ptr<const Capture> capture_on(CUstream stream);
+
+  /// Moves `block` in, unless it throws. If `reusable_on` is not null, later requests of the same
+  /// capture on that stream may have the block again.
+  void add(DeferredBlock& block, const StreamState* reusable_on);
+
+  /// Takes back a reusable temporary, of `bytes` or up to twice that.
+  [[nodiscard]] std::optional<StrategyBlock> reuse(const Capture& capture,
+                                                   const StreamState& stream, std::size_t bytes);
+
+  /// Removes the blocks whose graphs are all destroyed.
+  [[nodiscard]] std::list<DeferredBlock> take_ended();
+
+  /// Returns those of `take_ended` that have to wait some more. If nothing is held then, it hands
+  /// over the reference that kept the allocator alive.
+  [[nodiscard]] std::shared_ptr<Allocator> put_back(std::list<DeferredBlock>& blocks) noexcept;
+
+  /// Bytes held.
+  [[nodiscard]] std::size_t bytes() const;
+
+ private:
+  using ReuseKey = std::tuple<std::uint64_t, std::uint64_t, std::size_t>;  // Capture, stream, size.
+
+  Allocator& allocator_;
+  mutable std::mutex mutex_;
+  std::map<std::uint64_t, std::shared_ptr<const Capture>> captures_;
+  std::list<DeferredBlock> blocks_;
+  std::multimap<ReuseKey, std::list<DeferredBlock>::iterator> reusable_;
+  std::shared_ptr<Allocator> owner_;  // Set while there are blocks.
+};
+
+}  // namespace quarry::detail

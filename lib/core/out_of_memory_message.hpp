@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include <quarry/allocator.hpp>
+
+namespace quarry::detail {
+
+/// Says what was asked of `allocator`, where its memory is, and what the user can do.
+[[nodiscard]] std::string out_of_memory_message(Allocator& allocator, std::size_t requested);
+
+}  // namespace quarry::detail

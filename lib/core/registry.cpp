@@ -1,0 +1,68 @@
+#include "core/registry.hpp"
+
+#include <pthread.h>
+
+#include "platform/stream_state.hpp"
+
+namespace quarry {
+namespace detail {
+namespace {
+
+struct Process {
+  std::mutex mutex;
+  std::recursive_mutex creation_mutex;
+  Registry registry;
+};
+
+Process& process() {
+  static auto* const instance = new Process();
+  return *instance;
+}
+
+[[gnu::constructor]] void install_fork_handler() {
+  process();  // So that no free ever has to make it.
+  pthread_atfork([] { process().mutex.lock(); }, [] { process().mutex.unlock(); },
+                 [] {
+                   forked = cuda_started.load();
+                   // A thread that held this one does not exist in the child.
+                   std::construct_at(&process().creation_mutex);
+                   process().mutex.unlock();
+                 });
+}
+
+}  // namespace
+
+// Defined beside the handler that sets it, so that a static link cannot leave the handler out.
+std::atomic<bool> forked{false};
+
+LockedRegistry::LockedRegistry() : lock_(process().mutex), registry_(&process().registry) {}
+
+std::unique_lock<std::recursive_mutex> lock_for_creation() {
+  return std::unique_lock(process().creation_mutex);
+}
+
+std::vector<std::shared_ptr<Allocator>> all_allocators() {
+  std::vector<std::shared_ptr<Allocator>> alive;
+  const LockedRegistry registry;
+  for (const auto& [ordinal, device] : registry->devices) {
+    // Room is made first, or a failure could destroy an allocator under the lock.
+    alive.reserve(alive.size() + device.allocators.size());
+    for (const auto& listed : device.allocators) {
+      if (auto allocator = listed.lock()) alive.push_back(std::move(allocator));
+    }
+  }
+  return alive;
+}
+
+}  // namespace detail
+
+Stream Stream::legacy(Device device) {
+  const detail::Epoch epoch = detail::Epoch::current(device);
+  const detail::LockedRegistry registry;
+  std::optional<Stream>& stream = registry->on(device).legacy_stream;
+  CUstream handle = device.is_host() ? nullptr : CU_STREAM_LEGACY;
+  if (!stream) stream = detail::StreamState::open(device, epoch, handle, false);
+  return *stream;
+}
+
+}  // namespace quarry

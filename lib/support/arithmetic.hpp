@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstddef>
+
+namespace quarry::detail {
+
+inline constexpr std::size_t kib = std::size_t{1} << 10U;
+inline constexpr std::size_t mib = std::size_t{1} << 20U;
+inline constexpr std::size_t gib = std::size_t{1} << 30U;
+
+/// `value` rounded up to a multiple of `step`, a power of two.
+constexpr std::size_t round_up(std::size_t value, std::size_t step) noexcept {
+  return (value + step - 1) & ~(step - 1);
+}
+
+/// std::has_single_bit, without the library call that g++ makes of it on baseline x86-64.
+constexpr bool is_power_of_two(std::size_t value) noexcept {
+  return (value ^ (value - 1)) > value - 1;
+}
+
+}  // namespace quarry::detail

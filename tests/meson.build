@@ -12,6 +12,15 @@ tests_on_real = []
 tests_on_simulator = []
 test_libraries = []  # For both programs: tests that need flags of their own.
 
+# Python tests run under pytest, in the Python that runs Meson. tools/test puts pytest into .deps/ if
+# that Python has none. With --junitxml=NAME.xml, where NAME is the test's, each case is counted.
+python = import('python').find_installation()
+pytest = ['-B', '-m', 'pytest']
+pytest_env = environment({'QUARRY_SOURCE': meson.project_source_root()})
+pytest_env.set('PYTEST_DISABLE_PLUGIN_AUTOLOAD', '1')
+pytest_env.set('MALLOC_PERTURB_', '0')  # Otherwise Meson has malloc write all of every block.
+pytest_env.append('PYTHONPATH', meson.project_source_root() / '.deps/pytest')
+
 subdir('harness')
 subdir('simulator')
 subdir('support')

@@ -1,16 +1,17 @@
 """What the tests of PyTorch and CuPy share."""
 
+import ctypes
 import importlib.util
 import re
 import subprocess
 import sys
-import unittest
 from pathlib import Path
 
-import quarry
+import pytest
 
 MIB = 1 << 20
 MANUAL = Path(__file__).resolve().parents[2] / "docs/python.md"
+CUDA_SUCCESS, CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_NO_DEVICE = 0, 34, 100
 
 
 def optional_import(name):
@@ -18,16 +19,23 @@ def optional_import(name):
 
 
 def has_gpu():
+    """Asks the driver, not Quarry, so that a fault in Quarry cannot pass for a missing GPU."""
     try:
-        quarry.get_allocator(0)
-    except quarry.Error:
-        return False
-    return True
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        if str(error).startswith("libcuda.so.1: cannot open shared object file: No such file"):
+            return False
+        raise
+    status = driver.cuInit(0)
+    if status not in (CUDA_SUCCESS, CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_NO_DEVICE):
+        raise RuntimeError(f"cuInit failed with error {status}")
+    return status == CUDA_SUCCESS
 
 
 def needs(name):
     """Skips a test unless there is a GPU and the package `name`."""
-    return unittest.skipUnless(importlib.util.find_spec(name) and has_gpu(), f"needs {name}, a GPU")
+    present = importlib.util.find_spec(name) and has_gpu()
+    return pytest.mark.skipif(not present, reason=f"needs {name} and a GPU")
 
 
 def examples(name):

@@ -1,12 +1,13 @@
 if is_variable('python_package_parent')
-  foreach name : ['python', 'pytorch', 'cupy']
+  python_package_env = pytest_env
+  python_package_env.prepend('PYTHONPATH', python_package_parent)
+  foreach name : ['python', 'frameworks', 'pytorch', 'cupy']
     test(
       name,
       python,
-      args: [tap_runner, files(f'@name@_test.py')],
-      env: {'PYTHONPATH': python_package_parent, 'MALLOC_PERTURB_': '0'},
+      args: [pytest, f'--junitxml=@name@.xml', files(f'@name@_test.py')],
+      env: python_package_env,
       depends: quarry_lib,
-      protocol: 'tap',
       timeout: 300,
     )
   endforeach

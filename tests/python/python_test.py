@@ -1,10 +1,11 @@
 """The Python module by itself, on the host device."""
 
 import ctypes
+import re
 import subprocess
 import sys
-import unittest
 
+import pytest
 import quarry
 from quarry import _abi
 
@@ -15,63 +16,70 @@ def allocate(size):
     return _abi.allocate(_abi.HOST, size, 0)
 
 
-class OnTheHost(unittest.TestCase):
-    def setUp(self):
-        quarry.set_allocator("pool", "host")
+@pytest.fixture(autouse=True)
+def new_pool():
+    quarry.set_allocator("pool", "host")
 
-    def test_each_counter_has_its_own_name(self):
-        quarry.set_allocator("direct", "host")
-        blocks = [allocate(size) for size in (1000, 2000, 4000)]
-        _abi.free(blocks.pop(), 0)
-        expected = quarry.Stats(
-            live_bytes=3000,
-            reserved_bytes=3072,
-            peak_live_bytes=7000,
-            peak_reserved_bytes=7168,
-            allocations=3,
-            deallocations=1,
-            moved_bytes=0,
-        )
-        self.assertEqual(quarry.stats("host"), expected)
-        for block in blocks:
-            _abi.free(block, 0)
 
-    def test_trim_gives_the_cache_back(self):
-        _abi.free(allocate(MIB), 0)
-        self.assertGreaterEqual(quarry.stats("host").reserved_bytes, MIB)
-        quarry.trim("host")
-        self.assertEqual(quarry.stats("host").reserved_bytes, 0)
-
-    def test_a_block_outlives_a_swap(self):
-        block = allocate(5)
-        ctypes.memmove(block, b"stone", 5)
-        quarry.set_allocator("direct", "host")
-        self.assertEqual(quarry.get_allocator("host"), "direct")
-        self.assertEqual(ctypes.string_at(block, 5), b"stone")
+def test_each_counter_has_its_own_name():
+    quarry.set_allocator("direct", "host")
+    blocks = [allocate(size) for size in (1000, 2000, 4000)]
+    _abi.free(blocks.pop(), 0)
+    expected = quarry.Stats(
+        live_bytes=3000,
+        reserved_bytes=3072,
+        peak_live_bytes=7000,
+        peak_reserved_bytes=7168,
+        allocations=3,
+        deallocations=1,
+        moved_bytes=0,
+    )
+    assert quarry.stats("host") == expected
+    for block in blocks:
         _abi.free(block, 0)
-        self.assertEqual(quarry.stats("host").deallocations, 0)
 
-    def test_out_of_memory_is_a_memory_error_and_leaves_the_allocator_working(self):
-        quarry.set_allocator("pool:limit=16MiB", "host")
-        with self.assertRaisesRegex(MemoryError, "a limit of 16") as caught:
-            allocate(17 * MIB)
-        self.assertIsInstance(caught.exception, quarry.OutOfMemoryError)
-        _abi.free(allocate(15 * MIB), 0)
 
-    def test_a_bad_spec_is_named_and_changes_nothing(self):
-        for spec, cause in {"gravel": "gravel", "pool:cap=1": "cap", "direct\0x": "null"}.items():
-            with self.subTest(spec), self.assertRaisesRegex(quarry.InvalidArgumentError, cause):
-                quarry.set_allocator(spec, "host")
-        self.assertEqual(quarry.get_allocator("host"), "pool")
+def test_trim_gives_the_cache_back():
+    _abi.free(allocate(MIB), 0)
+    assert quarry.stats("host").reserved_bytes >= MIB
+    quarry.trim("host")
+    assert quarry.stats("host").reserved_bytes == 0
 
-    def test_a_bad_device_is_named(self):
-        for device in (-1, -2, 2**32 - 2, "cuda:0", 0.0):
-            with self.subTest(device), self.assertRaisesRegex(ValueError, str(device)):
-                quarry.stats(device)
-        with self.assertRaisesRegex(quarry.Error, "1000|driver|GPU"):
-            quarry.stats(1000)
 
-    def test_importing_it_loads_neither_a_framework_nor_the_library(self):
-        program = "import sys, quarry; print(*sys.modules, open('/proc/self/maps').read())"
-        loaded = subprocess.check_output([sys.executable, "-c", program], text=True)
-        self.assertNotRegex(loaded, r"\btorch\b|\bcupy\b|libquarry")
+def test_a_block_outlives_a_swap():
+    block = allocate(5)
+    ctypes.memmove(block, b"stone", 5)
+    quarry.set_allocator("direct", "host")
+    assert quarry.get_allocator("host") == "direct"
+    assert ctypes.string_at(block, 5) == b"stone"
+    _abi.free(block, 0)
+    assert quarry.stats("host").deallocations == 0
+
+
+def test_out_of_memory_is_a_memory_error_and_leaves_the_allocator_working():
+    quarry.set_allocator("pool:limit=16MiB", "host")
+    with pytest.raises(MemoryError, match="a limit of 16") as caught:
+        allocate(17 * MIB)
+    assert isinstance(caught.value, quarry.OutOfMemoryError)
+    _abi.free(allocate(15 * MIB), 0)
+
+
+def test_a_bad_spec_is_named_and_changes_nothing():
+    for spec, cause in {"gravel": "gravel", "pool:cap=1": "cap", "direct\0x": "null"}.items():
+        with pytest.raises(quarry.InvalidArgumentError, match=cause):
+            quarry.set_allocator(spec, "host")
+    assert quarry.get_allocator("host") == "pool"
+
+
+def test_a_bad_device_is_named():
+    for device in (-1, -2, 2**32 - 2, "cuda:0", 0.0):
+        with pytest.raises(ValueError, match=str(device)):
+            quarry.stats(device)
+    with pytest.raises(quarry.Error, match=r"1000|driver|GPU"):
+        quarry.stats(1000)
+
+
+def test_importing_it_loads_neither_a_framework_nor_the_library():
+    program = "import sys, quarry; print(*sys.modules, open('/proc/self/maps').read())"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert not re.search(r"\btorch\b|\bcupy\b|libquarry", loaded)

@@ -3,19 +3,20 @@
 import contextlib
 import ctypes
 import gc
-import unittest
 
+import pytest
 import quarry
 from frameworks import MIB, examples, needs, optional_import, run
 
 torch = optional_import("torch")
+pytestmark = needs("torch")
 
 
 def block(size, value=0):
     return torch.full((size,), value, dtype=torch.uint8, device="cuda")
 
 
-def dawdle():
+def keep_stream_busy():
     """Keeps the current stream busy for about a tenth of a second."""
     torch.cuda._sleep(200_000_000)
 
@@ -28,129 +29,142 @@ def external_stream():
     torch.cuda.check_error(torch.cuda.cudart().cudaStreamDestroy(handle.value))
 
 
-@needs("torch")
-class PyTorch(unittest.TestCase):
-    @classmethod
-    def setUpClass(cls):
-        quarry.use_in_torch()
-        # A kernel's first launch may wait for the whole device, which would hide a missing wait.
-        block(MIB).clone().eq(0).all().item()
-        torch.cuda._sleep(1)
+@pytest.fixture(autouse=True, scope="module")
+def torch_on_quarry():
+    quarry.use_in_torch()
+    # A kernel's first launch may wait for the whole device, which would hide a missing wait.
+    block(MIB).clone().eq(0).all().item()
+    torch.cuda._sleep(1)
 
-    def setUp(self):
-        gc.collect()
-        torch.cuda.synchronize()
-        quarry.set_allocator("pool")
 
-    def assert_holds(self, tensor, value):
-        torch.cuda.synchronize()
-        self.assertTrue(tensor.cpu().eq(value).all())
+@pytest.fixture(autouse=True)
+def new_pool():
+    gc.collect()
+    torch.cuda.synchronize()
+    quarry.set_allocator("pool")
 
-    def test_tensors_come_from_quarry_and_go_back(self):
-        quarry.use_in_torch()
-        tensor = block(3 * MIB, 7)
-        self.assertEqual(quarry.stats().live_bytes, 3 * MIB)
-        self.assertEqual(torch.cuda.memory_allocated(), 3 * MIB)
-        self.assert_holds(tensor, 7)
-        del tensor
-        self.assertEqual(torch.cuda.memory_allocated(), 0)
-        self.assertEqual(torch.cuda.max_memory_allocated("cuda:0"), 3 * MIB)
-        self.assertGreaterEqual(torch.cuda.memory_reserved(0), 3 * MIB)
-        torch.cuda.empty_cache()
-        self.assertEqual(torch.cuda.memory_reserved(), 0)
 
-    def test_empty_tensors_take_nothing(self):
-        tensors = [block(0), block(0)]
-        tensors[0].record_stream(torch.cuda.Stream())
-        del tensors
-        self.assertEqual(quarry.stats().allocations, 0)
+def assert_holds(tensor, value):
+    torch.cuda.synchronize()
+    assert tensor.cpu().eq(value).all()
 
-    def test_out_of_memory_is_pytorchs_exception_with_quarrys_message(self):
-        quarry.set_allocator("pool:limit=64MiB")
-        with self.assertRaisesRegex(torch.OutOfMemoryError, "^CUDA out of memory.*a limit of 64"):
-            block(65 * MIB)
-        self.assert_holds(block(60 * MIB, 1), 1)
 
-    def test_out_of_memory_comes_back_from_the_backward_thread(self):
-        leaf = torch.ones(16 * MIB, device="cuda", requires_grad=True)
-        loss = leaf.sin().sum()
-        quarry.set_allocator("pool:limit=32MiB")
-        with self.assertRaisesRegex(torch.OutOfMemoryError, "a limit of 32"):
-            loss.backward()
+def test_tensors_come_from_quarry_and_go_back():
+    quarry.use_in_torch()
+    tensor = block(3 * MIB, 7)
+    assert quarry.stats().live_bytes == 3 * MIB
+    assert torch.cuda.memory_allocated() == 3 * MIB
+    assert_holds(tensor, 7)
+    del tensor
+    assert torch.cuda.memory_allocated() == 0
+    assert torch.cuda.max_memory_allocated("cuda:0") == 3 * MIB
+    assert torch.cuda.memory_reserved(0) >= 3 * MIB
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == 0
 
-    def test_a_memory_fraction_is_a_limit(self):
-        total = torch.cuda.mem_get_info()[1]
-        torch.cuda.set_per_process_memory_fraction(100 * MIB / total)
-        with self.assertRaises(torch.OutOfMemoryError):
-            block(101 * MIB)
-        self.assert_holds(block(50 * MIB, 1), 1)
 
-    def test_tensors_outlive_a_swap_to_any_strategy(self):
-        tensors = []
-        for value, spec in enumerate(["direct", "caching", "async", "pool"]):
-            quarry.set_allocator(spec)
-            tensors.append(block(MIB, value))
-            self.assertEqual(quarry.stats().live_bytes, MIB)
-        for value, tensor in enumerate(tensors):
-            self.assert_holds(tensor, value)
+def test_empty_tensors_take_nothing():
+    tensors = [block(0), block(0)]
+    tensors[0].record_stream(torch.cuda.Stream())
+    del tensors
+    assert quarry.stats().allocations == 0
 
-    def test_record_stream_protects_a_block_and_holds_no_stream_back(self):
-        home, reader = torch.cuda.Stream(), torch.cuda.Stream()
-        copy = block(MIB)
-        with torch.cuda.stream(home):
-            spare = block(64 * MIB)
-            source = block(MIB, 1)
-            del spare
-        torch.cuda.synchronize()
-        with torch.cuda.stream(reader):
-            dawdle()
-            copy.copy_(source)
-        source.record_stream(reader)
-        del source
-        home.synchronize()
-        self.assertFalse(reader.query())
-        with torch.cuda.stream(home):
-            scribbles = [block(MIB, 2) for _ in range(100)]
-        self.assert_holds(copy, 1)
-        self.assert_holds(torch.cat(scribbles), 2)
 
-    def test_an_external_stream_may_be_destroyed_once_its_tensors_are_gone(self):
-        quarry.set_allocator("pool:limit=64MiB")
-        for _ in range(3):
-            with external_stream() as stream, torch.cuda.stream(stream):
-                dawdle()
-                block(48 * MIB, 1)
-            with torch.cuda.stream(torch.cuda.Stream()):
-                self.assert_holds(block(48 * MIB, 2), 2)
-        torch.cuda.empty_cache()
-        self.assertEqual(quarry.stats().reserved_bytes, 0)
+def test_out_of_memory_is_pytorchs_exception_with_quarrys_message():
+    quarry.set_allocator("pool:limit=64MiB")
+    with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory.*a limit of 64"):
+        block(65 * MIB)
+    assert_holds(block(60 * MIB, 1), 1)
 
-    def test_a_graph_keeps_its_memory_and_reuses_its_temporaries(self):
-        source = block(16 * MIB)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            result = source
-            for _ in range(20):
-                result = result + 1
-        self.assertLess(quarry.stats().reserved_bytes, 6 * 16 * MIB)
-        bystanders = [block(16 * MIB, 99) for _ in range(4)]
-        source.fill_(5)
-        graph.replay()
-        self.assert_holds(result, 25)
-        self.assert_holds(torch.cat(bystanders), 99)
 
-    def test_a_convolution_and_its_gradient_agree_with_the_cpu(self):
-        layer = torch.nn.Conv2d(8, 8, 3).double()
-        images = torch.randn(4, 8, 16, 16, dtype=torch.double)
-        [expected] = torch.autograd.grad(layer(images).square().sum(), layer.weight)
-        layer.cuda()
-        [found] = torch.autograd.grad(layer(images.cuda()).square().sum(), layer.weight)
-        torch.testing.assert_close(found.cpu(), expected)
+def test_out_of_memory_comes_back_from_the_backward_thread():
+    leaf = torch.ones(16 * MIB, device="cuda", requires_grad=True)
+    loss = leaf.sin().sum()
+    quarry.set_allocator("pool:limit=32MiB")
+    with pytest.raises(torch.OutOfMemoryError, match="a limit of 32"):
+        loss.backward()
 
-    def test_it_is_too_late_once_pytorch_has_used_a_gpu(self):
-        status, errors = run("import quarry, torch; torch.ones(1).cuda(); quarry.use_in_torch()")
-        self.assertEqual(status, 1)
-        self.assertIn("before the first use of a GPU", errors)
 
-    def test_the_manuals_examples_run_and_exit_quietly_with_tensors_alive(self):
-        self.assertEqual(run(examples("torch")), (0, ""))
+def test_a_memory_fraction_is_a_limit():
+    total = torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction(100 * MIB / total)
+    with pytest.raises(torch.OutOfMemoryError):
+        block(101 * MIB)
+    assert_holds(block(50 * MIB, 1), 1)
+
+
+def test_tensors_outlive_a_swap_to_any_strategy():
+    tensors = []
+    for value, spec in enumerate(["direct", "caching", "async", "pool"]):
+        quarry.set_allocator(spec)
+        tensors.append(block(MIB, value))
+        assert quarry.stats().live_bytes == MIB
+    for value, tensor in enumerate(tensors):
+        assert_holds(tensor, value)
+
+
+def test_record_stream_protects_a_block_and_holds_no_stream_back():
+    home, reader = torch.cuda.Stream(), torch.cuda.Stream()
+    copy = block(MIB)
+    with torch.cuda.stream(home):
+        spare = block(64 * MIB)
+        source = block(MIB, 1)
+        del spare
+    torch.cuda.synchronize()
+    with torch.cuda.stream(reader):
+        keep_stream_busy()
+        copy.copy_(source)
+    source.record_stream(reader)
+    del source
+    home.synchronize()
+    assert not reader.query()
+    with torch.cuda.stream(home):
+        scribbles = [block(MIB, 2) for _ in range(100)]
+    assert_holds(copy, 1)
+    assert_holds(torch.cat(scribbles), 2)
+
+
+def test_an_external_stream_may_be_destroyed_once_its_tensors_are_gone():
+    quarry.set_allocator("pool:limit=64MiB")
+    for _ in range(3):
+        with external_stream() as stream, torch.cuda.stream(stream):
+            keep_stream_busy()
+            block(48 * MIB, 1)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert_holds(block(48 * MIB, 2), 2)
+    torch.cuda.empty_cache()
+    assert quarry.stats().reserved_bytes == 0
+
+
+def test_a_graph_keeps_its_memory_and_reuses_its_temporaries():
+    source = block(16 * MIB)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = source
+        for _ in range(20):
+            result = result + 1
+    assert quarry.stats().reserved_bytes < 6 * 16 * MIB
+    bystanders = [block(16 * MIB, 99) for _ in range(4)]
+    source.fill_(5)
+    graph.replay()
+    assert_holds(result, 25)
+    assert_holds(torch.cat(bystanders), 99)
+
+
+def test_a_convolution_and_its_gradient_agree_with_the_cpu():
+    layer = torch.nn.Conv2d(8, 8, 3).double()
+    images = torch.randn(4, 8, 16, 16, dtype=torch.double)
+    [expected] = torch.autograd.grad(layer(images).square().sum(), layer.weight)
+    layer.cuda()
+    [found] = torch.autograd.grad(layer(images.cuda()).square().sum(), layer.weight)
+    torch.testing.assert_close(found.cpu(), expected)
+
+
+def test_it_is_too_late_once_pytorch_has_used_a_gpu():
+    status, errors = run("import quarry, torch; torch.ones(1).cuda(); quarry.use_in_torch()")
+    assert status == 1
+    assert "before the first use of a GPU" in errors
+
+
+def test_the_manuals_examples_run_and_exit_quietly_with_tensors_alive():
+    assert run(examples("torch")) == (0, "")

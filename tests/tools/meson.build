@@ -1,6 +1,10 @@
-# Runs a file of unittest cases, and reports each case to Meson.
-python = import('python').find_installation()
-tap_runner = files('tap.py')
+test(
+  'scripts',
+  python,
+  args: [pytest, '--junitxml=scripts.xml', files('count_tests_test.py')],
+  env: pytest_env,
+  timeout: 300,
+)
 
 if not is_variable('command_program')
   subdir_done()
@@ -28,9 +32,7 @@ test(
 
 plugin = shared_module('faulty-strategy', 'faulty_strategy.cpp', dependencies: quarry_dep)
 programs = [command_program, tour_program, plugin]
-programs_env = environment({'QUARRY_SOURCE': meson.project_source_root()})
-# Meson would have malloc fill every block, which a replay on the host device counts on not touching.
-programs_env.set('MALLOC_PERTURB_', '0')
+programs_env = pytest_env
 programs_env.set('QUARRY_COMMAND', command_program.full_path())
 programs_env.set('QUARRY_TOUR', tour_program.full_path())
 programs_env.set('QUARRY_PLUGIN', plugin.full_path())
@@ -42,10 +44,9 @@ foreach name : ['programs', 'report']
   test(
     name,
     python,
-    args: [tap_runner, files(f'@name@_test.py')],
+    args: [pytest, f'--junitxml=@name@.xml', files(f'@name@_test.py')],
     env: programs_env,
     depends: programs,
-    protocol: 'tap',
     timeout: 300,
   )
 endforeach

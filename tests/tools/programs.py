@@ -2,8 +2,6 @@
 
 import os
 import subprocess
-import tempfile
-import unittest
 from pathlib import Path
 
 SOURCE = Path(os.environ["QUARRY_SOURCE"])
@@ -18,19 +16,13 @@ SMALL_LOG = """Thread,Time,Action,Pointer,Size,Stream
 """
 
 
-class ProgramTest(unittest.TestCase):
-    def setUp(self):
-        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+def write_log(text=SMALL_LOG, name="log.csv"):
+    Path(name).write_text(text)
+    return Path(name).absolute()
 
-    def write_log(self, text=SMALL_LOG, name="log.csv"):
-        (self.folder / name).write_text(text)
-        return self.folder / name
 
-    def run_program(self, *command, succeeds=True, **options):
-        result = subprocess.run(command, capture_output=True, errors="replace", **options)
-        self.assertEqual(result.returncode == 0, succeeds, result.stderr)
-        self.assertGreaterEqual(result.returncode, 0, "it was killed by a signal")
-        return result
-
-    def replay(self, *arguments, **options):
-        return self.run_program(QUARRY, "replay", "--device", "host", *arguments, **options)
+def run_program(*command, succeeds=True, **options):
+    result = subprocess.run(command, capture_output=True, errors="replace", **options)
+    assert (result.returncode == 0) == succeeds, result.stderr
+    assert result.returncode >= 0, "it was killed by a signal"
+    return result

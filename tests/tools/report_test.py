@@ -5,13 +5,17 @@ import json
 import os
 import re
 import shutil
-import unittest
 from collections import Counter
 from html.parser import HTMLParser
+from pathlib import Path
 
-from programs import QUARRY, SMALL_LOG, TRACES, ProgramTest
+import pytest
+from programs import QUARRY, SMALL_LOG, TRACES, run_program, write_log
 
 BROWSER = next(filter(shutil.which, ("chromium", "chromium-browser", "google-chrome")), None)
+OUTPUT = Path("report.html")
+
+needs_browser = pytest.mark.skipif(not BROWSER, reason="needs Chromium")
 
 
 class Page(HTMLParser):
@@ -31,120 +35,122 @@ class Page(HTMLParser):
             self.texts.setdefault(self.place, []).append(data.strip())
 
 
-class ReportTest(ProgramTest):
-    def setUp(self):
-        super().setUp()
-        self.output = self.folder / "report.html"
-
-    def report(self, *arguments, output=None, **options):
-        command = [QUARRY, "report", "--device", "host", "-o", output or self.output]
-        return self.run_program(*command, *arguments, **options)
-
-    def figures(self):
-        return json.loads(Page(self.output.read_text()).texts["figures"][0])
+def report(*arguments, output=OUTPUT, **options):
+    command = [QUARRY, "report", "--device", "host", "-o", output]
+    return run_program(*command, *arguments, **options)
 
 
-class Command(ReportTest):
-    def test_the_page_of_a_long_log_is_small_and_keeps_its_peak(self):
-        pair = "1,0,allocate,0x10,{0},0\n1,0,free,0x10,{0},0\n".format
-        self.report(self.write_log(SMALL_LOG + pair(8) * 70_001 + pair(10**6) + pair(8) * 50_000))
-        figures = self.figures()
-        self.assertLess(self.output.stat().st_size, 100_000)
-        self.assertEqual(figures["peakEvent"], 140_006)
-        self.assertEqual(max(figures["liveHighs"]), 1_001_000)
-        self.assertEqual(max(figures["allocators"][0]["reserved"]), 1024 + 1_000_192)
-
-    def test_the_page_refers_to_nothing_outside_it(self):
-        self.report(self.write_log())
-        self.assertNotRegex(self.output.read_text(), r"src=|href=|url\(|@import|fetch\(")
-
-    def test_it_never_writes_over_the_log(self):
-        log = self.write_log()
-        (self.folder / "soft").symlink_to(log)
-        (self.folder / "hard").hardlink_to(log)
-        for name in ("log.csv", "soft", "hard"):
-            result = self.report(log, output=self.folder / name, succeeds=False)
-            self.assertIn("would overwrite the log", result.stderr)
-        self.report(log, "-a", f"pool:trace={log}", succeeds=False)
-        self.assertEqual(log.read_text(), SMALL_LOG)
-
-    def test_an_output_that_cannot_be_written_is_named_with_the_cause(self):
-        for output, cause in (
-            (self.folder / "absent/report.html", "No such file"),
-            (self.folder, "Is a directory"),
-            ("/dev/full", "No space left"),
-        ):
-            result = self.report(self.write_log(), output=output, succeeds=False)
-            self.assertIn(f"cannot write {output}: {cause}", result.stderr)
-
-    def test_bad_input_leaves_an_older_report_alone(self):
-        self.output.write_text("older")
-        for arguments, cause in (
-            ([self.write_log("", "empty.csv")], "empty.csv: it is empty"),
-            ([self.write_log(SMALL_LOG.splitlines()[0], "header.csv")], "holds no allocation"),
-            ([self.write_log(), "-a", "puddle"], "puddle"),
-        ):
-            self.assertIn(cause, self.report(*arguments, succeeds=False).stderr)
-        self.assertEqual(self.output.read_text(), "older")
-
-    def test_a_strategy_that_fails_verification_is_not_advised(self):
-        plugin = ["--load", os.environ["QUARRY_PLUGIN"], "-a", "overlapping", "-a", "pool"]
-        result = self.report(self.write_log(), *plugin, "--verify", succeeds=False)
-        self.assertIn("overlapping: verification failed", result.stderr)
-        self.assertIn("Use pool.", result.stdout)
+def read_figures():
+    return json.loads(Page(OUTPUT.read_text()).texts["figures"][0])
 
 
-@unittest.skipUnless(BROWSER, "needs Chromium")
-class InABrowser(ReportTest):
-    def render(self):
-        """The page once its script has run, which must log no error."""
-        result = self.run_program(
-            BROWSER,
-            "--headless",
-            "--no-sandbox",  # Chromium has none for root.
-            "--disable-gpu",
-            "--disable-background-networking",
-            "--host-resolver-rules=MAP * ~NOTFOUND",
-            "--enable-logging=stderr",
-            f"--user-data-dir={self.folder}/browser",
-            "--dump-dom",
-            self.output.as_uri(),
-            timeout=120,
-        )
-        self.assertNotIn(":CONSOLE", result.stderr)
-        drawn = re.sub(r"<script.*?</script>", "", result.stdout, flags=re.DOTALL)
-        self.assertNotRegex(drawn, "NaN|undefined|Infinity")
-        return Page(result.stdout)
+def test_the_page_of_a_long_log_is_small_and_keeps_its_peak():
+    pair = "1,0,allocate,0x10,{0},0\n1,0,free,0x10,{0},0\n".format
+    report(write_log(SMALL_LOG + pair(8) * 70_001 + pair(10**6) + pair(8) * 50_000))
+    figures = read_figures()
+    assert OUTPUT.stat().st_size < 100_000
+    assert figures["peakEvent"] == 140_006
+    assert max(figures["liveHighs"]) == 1_001_000
+    assert max(figures["allocators"][0]["reserved"]) == 1024 + 1_000_192
 
-    def test_it_draws_a_real_log_and_an_allocator_that_fails_on_it(self):
-        log = TRACES / "vision-four-streams.csv"
-        self.report(log, "-a", "pool", "-a", "pool:limit=1GiB", succeeds=False)
-        page = self.render()
 
-        rows = csv.DictReader(log.read_text().splitlines())
-        blocks = [row for row in rows if row["Action"] == "allocate"]
-        for stream, count in Counter(row["Stream"] for row in blocks).items():
-            self.assertIn(f"{count:,}", page.texts["streams"], stream)
-        largest = max(int(row["Size"]) for row in blocks)
-        self.assertIn(f"{largest / 2**20:.2f} MiB", page.texts["largest"])
-        classes = {(int(row["Size"]) - 1).bit_length() for row in blocks}
-        self.assertEqual(page.tags["sizes", "tr"], 1 + len(classes))
+def test_the_page_refers_to_nothing_outside_it():
+    report(write_log())
+    assert not re.search(r"src=|href=|url\(|@import|fetch\(", OUTPUT.read_text())
 
-        self.assertEqual(page.texts["advice"][:2], ["Use", "pool"])
-        self.assertRegex(" ".join(page.texts["allocators"]), "1GiB failed at event .*out of memory")
-        self.assertEqual(page.tags["timeline", "path"], 5)  # Live twice, two lines and a cross.
-        self.assertEqual(page.tags["maps", "rect"], len(self.figures()["allocators"][0]["pieces"]))
-        self.assertIn("failed before the peak.", page.texts["maps"])
 
-    def test_users_text_stays_text(self):
-        markup = "<!--<script><img src=x onerror=console.log(1)>&amp;\"'"
-        log = self.write_log(SMALL_LOG + "1,0,allo", markup + os.fsdecode(b"\xff"))
-        (self.folder / "<").mkdir()
-        spec = f"direct:limit=1,trace={self.folder}/</script>{markup}"
-        self.report(log, "-a", spec, succeeds=False)
-        page = self.render()
-        self.assertEqual(page.texts["log"], [markup + "\N{REPLACEMENT CHARACTER}"])
-        self.assertIn(spec, page.texts["allocators"])
-        self.assertNotIn("img", [tag for _, tag in page.tags])
-        self.assertIn("cut off", page.texts["warnings"][0])
-        self.assertEqual(page.texts["advice"], ["No allocator got through the log."])
+def test_it_never_writes_over_the_log():
+    log = write_log()
+    Path("soft").symlink_to(log)
+    Path("hard").hardlink_to(log)
+    for name in ("log.csv", "soft", "hard"):
+        result = report(log, output=name, succeeds=False)
+        assert "would overwrite the log" in result.stderr
+    report(log, "-a", f"pool:trace={log}", succeeds=False)
+    assert log.read_text() == SMALL_LOG
+
+
+def test_an_output_that_cannot_be_written_is_named_with_the_cause():
+    for output, cause in (
+        (Path("absent/report.html"), "No such file"),
+        (Path.cwd(), "Is a directory"),
+        ("/dev/full", "No space left"),
+    ):
+        result = report(write_log(), output=output, succeeds=False)
+        assert f"cannot write {output}: {cause}" in result.stderr
+
+
+def test_bad_input_leaves_an_older_report_alone():
+    OUTPUT.write_text("older")
+    for arguments, cause in (
+        ([write_log("", "empty.csv")], "empty.csv: it is empty"),
+        ([write_log(SMALL_LOG.splitlines()[0], "header.csv")], "holds no allocation"),
+        ([write_log(), "-a", "puddle"], "puddle"),
+    ):
+        assert cause in report(*arguments, succeeds=False).stderr
+    assert OUTPUT.read_text() == "older"
+
+
+def test_a_strategy_that_fails_verification_is_not_advised():
+    plugin = ["--load", os.environ["QUARRY_PLUGIN"], "-a", "overlapping", "-a", "pool"]
+    result = report(write_log(), *plugin, "--verify", succeeds=False)
+    assert "overlapping: verification failed" in result.stderr
+    assert "Use pool." in result.stdout
+
+
+def render():
+    """The page once its script has run, which must log no error."""
+    result = run_program(
+        BROWSER,
+        "--headless",
+        "--no-sandbox",  # Chromium has none for root.
+        "--disable-gpu",
+        "--disable-background-networking",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        "--enable-logging=stderr",
+        f"--user-data-dir={Path.cwd()}/browser",
+        "--dump-dom",
+        OUTPUT.absolute().as_uri(),
+        timeout=120,
+    )
+    assert ":CONSOLE" not in result.stderr
+    drawn = re.sub(r"<script.*?</script>", "", result.stdout, flags=re.DOTALL)
+    assert not re.search("NaN|undefined|Infinity", drawn)
+    return Page(result.stdout)
+
+
+@needs_browser
+def test_it_draws_a_real_log_and_an_allocator_that_fails_on_it():
+    log = TRACES / "vision-four-streams.csv"
+    report(log, "-a", "pool", "-a", "pool:limit=1GiB", succeeds=False)
+    page = render()
+
+    rows = csv.DictReader(log.read_text().splitlines())
+    blocks = [row for row in rows if row["Action"] == "allocate"]
+    for stream, count in Counter(row["Stream"] for row in blocks).items():
+        assert f"{count:,}" in page.texts["streams"], stream
+    largest = max(int(row["Size"]) for row in blocks)
+    assert f"{largest / 2**20:.2f} MiB" in page.texts["largest"]
+    classes = {(int(row["Size"]) - 1).bit_length() for row in blocks}
+    assert page.tags["sizes", "tr"] == 1 + len(classes)
+
+    assert page.texts["advice"][:2] == ["Use", "pool"]
+    assert re.search("1GiB failed at event .*out of memory", " ".join(page.texts["allocators"]))
+    assert page.tags["timeline", "path"] == 5  # Live twice, two lines and a cross.
+    assert page.tags["maps", "rect"] == len(read_figures()["allocators"][0]["pieces"])
+    assert "failed before the peak." in page.texts["maps"]
+
+
+@needs_browser
+def test_users_text_stays_text():
+    markup = "<!--<script><img src=x onerror=console.log(1)>&amp;\"'"
+    log = write_log(SMALL_LOG + "1,0,allo", markup + os.fsdecode(b"\xff"))
+    Path("<").mkdir()
+    spec = f"direct:limit=1,trace={Path.cwd()}/</script>{markup}"
+    report(log, "-a", spec, succeeds=False)
+    page = render()
+    assert page.texts["log"] == [markup + "\N{REPLACEMENT CHARACTER}"]
+    assert spec in page.texts["allocators"]
+    assert "img" not in [tag for _, tag in page.tags]
+    assert "cut off" in page.texts["warnings"][0]
+    assert page.texts["advice"] == ["No allocator got through the log."]

@@ -1,7 +1,12 @@
-"""Counts the cases in Meson's JUnit report, where Meson's own summary counts whole programs."""
+"""Counts the cases of the latest `meson test`, whose own summary counts whole programs."""
 
+import argparse
+import json
+import re
 import sys
 from collections import Counter
+from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 
@@ -13,11 +18,32 @@ def outcome(case: ElementTree.Element) -> str:
     return "passed"
 
 
-def main(report: str) -> int:
-    counts = Counter(outcome(case) for case in ElementTree.parse(report).iter("testcase"))
+def outcomes(program: dict[str, Any], build: Path) -> list[str]:
+    """GoogleTest and pytest list their cases in NAME.xml. Any other program is one case."""
+    name = re.split(":| / ", program["name"])[-1]  # Meson puts the suite and the project first.
+    try:
+        cases = [
+            outcome(case) for case in ElementTree.parse(build / f"{name}.xml").iter("testcase")
+        ]
+    except FileNotFoundError:
+        cases = [{"OK": "passed", "SKIP": "skipped"}.get(program["result"], "failed")]
+    except ElementTree.ParseError:
+        cases = []
+    # A program may run no case at all, or crash after its cases have passed.
+    if not cases or (program["result"] not in ("OK", "SKIP") and "failed" not in cases):
+        cases.append("failed")
+    return cases
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", type=Path, help="the build folder")
+    build = parser.parse_args().build
+    programs = map(json.loads, (build / "meson-logs/testlog.json").read_text().splitlines())
+    counts = Counter(case for program in programs for case in outcomes(program, build))
     print(", ".join(f"{counts[kind]} {kind}" for kind in ("passed", "failed", "skipped")))
     return 1 if counts["failed"] or not counts else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    sys.exit(main())

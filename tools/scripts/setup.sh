@@ -110,6 +110,10 @@ need_build_tools() {
 need_test_tools() {
   need_build_tools
   [[ -d $root/subprojects/gtest ]] || need_libraries gtest:libgtest-dev gmock:libgmock-dev
+  # The tests use the Python that runs Meson. That may be the system's, with its PyTorch and CuPy,
+  # which would not see a package in the virtual environment.
+  PYTHONPATH=$deps/pytest meson runpython -c 'import pytest' 2>/dev/null ||
+    pip_install --upgrade --target "$deps/pytest" 'pytest>=7.3'
 }
 
 # RMM's C++ library, for the benchmark. Its folder is then $rmm_dir.

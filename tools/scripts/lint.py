@@ -1,4 +1,4 @@
-"""Runs each linter on the files that it applies to. tools/lint is the way in."""
+"""Runs each linter on the files that it applies to. Start it through tools/lint."""
 
 import argparse
 import json
@@ -52,7 +52,7 @@ def flags_by_file(build: Path) -> dict[Path, list[str]]:
 
 
 def precompiled_test_flags(build: Path) -> list[str]:
-    """clang-tidy cannot write a precompiled header, but it keeps a module, which does as well."""
+    """clang-tidy cannot write a precompiled header, but a cached module saves as much time."""
     header = ROOT / "tests/pch/testing.hpp"
     module_map = build / "lint.modulemap"
     text = f'module testing [system] {{ header "{header}" export * }}\n'
@@ -98,6 +98,8 @@ def commands(named: list[Path], build: Path) -> Iterator[Command]:
     files = named or project_files()
     if cpp := [file for file in files if file.suffix in SOURCES | HEADERS]:
         yield ["clang-format", "--dry-run", "--Werror", *cpp]
+        if layered := [file for file in cpp if not file.is_relative_to(ROOT / "tests")]:
+            yield [sys.executable, ROOT / "tools/scripts/layers.py", *layered]
         # Unless it is named, a header is checked through the sources that include it.
         yield from tidy_commands([file for file in cpp if named or file.suffix in SOURCES], build)
     if python := [file for file in files if file.suffix == ".py"]:

@@ -42,11 +42,13 @@ class QUARRY_API Stream {
   /// The device's legacy default stream.
   [[nodiscard]] static Stream legacy(Device device);
 
+  /// \{
   /// Copies share the stream. A move is a copy too, so that no `Stream` is ever empty.
   Stream(const Stream&) noexcept = default;
   Stream& operator=(const Stream&) noexcept = default;
   Stream(Stream&& other) noexcept : Stream(other.device_, other.handle_, other.state_) {}
   Stream& operator=(Stream&& other) noexcept { return *this = other; }
+  /// \}
   ~Stream() = default;
 
   /// Whether both are the same stream of the same device.

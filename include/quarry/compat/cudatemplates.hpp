@@ -64,7 +64,10 @@ class Layout {
 };
 
 /// Where a `Storage` keeps its elements.
-enum class Place : bool { device_pitched, host_heap };
+enum class Place : bool {
+  device_pitched,  ///< On the current GPU, with padded rows.
+  host_heap,       ///< On the host, with no padding.
+};
 
 /// Owns an array. Copies are deep and have finished on return, and a free waits for all the
 /// device's work. Bad input throws `quarry::InvalidArgument` and changes nothing.
@@ -196,8 +199,8 @@ class Storage : public Layout<T, N> {
   quarry::View<T, N> view_;
 };
 
-/// \name Arrays on the current GPU, with padded rows
 /// \{
+/// An array on the current GPU, with padded rows.
 template <class T, unsigned N>
 using DeviceMemoryPitched = Storage<T, N, Place::device_pitched>;
 template <class T>
@@ -208,8 +211,8 @@ template <class T>
 using DeviceMemoryPitched3D = DeviceMemoryPitched<T, 3>;
 /// \}
 
-/// \name Arrays on the host, with no padding
 /// \{
+/// An array on the host, with no padding.
 template <class T, unsigned N>
 using HostMemoryHeap = Storage<T, N, Place::host_heap>;
 template <class T>

@@ -256,8 +256,8 @@ class DeviceAllocation {
     *this = std::move(resized);
   }
 
-  /// \name Copies of all the elements, or of the first `count`
   /// \{
+  /// Copies all the elements, or the first `count`.
   void copy_from_host(const T* host) const { copy_from_host(host, capacity); }
   void copy_to_host(T* host) const { copy_to_host(host, capacity); }
   void copy_from_device(const T* device) const { copy_from_device(device, capacity); }

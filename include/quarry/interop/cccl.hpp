@@ -52,8 +52,8 @@ class CcclResource {
     source_.allocator->deallocate(pointer, bytes, source_.stream, alignment);
   }
 
-  /// \name The same four, as CCCL 3.0 spells them
   /// \{
+  /// CCCL 3.0's spelling of one of the four methods above.
   [[nodiscard]] void* allocate_async(std::size_t bytes, std::size_t alignment,
                                      cuda::stream_ref stream) const {
     return allocate(stream, bytes, alignment);

@@ -19,6 +19,7 @@ namespace quarry {
 
 /// Calls a DLPack tensor's own deleter.
 struct DlpackDeleter {
+  /// Frees `tensor`.
   void operator()(DLManagedTensor* tensor) const noexcept { tensor->deleter(tensor); }
 };
 

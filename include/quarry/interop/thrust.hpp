@@ -21,8 +21,8 @@ namespace quarry {
 template <class T>
 class ThrustAllocator {
  public:
-  /// \name What containers ask of an allocator
   /// \{
+  /// A type that containers require of an allocator.
   using value_type = T;
   using pointer = thrust::device_ptr<T>;
   using propagate_on_container_move_assignment = std::true_type;

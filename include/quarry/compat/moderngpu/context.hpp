@@ -165,8 +165,8 @@ class CudaContext : public CudaMemSupport {
     return page_.data();
   }
 
-  /// \name The timer, and its methods
   /// \{
+  /// The context's `CudaTimer`, or its method of the same name.
   CudaTimer& Timer() noexcept { return timer_; }
   void Start() { timer_.Start(); }
   double Split() { return timer_.Split(); }
@@ -175,8 +175,8 @@ class CudaContext : public CudaMemSupport {
   }
   /// \}
 
-  /// \name The device's methods
   /// \{
+  /// Calls the `CudaDevice` method of the same name.
   int NumSMs() const noexcept { return Device().NumSMs(); }
   int ArchVersion() const noexcept { return Device().ArchVersion(); }
   int PTXVersion(std::initializer_list<int> compiled = QUARRY_DETAIL_CALLERS_ARCHITECTURES) const {

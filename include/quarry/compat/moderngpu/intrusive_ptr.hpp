@@ -67,8 +67,8 @@ class intrusive_ptr {
   /// Exchanges references.
   void swap(intrusive_ptr& other) noexcept { std::swap(object_, other.object_); }
 
-  /// \name The object
   /// \{
+  /// The object that it holds.
   T* get() const noexcept { return object_; }
   T* operator->() const noexcept { return object_; }
   T& operator*() const noexcept { return *object_; }

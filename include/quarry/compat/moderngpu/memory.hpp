@@ -90,8 +90,8 @@ class CudaDeviceMem : public CudaBase {
   /// The number of elements.
   std::size_t Size() const noexcept { return size_; }
 
-  /// \name Copies of the `bytes` from byte `offset` on, to or from the host or other device memory
   /// \{
+  /// Copies the `bytes` from byte `offset` on, to or from the host or other device memory.
   cudaError_t ToHost(std::size_t offset, std::size_t bytes, void* target) const {
     return with_part(offset, bytes,
                      [&](void* part) { quarry::detail::copy_bytes(target, part, bytes); });
@@ -108,8 +108,8 @@ class CudaDeviceMem : public CudaBase {
   }
   /// \}
 
-  /// \name Copies of the first `count` elements
   /// \{
+  /// Copies the first `count` elements, to or from the host or other device memory.
   cudaError_t ToHost(T* target, std::size_t count) const {
     return count <= size_ ? ToHost(0, count * sizeof(T), target) : cudaErrorInvalidValue;
   }

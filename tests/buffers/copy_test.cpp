@@ -7,7 +7,6 @@
 #include <deque>
 #include <forward_list>
 #include <list>
-#include <numeric>
 #include <random>
 #include <ranges>
 #include <span>
@@ -15,6 +14,7 @@
 
 #include "buffers/staging_scope.hpp"
 #include "factories/fixture.hpp"
+#include "harness/counting.hpp"
 #include "harness/cuda.hpp"
 #include "harness/sizes.hpp"
 #include "harness/work.hpp"
@@ -24,12 +24,6 @@ namespace {
 
 using ::testing::Each;
 using ::testing::ElementsAre;
-
-std::vector<int> counting(std::size_t count, int first = 0) {
-  std::vector<int> values(count);
-  std::iota(values.begin(), values.end(), first);
-  return values;
-}
 
 /// The indices in a dense array of `whole` of the box of `extent` at `offset`.
 std::vector<std::size_t> indices_of(Extent<3> whole, Extent<3> offset, Extent<3> extent) {

@@ -5,7 +5,6 @@
 
 #include <cstddef>
 #include <memory>
-#include <numeric>
 #include <vector>
 
 // All five together, in every test's translation unit.
@@ -15,6 +14,7 @@
 #include <quarry/compat/moderngpu.hpp>
 #include <quarry/compat/pypo.hpp>
 
+#include "harness/counting.hpp"
 #include "harness/cuda.hpp"
 #include "harness/errors.hpp"
 #include "harness/platform.hpp"
@@ -64,14 +64,6 @@ class Compat : public ::testing::TestWithParam<const char*> {
   std::shared_ptr<Allocator> previous_;
   std::shared_ptr<Allocator> allocator_;
 };
-
-/// `first`, `first + 1` and so on.
-template <class T>
-std::vector<T> counting(std::size_t count, T first = 0) {
-  std::vector<T> values(count);
-  std::iota(values.begin(), values.end(), first);
-  return values;
-}
 
 /// Reads device memory with plain CUDA.
 template <class T>

@@ -110,6 +110,33 @@ TEST_P(ModernGpu, CopiesBetweenBarePointers) {
   EXPECT_THAT(back, ElementsAre(3, 2, 3, 1, 1));
 }
 
+TEST_P(ModernGpu, ADeviceCopyReachesMemoryFromTheStreamsOfEitherGpu) {
+  QUARRY_NEEDS_GPUS(2);
+  const ContextPtr here = mgpu::CreateCudaDeviceStream(0);
+  const MGPU_MEM(int) memory = here->Malloc(std::vector{7, 0, 0, 0});
+  const CurrentDevice other_gpu(1);
+  const RawStream there = raw_stream(cudaStreamDefault);
+  int* data = *memory;
+  ok(mgpu::copyDtoD(data + 1, data, 1));
+  ok(mgpu::copyDtoD(data + 2, data + 1, 1, there.get()));
+  ok(cudaStreamSynchronize(there.get()));
+  ok(mgpu::copyDtoD(data + 3, data + 2, 1, here->Stream()));
+  EXPECT_THAT(contents(memory), ElementsAre(7, 7, 7, 7));
+  EXPECT_EQ(current_device(), 1);
+}
+
+TEST_P(ModernGpu, ADeviceCopyCanBeCapturedIntoAGraph) {
+  const MGPU_MEM(int) memory = mgpu::CreateCudaDevice(0)->Malloc(counting(2, 1));
+  const RawStream stream = raw_stream();
+  Capture capture(stream.get());
+  ok(mgpu::copyDtoD(memory->get() + 1, memory->get(), 1, stream.get()));
+  const Executable graph = instantiate(capture.end());
+  EXPECT_THAT(contents(memory), ElementsAre(1, 2));
+  ok(cudaGraphLaunch(graph.get(), stream.get()));
+  ok(cudaStreamSynchronize(stream.get()));
+  EXPECT_THAT(contents(memory), ElementsAre(1, 1));
+}
+
 TEST_P(ModernGpu, ACopyFollowsTheWorkOnBothOfTheContextsStreams) {
   const ContextPtr context = mgpu::CreateCudaDeviceStream(0);
   const MGPU_MEM(int) memory = context->Malloc<int>(100);

@@ -185,6 +185,10 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   return context_call(__func__, never, [&] { stream_destroy(stream); });
 }
 
+cudaError_t cudaStreamGetDevice(cudaStream_t stream, int* device) {
+  return context_call(__func__, allowed, [&] { *device = find_stream(stream).gpu->ordinal; });
+}
+
 cudaError_t cudaStreamGetFlags(cudaStream_t stream, unsigned* flags) {
   return context_call(__func__, allowed, [&] { stream_get_flags(stream, flags); });
 }

@@ -2,7 +2,7 @@
 
 // What the headers in compat/ share: CUDA's own habits, on top of Quarry.
 
-#include <driver_types.h>
+#include <cuda_runtime_api.h>
 
 #include <cstddef>
 #include <exception>
@@ -26,6 +26,22 @@ QUARRY_API void check_holds(const void* pointer, std::size_t bytes);
 
 /// Like `cudaMemcpy`, but checks both ends with `check_holds`, and has always finished on return.
 QUARRY_API void copy_bytes(void* target, const void* source, std::size_t bytes);
+
+/// Like `cudaMemcpyAsync`, but checks both ends, and reaches pooled memory on another GPU.
+inline void queue_copy(void* target, const void* source, std::size_t bytes, cudaStream_t handle) {
+  check_holds(target, bytes);
+  check_holds(source, bytes);
+  if (bytes == 0 || target == source) return;
+  cudaStreamCaptureStatus capture{};
+  check_cuda(cudaStreamIsCapturing(handle, &capture), "querying a stream");
+  // Querying a stream may invalidate its capture, and a captured copy does not need the device.
+  int ordinal = Device::current().ordinal();
+  if (capture == cudaStreamCaptureStatusNone) {
+    check_cuda(cudaStreamGetDevice(handle, &ordinal), "finding a stream's device");
+  }
+  const Stream stream = Stream::borrow(ordinal, handle);
+  transfer(Region::flat(target, bytes), Region::flat(source, bytes), &stream, Until::queued);
+}
 
 /// Like `cudaStreamCreate`: the legacy default stream waits for it, and it for that stream.
 [[nodiscard]] QUARRY_API Stream create_blocking_stream(Device device);

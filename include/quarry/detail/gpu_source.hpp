@@ -8,8 +8,7 @@
 
 namespace quarry::detail {
 
-/// A GPU context's stream and present allocator, for an adaptor that must free to the allocator it
-/// took from. It has no move, since containers go on using an allocator that they have moved from.
+/// A GPU context's stream and present allocator, so that an adaptor frees to the same allocator.
 struct GpuSource {
   /// `user` names the adaptor, in the error for the host device.
   GpuSource(const Context& context, const char* user)
@@ -20,13 +19,12 @@ struct GpuSource {
     }
   }
 
+  // Copies only: a move would leave `allocator` null, and containers use moved-from allocators.
   GpuSource(const GpuSource&) noexcept = default;
   GpuSource& operator=(const GpuSource&) noexcept = default;
   ~GpuSource() = default;
 
-  friend bool operator==(const GpuSource& a, const GpuSource& b) noexcept {
-    return a.allocator == b.allocator && a.stream.get() == b.stream.get();
-  }
+  friend bool operator==(const GpuSource&, const GpuSource&) noexcept = default;
 
   std::shared_ptr<Allocator> allocator;
   Stream stream;

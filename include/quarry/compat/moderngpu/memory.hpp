@@ -45,16 +45,13 @@ cudaError_t copyHtoD(T* target, const std::vector<T>& source) {
   return mgpu::copyHtoD(target, source.data(), source.size());
 }
 
-/// Queues a copy of `count` elements within the device on `stream`.
+/// Queues a copy of `count` elements of device memory, on any GPUs, on `stream`.
 template <class T>
 cudaError_t copyDtoD(T* target, const T* source, std::size_t count,
                      quarry::StreamRef stream = cudaStream_t{}) {
   return quarry::detail::status_after([&] {
     const std::size_t bytes = quarry::detail::checked_bytes(count, sizeof(T));
-    quarry::detail::check_holds(target, bytes);
-    quarry::detail::check_holds(source, bytes);
-    quarry::check_cuda(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, stream),
-                       "copying memory");
+    quarry::detail::queue_copy(target, source, bytes, stream.get());
   });
 }
 

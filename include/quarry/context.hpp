@@ -137,8 +137,8 @@ class QUARRY_API Context {
   template <Number T>
   [[nodiscard]] Buffer<T> sorted_random(std::size_t count, T min, T max, Seed seed = {}) const;
 
-  /// Element i is `function(i)`, worked out on the device, once each and in any order. `function`
-  /// is `__host__ __device__` and callable when `const`. This one factory needs nvcc.
+  /// Element i is `function(i)`, computed on the device, once for each i and in any order.
+  /// `function` is `__host__ __device__` and callable when `const`. This one factory needs nvcc.
   template <Copyable T, class Function>
   [[nodiscard]] Buffer<T> generate(std::size_t count, const Function& function) const;
 
@@ -148,7 +148,7 @@ class QUARRY_API Context {
 
   /// \name The factories, into existing memory
   /// The target is a buffer, a batch or a view on this device. Indices count from its first element
-  /// along its rows. If it has another stream, the work takes its turn there too.
+  /// along its rows. If it has another stream, the write is ordered on that stream too.
   /// \{
 
   /// Uploads as many `values` as the target has elements.
@@ -207,7 +207,7 @@ class QUARRY_API Context {
   /// The next seed of this context's own sequence, which is the same in every run.
   [[nodiscard]] std::uint64_t next_seed() const noexcept;
 
-  [[nodiscard]] std::uint64_t resolve(Seed seed) const noexcept {
+  [[nodiscard]] std::uint64_t seed_or_next(Seed seed) const noexcept {
     return seed ? *seed : next_seed();
   }
 

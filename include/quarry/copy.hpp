@@ -21,7 +21,7 @@ concept CopyEnd = Viewable<End> || std::ranges::input_range<End>;
 
 namespace detail {
 
-/// A range of arrays of `T`, which outlast its iterators.
+/// A range of arrays of `T`, each of which stays valid after the iterator has moved on.
 template <class Range, class T>
 concept RowsOf = ArrayOf<std::ranges::range_reference_t<Range>, T> &&
                  std::ranges::borrowed_range<std::ranges::range_reference_t<Range>> &&
@@ -37,9 +37,9 @@ auto view_of_array(Range& range) {
 template <class T, std::size_t N, class Rows>
 void copy_rows(const View<T, N>& view, Rows& rows, Direction direction, const Stream* stream,
                Until until) {
-  const auto check = [&](std::size_t ours, std::size_t theirs, const char* things) {
-    if (direction == Direction::to_host) return check_same_count(ours, theirs, things);
-    check_same_count(theirs, ours, things);
+  const auto check = [&](std::size_t in_view, std::size_t in_rows, const char* things) {
+    if (direction == Direction::to_host) return check_same_count(in_view, in_rows, things);
+    check_same_count(in_rows, in_view, things);
   };
   std::size_t width = view.extent()[0];
   std::vector<std::byte*> table;
@@ -81,13 +81,13 @@ void copy_from_range(const View<T, N>& target, Range& source, const Stream* stre
   } else {
     static_assert(std::is_same_v<std::ranges::range_value_t<Range>, T> && Copyable<T>,
                   "a copy needs a writable target and a source of one trivially copyable type");
-    const HostArray<T> gathered(target.size());
+    const HostArray<T> on_host(target.size());
     std::size_t count = 0;
     for (const T& value : source) {
       if (count == target.size()) throw InvalidArgument("the source is longer than the target");
-      ::new (gathered.begin() + count++) T(value);
+      ::new (on_host.begin() + count++) T(value);
     }
-    copy_views(target, View<const T>(gathered.begin(), count), stream, until);
+    copy_views(target, View<const T>(on_host.begin(), count), stream, until);
   }
 }
 
@@ -105,9 +105,9 @@ void copy_to_range(Range& target, const View<U, N>& source, const Stream* stream
         std::is_same_v<std::ranges::range_value_t<Range>, T> && std::ranges::forward_range<Range>,
         "a copy's target is a forward range of the source's type");
     check_same_count(std::ranges::distance(target), source.size(), "elements");
-    const HostArray<T> gathered(source.size());
-    copy_views(View<T>(gathered.begin(), source.size()), source, stream, Until::finished);
-    const T* next = gathered.begin();
+    const HostArray<T> on_host(source.size());
+    copy_views(View<T>(on_host.begin(), source.size()), source, stream, Until::finished);
+    const T* next = on_host.begin();
     for (auto&& element : target) element = *next++;
   }
 }
@@ -152,11 +152,11 @@ void copy(Target&& target, Source&& source) {
   detail::copy_ends(target, source, nullptr, detail::Until::finished);
 }
 
-/// Queues the same copy on `stream`, and orders it with no other, as launching a kernel would.
+/// Queues the same copy on `stream`. Like a kernel launch, it waits for no other stream.
 ///
-/// An array or a view in pinned memory is read or written when the stream gets there. Any other
-/// host range has been by the time this returns, except that in a graph capture a target is written
-/// at each replay.
+/// An array or a view in pinned memory is read or written when the stream runs the copy. Any other
+/// host range has been read or written by the time this returns, except that in a graph capture a
+/// target is written at each replay.
 template <CopyEnd Target, CopyEnd Source>
 void copy(Target&& target, Source&& source, const Stream& stream) {
   detail::copy_ends(target, source, &stream, detail::Until::queued);

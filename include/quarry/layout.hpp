@@ -71,7 +71,7 @@ class Layout {
     check();
   }
 
-  /// Slices, too, that start `slice_pitch` bytes apart, which is a whole number of rows.
+  /// The same, with slices that start `slice_pitch` bytes apart: a multiple of `row_pitch`.
   Layout(const Extent<N>& extent, std::size_t row_pitch, std::size_t slice_pitch)
     requires(N == 3)
       : extent_(extent), pitches_{sizeof(T), row_pitch, slice_pitch} {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Apart from quarry.hpp, because CCCL's header takes longer to compile than all of Quarry's.
+// Not included by quarry.hpp, because CCCL's header takes longer to compile than all of Quarry's.
 
 #include <cuda/std/array>
 #include <cuda/std/mdspan>

@@ -15,7 +15,7 @@
 extern "C" {
 #endif
 
-/// What may stand for a device, besides a CUDA ordinal.
+/// Values for a `device` parameter, besides a CUDA ordinal.
 enum {
   QUARRY_CURRENT_GPU = -1,  ///< The calling thread's current GPU.
   QUARRY_HOST = -2,         ///< Ordinary memory. Its only stream is null.
@@ -64,7 +64,7 @@ QUARRY_API quarry_status quarry_use_on(void* pointer, cudaStream_t stream);
 /// go back to the allocator that made them.
 QUARRY_API quarry_status quarry_set_allocator(int device, const char* spec);
 
-/// Sets `*spec` to that of the present allocator. It lasts until this thread asks again.
+/// Sets `*spec` to the present allocator's spec, which is valid until this thread calls it again.
 QUARRY_API quarry_status quarry_get_allocator(int device, const char** spec);
 
 /// Sets `*stats` to the present allocator's counters.

@@ -10,10 +10,10 @@
 #include <quarry/stream.hpp>
 
 // Memory for code that frees by pointer alone. Quarry remembers each block's size, allocator and
-// stream, so the block may be freed from any thread, after a swap, or once its context is gone.
+// stream, so the block may be freed from any thread, after `set_allocator`, or without its context.
 //
-// `cudaDeviceReset` ends a device's raw blocks, as it does those from `cudaMalloc`: their memory is
-// given back by the device's next `allocate_raw`, and their addresses may be handed out again.
+// `cudaDeviceReset` invalidates a device's raw blocks, like those from `cudaMalloc`. Their memory
+// is released by the device's next `allocate_raw`, and their addresses may be handed out again.
 
 namespace quarry {
 

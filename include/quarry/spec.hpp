@@ -45,7 +45,7 @@ class QUARRY_API Spec {
   /// An option's value as on/off, true/false, yes/no or 1/0. Throws `InvalidArgument` otherwise.
   [[nodiscard]] std::optional<bool> flag(std::string_view key) const;
 
-  /// The spec in its tidy form, which parses to the same thing.
+  /// The spec in its canonical form, which parses to the same thing.
   [[nodiscard]] std::string to_string() const;
 
  private:

@@ -23,7 +23,7 @@ concept SpanOver = std::is_convertible_v<T (*)[], typename Span::element_type (*
 }  // namespace detail
 
 /// Elements that something else owns, in `N` dimensions. It is cheap to copy, and a kernel can take
-/// it by value. What narrows or recasts a view throws `InvalidArgument` if the result does not fit.
+/// it by value. Narrowing or recasting it throws `InvalidArgument` if the result does not fit.
 template <class T, std::size_t N = 1>
 class View {
   using Byte = std::conditional_t<std::is_const_v<T>, const std::byte, std::byte>;
@@ -84,7 +84,7 @@ class View {
     return *at(Extent<N>(position...));
   }
 
-  /// The element at `index`, likewise.
+  /// The element at `index`, for code that runs where the memory is. It is not checked.
   QUARRY_DETAIL_HD T& operator[](std::size_t index) const noexcept
     requires(N == 1)
   {

@@ -79,7 +79,8 @@ struct RealSteps {
 void write_ascending(const Region& target, const Operands& first_and_step, const Stream& stream) {
   visit_number(first_and_step, [&]<class T>(T first, T step) {
     if constexpr (Real<T>) {
-      const RealSteps<T> steps{static_cast<Working<T>>(first), static_cast<Working<T>>(step)};
+      const RealSteps<T> steps{static_cast<ComputeType<T>>(first),
+                               static_cast<ComputeType<T>>(step)};
       write_elements<T>(target, steps, stream);
     } else {
       write_elements<T>(target, IntegerSteps<T>{first, step}, stream);

@@ -12,7 +12,7 @@ namespace {
 
 /// Two parameters under the names that the user knows them by.
 template <class T>
-struct Named {
+struct NamedPair {
   void require(bool condition, std::string_view rule) const {
     if (condition) return;
     std::ostringstream message;
@@ -27,12 +27,12 @@ struct Named {
   T second;
 };
 
-Named<double> finite_reals(const Operands& operands, std::string_view first_name,
-                           std::string_view second_name) {
-  Named<double> named{};
+NamedPair<double> finite_reals(const Operands& operands, std::string_view first_name,
+                               std::string_view second_name) {
+  NamedPair<double> named{};
   visit_real(operands, [&]<class T>(T first, T second) {
-    named = {first_name, static_cast<Working<T>>(first), second_name,
-             static_cast<Working<T>>(second)};
+    named = {first_name, static_cast<ComputeType<T>>(first), second_name,
+             static_cast<ComputeType<T>>(second)};
   });
   named.require(std::isfinite(named.first) && std::isfinite(named.second),
                 "a factory's parameters must be finite, not NaN or infinite");
@@ -43,8 +43,8 @@ constexpr std::string_view reversed = "the bounds are reversed: min must not exc
 
 template <class Integer>
 void check_integer_bounds(const Operands& bounds) {
-  const Named<Integer> named{"min", static_cast<Integer>(bounds.first), "max",
-                             static_cast<Integer>(bounds.second)};
+  const NamedPair<Integer> named{"min", static_cast<Integer>(bounds.first), "max",
+                                 static_cast<Integer>(bounds.second)};
   named.require(named.first <= named.second, reversed);
 }
 
@@ -60,14 +60,14 @@ void check_bounds(const Operands& min_and_max) {
   } else if (min_and_max.kind == NumberKind::unsigned_integer) {
     check_integer_bounds<std::uint64_t>(min_and_max);
   } else {
-    const Named<double> named = finite_reals(min_and_max, "min", "max");
+    const NamedPair<double> named = finite_reals(min_and_max, "min", "max");
     named.require(named.first <= named.second, reversed);
     named.require(named.first != named.second, "the range [min, max) must not be empty");
   }
 }
 
 void check_moments(const Operands& mean_and_stddev) {
-  const Named<double> named = finite_reals(mean_and_stddev, "mean", "stddev");
+  const NamedPair<double> named = finite_reals(mean_and_stddev, "mean", "stddev");
   named.require(named.second >= 0, "a standard deviation must not be negative");
 }
 

@@ -23,7 +23,7 @@ Pack pack_from(const Byte* value, std::size_t period, std::size_t phase) {
   return std::bit_cast<Pack>(bytes);
 }
 
-/// A value that lies the same way in every pack.
+/// A value for which every pack has the same bytes.
 struct Constant {
   using MakesPacks = void;
 
@@ -35,7 +35,7 @@ struct Constant {
   Pack pattern;
 };
 
-/// A value short enough for a pack at each of its phases to travel as a kernel parameter.
+/// A short value. The pack that starts at each of its bytes is passed as a kernel parameter.
 struct Periodic {
   using MakesPacks = void;
   static constexpr std::size_t longest = 64;
@@ -52,7 +52,7 @@ struct Periodic {
 };
 
 /// A value of any length, read from the target's first element.
-struct Replica {
+struct FromFirstElement {
   using MakesPacks = void;
 
   __host__ __device__ Byte operator()(std::size_t index) const { return value[index % period]; }
@@ -67,7 +67,7 @@ struct Replica {
   std::size_t period;
 };
 
-bool lies_alike_in_every_pack(const Region& target, std::size_t period) {
+bool is_same_in_every_pack(const Region& target, std::size_t period) {
   const std::size_t starts =
       reinterpret_cast<std::uintptr_t>(target.data) | target.row_pitch | target.slice_pitch;
   return pack_bytes % period == 0 && starts % period == 0;
@@ -82,7 +82,7 @@ void write_copies(const Region& target, const void* value, std::size_t value_byt
   const bool one_byte = std::equal(bytes + 1, bytes + value_bytes, bytes);
   const std::size_t period = one_byte ? 1 : value_bytes;
 
-  if (lies_alike_in_every_pack(target, period)) {
+  if (is_same_in_every_pack(target, period)) {
     write_elements<Byte>(target, Constant{pack_from(bytes, period, 0)}, stream);
   } else if (period <= Periodic::longest) {
     Periodic periodic{.by_phase = {}, .period = period};
@@ -94,8 +94,8 @@ void write_copies(const Region& target, const void* value, std::size_t value_byt
     // The kernel rewrites the first element with the bytes it already holds, which harms no reader.
     transfer(Region::flat(target.data, period, target.own_stream), Region::flat(value, period),
              &stream, Until::source_is_free);
-    write_elements<Byte>(target, Replica{reinterpret_cast<const Byte*>(target.data), period},
-                         stream);
+    write_elements<Byte>(
+        target, FromFirstElement{reinterpret_cast<const Byte*>(target.data), period}, stream);
   }
 }
 

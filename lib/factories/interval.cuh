@@ -14,7 +14,7 @@ namespace quarry::detail {
 /// product that feeds a sum is an explicit `fma`, so no compiler can make two devices differ.
 template <Real T>
 class Interval {
-  using Float = Working<T>;
+  using Float = ComputeType<T>;
 
  public:
   /// How many random bits it takes.
@@ -49,7 +49,7 @@ class Interval {
 
  private:
   static constexpr Float epsilon = std::numeric_limits<Float>::epsilon();
-  /// Taking this share of itself off a normal number leaves the next number down.
+  /// For a normal number x, `x - one_step * |x|` rounds to the next number below x.
   static constexpr Float one_step = epsilon / 2 * (1 + epsilon);
 
   Float min_;

@@ -47,7 +47,7 @@ __host__ __device__ Point<double> normal_pair(std::uint64_t radius_bits, std::ui
 
 template <class T>
 class Normals {
-  using Float = Working<T>;
+  using Float = ComputeType<T>;
 
  public:
   Normals(T mean, T stddev, std::uint64_t seed) noexcept
@@ -83,7 +83,7 @@ class Normals {
 void write_normal(const Region& target, const Operands& mean_and_stddev, std::uint64_t seed,
                   const Stream& stream) {
   visit_real(mean_and_stddev, [&]<class T>(T mean, T stddev) {
-    write_elements<T>(target, Drawn<T, Normals<T>>{{mean, stddev, seed}}, stream);
+    write_elements<T>(target, FromPacks<T, Normals<T>>{{mean, stddev, seed}}, stream);
   });
 }
 

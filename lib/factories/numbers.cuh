@@ -22,7 +22,7 @@ __host__ __device__ To bits_as(const From& from) {
 
 /// The type that arithmetic on the `Real` T is done in.
 template <class T>
-using Working = std::conditional_t<std::is_same_v<T, double>, double, float>;
+using ComputeType = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 /// Calls `use(first, second)` with operands of a `Real` type.
 template <class Use>

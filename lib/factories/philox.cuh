@@ -8,14 +8,14 @@
 
 namespace quarry::detail {
 
-/// Keeps apart what different factories draw from one seed.
-enum class Purpose : std::uint32_t { uniform, normal, spacing, split };
+/// Part of the counter, so that different factories get independent bits from one seed.
+enum class Purpose : std::uint32_t { uniform, normal, gap, split };
 
 /// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011): 128 random bits for each counter, with no
 /// state, in 20 multiplications.
 class Philox {
  public:
-  /// The round keys are worked out here, because a kernel reads its parameters for nothing.
+  /// The round keys are computed on the host, because a kernel reads its parameters at no cost.
   explicit Philox(std::uint64_t seed) noexcept {
     for (std::uint32_t round = 0; round < rounds; ++round) {
       keys_[round][0] = static_cast<std::uint32_t>(seed) + round * 0x9E37'79B9U;
@@ -33,7 +33,7 @@ class Philox {
 
   /// Further bits from `bits`, for the low end of a value whose high end came from `bits`. Three
   /// rounds make each word depend on all four, at less than a third of a new counter's cost.
-  static __host__ __device__ Pack stretch(const Pack& bits) {
+  static __host__ __device__ Pack more_bits(const Pack& bits) {
     return mix(mix(mix(bits, 0, 0), 0, 0), 0, 0);
   }
 
@@ -57,18 +57,18 @@ __host__ __device__ inline std::uint64_t long_word(const Pack& bits, unsigned ha
 
 /// The element function of a generator that makes a pack at a time: `draw(n)` is the `n`th pack.
 template <class T, class Draw>
-struct Drawn {
+struct FromPacks {
   using MakesPacks = void;
 
   __host__ __device__ T operator()(std::size_t index) const {
     const Pack drawn = draw(index / lanes<T>);
-    // Selecting, where indexing would do, keeps the pack in registers.
+    // A conditional keeps the pack in registers, which a variable index would not.
     const unsigned offset = index % lanes<T> * sizeof(T);
     const std::uint64_t half = offset < 8 ? long_word(drawn, 0) : long_word(drawn, 1);
     return bits_as<T>(half >> (offset % 8 * 8));
   }
 
-  /// Takes two draws where a view's addresses are out of step with its indices.
+  /// Needs two draws if the view does not start on a pack's boundary.
   [[nodiscard]] __host__ __device__ Pack pack(std::size_t first) const {
     const Pack low = draw(first / lanes<T>);
     const unsigned offset = first % lanes<T> * sizeof(T);

@@ -12,7 +12,8 @@ namespace {
 // fraction has 32 more bits, which leaves a bias below 2^-30. They can only add a carry, and are
 // worked out only when one is possible: for a small range or a power of two, hardly ever.
 
-/// Integers of up to 32 bits. Those that share a word are the digits of one draw.
+/// Integers of up to 32 bits. Those that share a 32-bit word are the digits, in base `span_ + 1`,
+/// of one draw.
 template <class T>
 class ShortIntegers {
  public:
@@ -23,7 +24,7 @@ class ShortIntegers {
 
   __host__ __device__ Pack operator()(std::uint64_t counter) const {
     Pack bits = philox_(counter, Purpose::uniform);
-    // A word can have 2^32 choices, one too many to multiply by.
+    // The choices may number 2^32, which overflows a word, so multiply by one less and add once.
     std::uint64_t draws[4];
     bool near_carry = false;
     for (unsigned i = 0; i < 4; ++i) {
@@ -31,7 +32,7 @@ class ShortIntegers {
       near_carry |= static_cast<std::uint32_t>(draws[i]) > ~word_span_;
     }
     if (near_carry) {
-      const Pack more = Philox::stretch(bits);
+      const Pack more = Philox::more_bits(bits);
       for (unsigned i = 0; i < 4; ++i) {
         const std::uint32_t extra = multiply_high(more.words[i], word_span_);
         draws[i] += extra;
@@ -68,17 +69,17 @@ class LongIntegers {
   __host__ __device__ Pack operator()(std::uint64_t counter) const {
     const Pack bits = philox_(counter, Purpose::uniform);
     std::uint64_t values[2];
-    std::uint32_t room[2];
+    std::uint32_t until_carry[2];
     for (unsigned i = 0; i < 2; ++i) {
       const __uint128_t product = static_cast<__uint128_t>(long_word(bits, i)) * choices_;
       values[i] = choices_ == 0 ? long_word(bits, i) : static_cast<std::uint64_t>(product >> 64U);
-      room[i] = ~static_cast<std::uint32_t>(product >> 32U);
+      until_carry[i] = ~static_cast<std::uint32_t>(product >> 32U);
     }
     const auto top = static_cast<std::uint32_t>(choices_ >> 32U);
-    if (room[0] + std::uint64_t{1} < top || room[1] + std::uint64_t{1} < top) {
-      const Pack more = Philox::stretch(bits);
+    if (until_carry[0] + std::uint64_t{1} < top || until_carry[1] + std::uint64_t{1} < top) {
+      const Pack more = Philox::more_bits(bits);
       for (unsigned i = 0; i < 2; ++i) {
-        values[i] += multiply_high(more.words[2 * i], top) > room[i] ? 1 : 0;
+        values[i] += multiply_high(more.words[2 * i], top) > until_carry[i] ? 1 : 0;
       }
     }
     return pack_of<std::uint64_t>([&](unsigned lane) { return min_ + values[lane]; });
@@ -104,7 +105,7 @@ class Reals {
       return pack_of<T>([&](unsigned i) { return interval_(bits.words[i] >> (32 - digits)); });
     } else {
       // From 16 bits alone, neighbouring values' shares would differ by a few percent.
-      const Pack more = Philox::stretch(bits);
+      const Pack more = Philox::more_bits(bits);
       return pack_of<T>([&](unsigned i) {
         const unsigned shift = i % 2 * 16;
         return interval_((bits.words[i / 2] >> shift & 0xffffU) << 8U |
@@ -128,7 +129,7 @@ using Uniform =
 void write_random(const Region& target, const Operands& min_and_max, std::uint64_t seed,
                   const Stream& stream) {
   visit_number(min_and_max, [&]<class T>(T min, T max) {
-    write_elements<T>(target, Drawn<T, Uniform<T>>{{min, max, seed}}, stream);
+    write_elements<T>(target, FromPacks<T, Uniform<T>>{{min, max, seed}}, stream);
   });
 }
 

@@ -2,9 +2,9 @@
 //
 // n sorted draws cut their range into n + 1 gaps, which are distributed as independent exponential
 // variates scaled to fill it. A tile of gaps therefore needs only its own two ends. It finds them
-// by halving the run of tiles again and again: a run's left half takes the share G / (G + H) of its
+// by splitting the run of tiles in half again and again: a run's left half gets G / (G + H) of its
 // length, where G and H are gamma variates whose shapes are the two halves' numbers of gaps. Each
-// cut depends only on the seed and its place, so neighbours agree on the end that they share.
+// split depends only on the seed and its index, so neighbours agree on the end that they share.
 //
 // Positions are 64-bit integers, whose sums are exact in any order. That keeps the values sorted,
 // and the same on the GPU as on the host.
@@ -23,11 +23,11 @@ constexpr unsigned gaps_per_thread = 16;
 constexpr unsigned tile_gaps = threads * gaps_per_thread;
 constexpr unsigned warp_threads = 32;
 
-/// A grid has fewer than 2^31 blocks, so the threads of one warp can draw all of a tile's cuts.
-constexpr unsigned most_cuts = warp_threads;
+/// A grid has fewer than 2^31 blocks, so the threads of one warp can draw all of a tile's splits.
+constexpr unsigned max_splits = warp_threads;
 
 /// One halving on the way to a tile.
-struct Cut {
+struct Split {
   enum class Keep : std::uint8_t { all, left, right };
 
   std::uint64_t left_share;  // Out of 2^64.
@@ -35,24 +35,25 @@ struct Cut {
 };
 
 /// The positions in [start, start + length).
-struct Stretch {
-  __host__ __device__ void narrow(const Cut& cut) {
-    const std::uint64_t left = multiply_high(length, cut.left_share);
-    if (cut.keep == Cut::Keep::left) length = left;
-    if (cut.keep == Cut::Keep::right) *this = {start + left, length - left};
+struct PositionRange {
+  __host__ __device__ void narrow(const Split& split) {
+    const std::uint64_t left = multiply_high(length, split.left_share);
+    if (split.keep == Split::Keep::left) length = left;
+    if (split.keep == Split::Keep::right) *this = {start + left, length - left};
   }
 
   std::uint64_t start;
   std::uint64_t length;
 };
 
-/// Scales a tile's running sums of gaps so that they fill its stretch.
-class Placement {
+/// Scales a tile's running sums of gaps so that they fill its range.
+class SumToPosition {
  public:
-  __host__ __device__ Placement(const Stretch& stretch, std::uint64_t total)
-      : start_(stretch.start), shift_(leading_zeros(total)) {
-    // Falling short by more than the rounding errors keeps the last sum inside the stretch.
-    const double ratio = static_cast<double>(stretch.length) / static_cast<double>(total << shift_);
+  __host__ __device__ SumToPosition(const PositionRange& range, std::uint64_t total)
+      : start_(range.start), shift_(leading_zeros(total)) {
+    // A factor just under 2^63 leaves room for rounding errors, and so keeps the last sum inside
+    // the range.
+    const double ratio = static_cast<double>(range.length) / static_cast<double>(total << shift_);
     factor_ = static_cast<std::uint64_t>(ratio * (0x1p63 - 0x1p13));
   }
 
@@ -75,8 +76,8 @@ class Gaps {
   [[nodiscard]] __host__ __device__ std::size_t count() const { return count_; }
   [[nodiscard]] __host__ __device__ std::size_t tiles() const { return count_ / tile_gaps + 1; }
 
-  /// The cut at `level` on the way from all the tiles down to `tile`.
-  [[nodiscard]] __host__ __device__ Cut cut(std::size_t tile, unsigned level) const {
+  /// The split at `level` on the way from all the tiles down to `tile`.
+  [[nodiscard]] __host__ __device__ Split split(std::size_t tile, unsigned level) const {
     std::size_t begin = 0;
     std::size_t end = tiles();
     for (; level > 0; --level) {
@@ -87,7 +88,7 @@ class Gaps {
         begin = middle;
       }
     }
-    if (end - begin == 1) return {0, Cut::Keep::all};
+    if (end - begin == 1) return {0, Split::Keep::all};
 
     const std::size_t middle = (begin + end) / 2;
     const std::size_t last_gap = end == tiles() ? count_ + 1 : end * tile_gaps;
@@ -97,7 +98,7 @@ class Gaps {
     const double odds =
         weight(last_gap - middle * tile_gaps, 1) / weight((middle - begin) * tile_gaps, 0);
     return {static_cast<std::uint64_t>((0x1p64 - 0x1p11) / (1 + odds)),
-            tile < middle ? Cut::Keep::left : Cut::Keep::right};
+            tile < middle ? Split::Keep::left : Split::Keep::right};
   }
 
   /// Sets `sums` to the running sums, in units of 2^-40, of the gaps from `first` on.
@@ -109,7 +110,7 @@ class Gaps {
 #pragma unroll
 #endif
     for (unsigned group = 0; group < gaps_per_thread; group += 4) {
-      const Pack bits = philox_((first + group) / 4, Purpose::spacing);
+      const Pack bits = philox_((first + group) / 4, Purpose::gap);
       for (unsigned i = 0; i < 4; ++i) {
         const auto gap = static_cast<std::uint64_t>(exponential(bits.words[i]) * 0x1p40F);
         total += group + i < present ? gap : 0;
@@ -125,10 +126,10 @@ class Gaps {
 
 /// Turns positions in [0, length) into values, keeping their order.
 template <class T>
-class Scale {
+class PositionToValue {
  public:
-  /// Each value gets the same power of two of positions, so that no range is biased.
-  Scale(T min, T max) noexcept : min_(min) {
+  /// Every value covers 2^shift_ positions, so that all values are equally likely.
+  PositionToValue(T min, T max) noexcept : min_(min) {
     const std::uint64_t choices = std::uint64_t{static_cast<T>(max - min)} + 1;
     if (choices == 0) return;
     shift_ = leading_zeros(choices);
@@ -147,9 +148,9 @@ class Scale {
 };
 
 template <Real T>
-class Scale<T> {
+class PositionToValue<T> {
  public:
-  Scale(T min, T max) noexcept : interval_(min, max) {}
+  PositionToValue(T min, T max) noexcept : interval_(min, max) {}
 
   __host__ __device__ T operator()(std::uint64_t position) const {
     return interval_(static_cast<Interval<T>::Bits>(position >> (64 - Interval<T>::digits)));
@@ -197,40 +198,40 @@ __device__ BlockSums sum_over_block(std::uint64_t value) {
   return sums;
 }
 
-/// Run by one whole warp, whose threads draw a cut each.
-__device__ __noinline__ Stretch find_stretch(const Gaps& gaps, std::uint64_t length) {
-  __shared__ Cut cuts[most_cuts];
-  cuts[threadIdx.x] = gaps.cut(blockIdx.x, threadIdx.x);
+/// Run by one whole warp, whose threads draw a split each.
+__device__ __noinline__ PositionRange find_range(const Gaps& gaps, std::uint64_t length) {
+  __shared__ Split splits[max_splits];
+  splits[threadIdx.x] = gaps.split(blockIdx.x, threadIdx.x);
   __syncwarp();
-  Stretch stretch{0, length};
-  for (unsigned level = 0; level < most_cuts && cuts[level].keep != Cut::Keep::all; ++level) {
-    stretch.narrow(cuts[level]);
+  PositionRange range{0, length};
+  for (unsigned level = 0; level < max_splits && splits[level].keep != Split::Keep::all; ++level) {
+    range.narrow(splits[level]);
   }
-  return stretch;
+  return range;
 }
 
 template <class T>
 __global__ void __launch_bounds__(threads, 4)
     sorted_kernel(const __grid_constant__ Elements<T> target, const __grid_constant__ Gaps gaps,
-                  const __grid_constant__ Scale<T> scale) {
-  __shared__ Stretch stretch;
-  // A thread makes neighbouring values and a warp must store them, so they cross here. The spare
-  // column spreads the threads over the banks.
+                  const __grid_constant__ PositionToValue<T> to_value) {
+  __shared__ PositionRange range;
+  // A thread computes consecutive values, but coalesced stores need them spread over a warp, so
+  // they are transposed here. The spare column avoids bank conflicts.
   __shared__ T values[threads][gaps_per_thread + 1];
 
   if (threadIdx.x < warp_threads) {
-    const Stretch found = find_stretch(gaps, scale.length);
-    if (threadIdx.x == 0) stretch = found;
+    const PositionRange found = find_range(gaps, to_value.length);
+    if (threadIdx.x == 0) range = found;
   }
   const std::size_t first = std::size_t{blockIdx.x} * tile_gaps;
   std::uint64_t sums[gaps_per_thread];
   gaps.sum(first + threadIdx.x * gaps_per_thread, sums);
   const BlockSums block = sum_over_block(sums[gaps_per_thread - 1]);
 
-  const Placement place(stretch, block.total);
+  const SumToPosition to_position(range, block.total);
 #pragma unroll
   for (unsigned i = 0; i < gaps_per_thread; ++i) {
-    values[threadIdx.x][i] = scale(place(block.before + sums[i]));
+    values[threadIdx.x][i] = to_value(to_position(block.before + sums[i]));
   }
   __syncthreads();
   for (unsigned i = threadIdx.x; i < tile_gaps && first + i < gaps.count(); i += threads) {
@@ -239,11 +240,12 @@ __global__ void __launch_bounds__(threads, 4)
 }
 
 template <class T>
-void write_on_host(const Elements<T>& target, const Gaps& gaps, const Scale<T>& scale) {
+void write_on_host(const Elements<T>& target, const Gaps& gaps,
+                   const PositionToValue<T>& to_value) {
   std::vector<std::uint64_t> sums;
   for (std::size_t tile = 0; tile < gaps.tiles(); ++tile) {
-    Stretch stretch{0, scale.length};
-    for (unsigned level = 0; level < most_cuts; ++level) stretch.narrow(gaps.cut(tile, level));
+    PositionRange range{0, to_value.length};
+    for (unsigned level = 0; level < max_splits; ++level) range.narrow(gaps.split(tile, level));
 
     const std::size_t first = tile * tile_gaps;
     std::uint64_t total = 0;
@@ -253,9 +255,9 @@ void write_on_host(const Elements<T>& target, const Gaps& gaps, const Scale<T>& 
       for (const std::uint64_t sum : run) sums.push_back(total + sum);
       total = sums.back();
     }
-    const Placement place(stretch, total);
+    const SumToPosition to_position(range, total);
     for (unsigned i = 0; i < tile_gaps && first + i < gaps.count(); ++i) {
-      target[first + i] = scale(place(sums[i]));
+      target[first + i] = to_value(to_position(sums[i]));
     }
   }
 }
@@ -268,9 +270,9 @@ void write_sorted_random(const Region& target, const Operands& min_and_max, std:
   visit_number(min_and_max, [&]<class T>(T min, T max) {
     const Elements<T> elements{target.merged()};
     const Gaps gaps(target.bytes() / sizeof(T), seed);
-    const Scale<T> scale(min, max);
-    if (stream.device().is_host()) return write_on_host(elements, gaps, scale);
-    launch(sorted_kernel<T>, gaps.tiles(), threads, stream, elements, gaps, scale);
+    const PositionToValue<T> to_value(min, max);
+    if (stream.device().is_host()) return write_on_host(elements, gaps, to_value);
+    launch(sorted_kernel<T>, gaps.tiles(), threads, stream, elements, gaps, to_value);
   });
 }
 

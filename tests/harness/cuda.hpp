@@ -61,10 +61,10 @@ class Capture {
   Capture(const Capture&) = delete;
   Capture& operator=(const Capture&) = delete;
 
-  /// Whether nothing has ruined it so far.
+  /// Whether nothing has invalidated it so far.
   [[nodiscard]] bool valid() const;
 
-  /// Throws if it was ruined.
+  /// Throws if it was invalidated.
   Graph end();
 
  private:

@@ -18,7 +18,7 @@ namespace quarry::test {
 /// Whether this is the program with the simulated runtime.
 [[nodiscard]] bool simulated();
 
-/// While the result lives, the simulator lets deliberate misuse of CUDA pass.
+/// While the result lives, the simulator does not fail the test for misuse of CUDA.
 [[nodiscard]] std::shared_ptr<void> tolerate_violations();
 
 /// Returns a function that, on the simulator, expects the process to hold just what it does now.

@@ -13,9 +13,9 @@ namespace quarry::test {
 namespace {
 
 /// A strategy as a user would write it. The base class has to supply everything else.
-class Homemade final : public Allocator {
+class UserStrategy final : public Allocator {
  public:
-  explicit Homemade(Device device) : Allocator(device) {}
+  explicit UserStrategy(Device device) : Allocator(device) {}
 
  private:
   void* do_allocate(std::size_t bytes, StreamRef /*stream*/) override {
@@ -44,7 +44,7 @@ class Homemade final : public Allocator {
 std::vector<Subject> strategies_under_test() {
   [[maybe_unused]] static const bool registered = [] {
     register_strategy({.name = "homemade", .make = [](Device device, const Spec& /*spec*/) {
-                         return std::make_shared<Homemade>(device);
+                         return std::make_shared<UserStrategy>(device);
                        }});
     return true;
   }();

@@ -14,7 +14,7 @@ namespace quarry::test {
 /// A strategy on a device, as the conformance suite tries it.
 struct Subject {
   std::string strategy;
-  std::string variant{};  ///< A flag that makes it another allocator altogether.
+  std::string variant{};  ///< An option that selects another implementation.
   bool works_on_host = false;
   bool caches = false;        ///< Whether it keeps freed memory.
   bool waits = false;         ///< Whether a free waits for its stream although it caches.

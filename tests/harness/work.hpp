@@ -22,7 +22,7 @@ struct Pattern {
   std::uint32_t value = 0;
 };
 
-/// A delay in which the host can get through many calls, growing a pool among them.
+/// A delay long enough for the host to make many calls, even ones that grow a pool.
 inline constexpr std::chrono::milliseconds slowly{20};
 
 /// The most patterns that one kernel takes.
@@ -58,8 +58,8 @@ inline void check(Device device, cudaStream_t stream, const Pattern& pattern,
 /// Waits for the whole device.
 void drain(Device device);
 
-/// Keeps a stream of the current GPU busy during its life. Something that waits for the stream
-/// anyway gets through: at once on the simulator, after a time-out on a real GPU.
+/// Keeps a stream of the current GPU busy during its life. A call that waits for the stream still
+/// returns: at once on the simulator, after a time-out on a real GPU.
 class Busy {
  public:
   explicit Busy(cudaStream_t stream);

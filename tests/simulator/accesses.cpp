@@ -9,7 +9,7 @@ namespace quarry::sim {
 namespace {
 
 bool is_open_to(const Mapping& mapping, const Gpu& gpu) {
-  const Gpu& owner = mapping.storage->charge.gpu();
+  const Gpu& owner = mapping.storage->memory.gpu();
   switch (mapping.origin) {
     case Mapping::Origin::malloc:
       return &owner == &gpu || owner.open_to.test(gpu.ordinal);
@@ -78,7 +78,7 @@ std::optional<View> resolve(const Access& access, const Gpu& gpu) {
       return std::nullopt;
     }
     const auto& [base, mapping] = *std::prev(after);
-    if (!is_open_to(mapping, access.by_copy_engine ? mapping.storage->charge.gpu() : gpu)) {
+    if (!is_open_to(mapping, access.by_copy_engine ? mapping.storage->memory.gpu() : gpu)) {
       report("device " + std::to_string(gpu.ordinal) + " has no access to " +
              describe(access.address, access.size));
       return std::nullopt;
@@ -92,21 +92,21 @@ std::optional<View> resolve(const Access& access, const Gpu& gpu) {
 }
 
 // Uses are kept with the storage, so a race shows even through two mappings of one chunk.
-void note_use(const View& view, bool writes, Ticket ticket, const Clock& clock) {
+void record_use(const View& view, bool writes, WorkId work_id, const Clock& clock) {
   for (const View::Part& part : view.parts) {
-    const Storage::Use use{ticket, part.mapping, part.offset, part.offset + part.size, writes};
+    const Storage::Use use{work_id, part.mapping, part.offset, part.offset + part.size, writes};
     std::erase_if(part.storage->uses, [&](const Storage::Use& old) {
-      if (machine().schedule.done(old.ticket)) return true;
+      if (machine().schedule.done(old.work_id)) return true;
       if (old.end <= use.begin || use.end <= old.begin || !(old.writes || use.writes)) return false;
-      if (!clock.includes(old.ticket)) {
-        report("race: stream " + std::to_string(ticket.stream) + (writes ? " writes " : " reads ") +
-               describe(use.mapping + use.begin, part.size) + " with no order after the pending " +
-               (old.writes ? "write of " : "read of ") +
+      if (!clock.includes(old.work_id)) {
+        report("race: stream " + std::to_string(work_id.stream) +
+               (writes ? " writes " : " reads ") + describe(use.mapping + use.begin, part.size) +
+               " with no order after the pending " + (old.writes ? "write of " : "read of ") +
                describe(old.mapping + old.begin, old.end - old.begin) + " by stream " +
-               std::to_string(old.ticket.stream));
+               std::to_string(old.work_id.stream));
         return true;
       }
-      // Whatever would conflict with a covered use conflicts with the write that follows it.
+      // A use that this write covers can be dropped: whatever races with it races with the write.
       return writes && old.mapping == use.mapping && use.begin <= old.begin && old.end <= use.end;
     });
     part.storage->uses.push_back(use);
@@ -116,9 +116,9 @@ void note_use(const View& view, bool writes, Ticket ticket, const Clock& clock) 
 void remove_mapping(CUdeviceptr address) {
   const auto removed = machine().mappings.extract(address);
   for (const Storage::Use& use : removed.mapped().storage->uses) {
-    if (use.mapping == address && !machine().schedule.done(use.ticket)) {
+    if (use.mapping == address && !machine().schedule.done(use.work_id)) {
       report("memory was taken away under pending work of stream " +
-             std::to_string(use.ticket.stream) + " on " +
+             std::to_string(use.work_id.stream) + " on " +
              describe(address + use.begin, use.end - use.begin));
       return;
     }

@@ -16,11 +16,11 @@ namespace {
 void start_up() {
   std::atexit([] {
     const Lock lock;
-    machine().outage = CUDA_ERROR_DEINITIALIZED;
+    machine().process_error = CUDA_ERROR_DEINITIALIZED;
   });
   pthread_atfork([] { machine().mutex.lock(); }, [] { machine().mutex.unlock(); },
                  [] {
-                   machine().outage = CUDA_ERROR_NOT_INITIALIZED;
+                   machine().process_error = CUDA_ERROR_NOT_INITIALIZED;
                    machine().mutex.unlock();
                  });
 }
@@ -72,11 +72,11 @@ void reject(CUresult status, const std::string& violation) {
   fail(status);
 }
 
-void admit(std::string_view function, Injection injection) {
+void begin_call(std::string_view function, Injection injection) {
   Machine& m = machine();
   if (!std::exchange(m.started, true)) start_up();
   ++m.calls[function];
-  if (m.outage != CUDA_SUCCESS) fail(m.outage);
+  if (m.process_error != CUDA_SUCCESS) fail(m.process_error);
 
   const Thread& thread = this_thread();
   if (thread.in_callback) reject(CUDA_ERROR_NOT_PERMITTED, "called from a CUDA callback");

@@ -15,8 +15,8 @@ namespace quarry::sim {
 class FailingCall;
 struct Gpu;
 
-/// What CUDA keeps for each thread. It has no destructor, so other thread-locals can use it in
-/// theirs.
+/// What CUDA keeps for each thread. It has no destructor, so other thread-locals' destructors can
+/// use it.
 struct Thread {
   std::uint64_t id = 0;
   Gpu* context = nullptr;
@@ -28,7 +28,7 @@ struct Thread {
 
 Thread& this_thread();
 
-/// Gives this thread the whole machine. The callbacks that fall due meanwhile run at its end.
+/// Locks the whole machine. Callbacks that are queued meanwhile run when it unlocks.
 class Lock {
  public:
   explicit Lock(std::string_view function = "the simulator");
@@ -59,14 +59,14 @@ void report(const std::string& violation);
 enum class Injection : std::uint8_t { allowed, never };
 
 /// Counts a call, and fails it if the process cannot use CUDA or a test asked for that.
-void admit(std::string_view function, Injection injection);
+void begin_call(std::string_view function, Injection injection);
 
 /// Runs `body`, which returns a status or nothing, as one CUDA call.
 template <class Body>
 CUresult call(std::string_view function, Injection injection, Body body) {
   const Lock lock(function);
   try {
-    admit(function, injection);
+    begin_call(function, injection);
     if constexpr (std::is_void_v<decltype(body())>) {
       body();
       return CUDA_SUCCESS;

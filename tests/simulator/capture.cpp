@@ -16,23 +16,25 @@ bool restricts(const Capture& capture, const Thread& thread) {
 
 }  // namespace
 
-void ruin(Capture& capture, CUresult status, const std::string& reason) {
-  capture.ruined = true;
-  reject(status, "a capture was ruined: " + reason);
+void invalidate(Capture& capture, CUresult status, const std::string& reason) {
+  capture.invalidated = true;
+  reject(status, "a capture was invalidated: " + reason);
 }
 
 void forbid_during_capture() {
   for (const Stream* stream : machine().capturing) {
     Capture& capture = *stream->position.capture;
     if (restricts(capture, this_thread())) {
-      ruin(capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "this call needs the relaxed mode");
+      invalidate(capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+                 "this call needs the relaxed mode");
     }
   }
 }
 
 void forbid_while_capturing(const Stream& stream) {
   if (const auto& capture = stream.position.capture) {
-    ruin(*capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "no mode allows this call on its stream");
+    invalidate(*capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+               "no mode allows this call on its stream");
   }
 }
 
@@ -76,11 +78,11 @@ void stream_end_capture(CUstream handle, CUgraph* graph) {
       stream.position.nodes.size() == machine().graphs.at(capture->graph).nodes.size();
   leave_capture(*capture);
   *graph = capture->graph;
-  if (joined && !capture->ruined) return;
+  if (joined && !capture->invalidated) return;
 
   graph_destroy(std::exchange(*graph, nullptr));
-  fail(capture->ruined ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
-                       : CUDA_ERROR_STREAM_CAPTURE_UNJOINED);
+  fail(capture->invalidated ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
+                            : CUDA_ERROR_STREAM_CAPTURE_UNJOINED);
 }
 
 void stream_is_capturing(CUstream handle, CUstreamCaptureStatus* status) {
@@ -100,7 +102,7 @@ void stream_get_capture_info(CUstream handle, CUstreamCaptureStatus* status, cuu
   const auto& capture = stream.position.capture;
   if (!capture) {
     *status = CU_STREAM_CAPTURE_STATUS_NONE;
-  } else if (capture->ruined) {
+  } else if (capture->invalidated) {
     *status = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
   } else {
     *status = CU_STREAM_CAPTURE_STATUS_ACTIVE;

@@ -45,7 +45,7 @@ bool Contents::repeats(std::span<const std::uint8_t> pattern) const {
     // Two periodic sequences that agree over a common period agree for ever.
     const Bytes& own = *run->second.pattern;
     std::size_t count = std::min(length(run), own.size() * period);
-    // So does a long stretch that agrees at its start, and with itself a period later.
+    // A long run matches too if its start does, and it equals itself shifted by one period.
     if (count > period && run->second.phase + count <= own.size()) {
       const std::uint8_t* start = own.data() + run->second.phase;
       if (std::memcmp(start, start + period, count - period) != 0) return false;

@@ -21,7 +21,7 @@ Gpu& gpu_at(int ordinal) {
   return machine().gpus.at(ordinal);
 }
 
-Gpu& usable(Gpu& gpu) {
+Gpu& check_usable(Gpu& gpu) {
   if (gpu.context_id == 0) fail(CUDA_ERROR_CONTEXT_IS_DESTROYED);
   if (gpu.sticky_error != CUDA_SUCCESS) fail(gpu.sticky_error);
   return gpu;
@@ -29,7 +29,7 @@ Gpu& usable(Gpu& gpu) {
 
 Gpu& current_gpu() {
   if (this_thread().context == nullptr) fail(CUDA_ERROR_INVALID_CONTEXT);
-  return usable(*this_thread().context);
+  return check_usable(*this_thread().context);
 }
 
 void activate(Gpu& gpu) {
@@ -54,7 +54,7 @@ void reset(Gpu& gpu) {
   for (auto next = m.mappings.begin(); next != m.mappings.end();) {
     const auto& [address, mapping] = *next++;
     const bool survives = mapping.pool || mapping.origin == Mapping::Origin::virtual_memory;
-    if (!survives && &mapping.storage->charge.gpu() == &gpu) displace(address);
+    if (!survives && &mapping.storage->memory.gpu() == &gpu) remove_allocation(address);
   }
   for (Gpu& other : m.gpus) other.open_to.reset(gpu.ordinal);
   gpu.open_to.reset();
@@ -64,7 +64,7 @@ void reset(Gpu& gpu) {
 
 void enable_peer_access(Gpu& owner) {
   const Gpu& gpu = current_gpu();
-  if (!gpu.is_peer_of(usable(owner))) fail(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+  if (!gpu.is_peer_of(check_usable(owner))) fail(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
   if (owner.open_to.test(gpu.ordinal)) fail(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
   owner.open_to.set(gpu.ordinal);
 }

@@ -8,16 +8,16 @@ namespace {
 
 Event& find_event(CUevent handle) {
   Event& event = machine().events.at(handle);
-  usable(*event.gpu);
+  check_usable(*event.gpu);
   return event;
 }
 
-/// An event that the host is about to ask after, which one recorded in a capture does not allow.
+/// Finds an event for the host to query or wait for. That fails if it was recorded in a capture.
 const Event& observe(CUevent handle) {
   const Event& event = find_event(handle);
   if (const auto& capture = event.position.capture) {
     if (capture->ended) reject(CUDA_ERROR_INVALID_VALUE, "the event was recorded in a capture");
-    ruin(*capture, CUDA_ERROR_CAPTURED_EVENT, "the event was recorded in it");
+    invalidate(*capture, CUDA_ERROR_CAPTURED_EVENT, "the event was recorded in it");
   }
   forbid_during_capture();
   return event;
@@ -27,14 +27,15 @@ void join_capture(Stream& stream, const Position& recorded) {
   Capture& capture = *recorded.capture;
   if (capture.ended) reject(CUDA_ERROR_INVALID_VALUE, "the event's capture has ended");
   if (stream.kind == Stream::Kind::legacy) {
-    ruin(capture, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, "the legacy stream waited for its event");
+    invalidate(capture, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
+               "the legacy stream waited for its event");
   }
   if (!stream.position.capture) {
     stream.position.capture = recorded.capture;
     machine().capturing.push_back(&stream);
   } else if (stream.position.capture != recorded.capture) {
-    ruin(*stream.position.capture, CUDA_ERROR_STREAM_CAPTURE_MERGE,
-         "it waited for an event of another capture");
+    invalidate(*stream.position.capture, CUDA_ERROR_STREAM_CAPTURE_MERGE,
+               "it waited for an event of another capture");
   }
   stream.position.nodes.insert(recorded.nodes.begin(), recorded.nodes.end());
 }
@@ -95,12 +96,12 @@ void stream_wait_event(CUstream stream_handle, CUevent handle, unsigned flags) {
   if (event.position.capture) {
     join_capture(stream, event.position);
   } else if (stream.position.capture) {
-    ruin(*stream.position.capture, CUDA_ERROR_STREAM_CAPTURE_ISOLATION,
-         "it waited for an event from outside");
+    invalidate(*stream.position.capture, CUDA_ERROR_STREAM_CAPTURE_ISOLATION,
+               "it waited for an event from outside");
   } else {
     stream.position.clock.merge(event.position.clock);
     follow_implicit_order(stream);
-    publish_order(stream);
+    add_to_device_clocks(stream);
   }
 }
 

@@ -43,10 +43,10 @@ class Handles {
   }
 
   template <class Predicate>
-  void remove_if(Predicate doomed) {
+  void remove_if(Predicate should_remove) {
     for (auto next = live_.begin(); next != live_.end();) {
       const auto& [handle, object] = *next++;
-      if (doomed(object)) remove(Handle{handle});
+      if (should_remove(object)) remove(Handle{handle});
     }
   }
 

@@ -9,7 +9,7 @@ namespace {
 
 /// Turns violations into failures of the running test, and tidies the machine between tests. A
 /// child process gets no test events, so a violation there ends it.
-class Isolation : public ::testing::EmptyTestEventListener {
+class ResetBetweenTests : public ::testing::EmptyTestEventListener {
   void OnTestStart(const ::testing::TestInfo& /*test*/) override {
     const Lock lock;
     machine().calls.clear();
@@ -39,7 +39,7 @@ class Isolation : public ::testing::EmptyTestEventListener {
 };
 
 [[maybe_unused]] const bool installed = [] {
-  ::testing::UnitTest::GetInstance()->listeners().Append(new Isolation);
+  ::testing::UnitTest::GetInstance()->listeners().Append(new ResetBetweenTests);
   return true;
 }();
 

@@ -47,14 +47,14 @@ struct Gpu {
   [[nodiscard]] std::size_t free_bytes() const { return device_bytes - used_bytes - foreign_bytes; }
 };
 
-/// Holds some of a device's memory.
-class Charge {
+/// Counts some of a device's memory as used for as long as it lives.
+class UsedMemory {
  public:
-  explicit Charge(Gpu& gpu) : gpu_(&gpu) {}
-  ~Charge() { gpu_->used_bytes -= bytes_; }
+  explicit UsedMemory(Gpu& gpu) : gpu_(&gpu) {}
+  ~UsedMemory() { gpu_->used_bytes -= bytes_; }
 
-  Charge(const Charge&) = delete;
-  Charge& operator=(const Charge&) = delete;
+  UsedMemory(const UsedMemory&) = delete;
+  UsedMemory& operator=(const UsedMemory&) = delete;
 
   /// Fails the call if the device has not enough left.
   void resize(std::size_t bytes);
@@ -71,18 +71,18 @@ class Charge {
 struct Storage {
   /// A use by work that may still be pending.
   struct Use {
-    Ticket ticket;
+    WorkId work_id;
     CUdeviceptr mapping = 0;
     std::size_t begin = 0;
     std::size_t end = 0;
     bool writes = false;
   };
 
-  Storage(Gpu& gpu, std::size_t size) : charge(gpu), contents(size) {}
+  Storage(Gpu& gpu, std::size_t size) : memory(gpu), contents(size) {}
 
-  Charge charge;
+  UsedMemory memory;
   Contents contents;
-  std::shared_ptr<std::uint8_t> on_host;  ///< Where the bytes are instead, if the host sees them.
+  std::shared_ptr<std::uint8_t> on_host;  ///< Replaces `contents` for host-visible memory.
   std::vector<Use> uses;
 };
 
@@ -90,7 +90,7 @@ struct Storage {
 struct MemoryPool {
   explicit MemoryPool(Gpu& gpu) : reserved(gpu) { open_to.set(gpu.ordinal); }
 
-  Charge reserved;
+  UsedMemory reserved;
   DeviceSet open_to;
   std::size_t max_bytes = device_bytes;
   std::uint64_t release_threshold = 0;
@@ -144,7 +144,7 @@ struct Work {
   std::chrono::nanoseconds duration = std::chrono::microseconds(1);
 };
 
-/// A reference to a user object, whose destructor falls due when the last one goes.
+/// A reference to a user object, whose destructor is queued when the last one is dropped.
 using UserReference = std::shared_ptr<void>;
 
 struct UserObject {
@@ -165,7 +165,7 @@ struct Capture {
   std::uint64_t origin = 0;  ///< The ID of the stream that began it.
   CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
   CUgraph graph = nullptr;
-  bool ruined = false;
+  bool invalidated = false;
   bool ended = false;
 };
 
@@ -202,7 +202,7 @@ struct Machine {
   std::mutex mutex;
   std::uint64_t last_id = 0;
   bool started = false;
-  CUresult outage = CUDA_SUCCESS;  ///< What every call returns, if CUDA cannot be used at all.
+  CUresult process_error = CUDA_SUCCESS;  ///< What every call returns if CUDA is unusable.
   std::set<std::string, std::less<>> missing_functions;
   std::string_view function;  ///< The call in progress.
   std::map<std::string_view, std::size_t> calls;

@@ -9,18 +9,18 @@ namespace {
 constexpr std::size_t alignment = 512;
 
 /// Leaves a gap after each allocation, so that an overrun meets unmapped memory.
-constexpr std::size_t footprint(std::size_t size) { return round_up(size + 1, alignment); }
+constexpr std::size_t size_with_gap(std::size_t size) { return round_up(size + 1, alignment); }
 
 }  // namespace
 
-void Charge::resize(std::size_t bytes) {
+void UsedMemory::resize(std::size_t bytes) {
   if (bytes > bytes_ + gpu_->free_bytes()) fail(CUDA_ERROR_OUT_OF_MEMORY);
   gpu_->used_bytes = gpu_->used_bytes - bytes_ + bytes;
   bytes_ = bytes;
 }
 
-CUdeviceptr place(Mapping mapping) {
-  const CUdeviceptr address = machine().addresses.take(footprint(mapping.size()), alignment);
+CUdeviceptr add_allocation(Mapping mapping) {
+  const CUdeviceptr address = machine().addresses.take(size_with_gap(mapping.size()), alignment);
   machine().mappings.emplace(address, std::move(mapping));
   return address;
 }
@@ -34,9 +34,10 @@ Mapping& allocation_at(CUdeviceptr address) {
   return found->second;
 }
 
-void displace(CUdeviceptr address) {
+void remove_allocation(CUdeviceptr address) {
   const Mapping& mapping = allocation_at(address);
-  if (!mapping.storage->on_host) machine().addresses.give_back(address, footprint(mapping.size()));
+  if (!mapping.storage->on_host)
+    machine().addresses.give_back(address, size_with_gap(mapping.size()));
   remove_mapping(address);
 }
 
@@ -47,8 +48,8 @@ void memory_allocate(CUdeviceptr* address, std::size_t size) {
   if (size == 0) return;
   if (size > device_bytes) fail(CUDA_ERROR_OUT_OF_MEMORY);
   auto storage = std::make_shared<Storage>(gpu, size);
-  storage->charge.resize(round_up(size, alignment));
-  *address = place({Mapping::Origin::malloc, std::move(storage)});
+  storage->memory.resize(round_up(size, alignment));
+  *address = add_allocation({Mapping::Origin::malloc, std::move(storage)});
 }
 
 // It waits for the device, unless the memory is from a pool.
@@ -60,9 +61,9 @@ void memory_free(CUdeviceptr address) {
   if (mapping.pool) {
     mapping.pool->used -= mapping.size();
   } else {
-    wait_for(usable(mapping.storage->charge.gpu()));
+    wait_for(check_usable(mapping.storage->memory.gpu()));
   }
-  displace(address);
+  remove_allocation(address);
 }
 
 void memory_get_info(std::size_t* free, std::size_t* total) {

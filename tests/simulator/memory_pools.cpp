@@ -46,7 +46,7 @@ void pool_create(CUmemoryPool* handle, const CUmemPoolProps* properties) {
   if (properties->maxSize != 0) machine().memory_pools.at(*handle)->max_bytes = properties->maxSize;
 }
 
-// Its memory goes once its last allocation has.
+// Its memory is released once its last allocation is freed.
 void pool_destroy(CUmemoryPool handle) {
   forbid_during_capture();
   machine().memory_pools.remove(handle);
@@ -96,7 +96,7 @@ void pool_trim(CUmemoryPool handle, std::size_t keep) {
   shrink(*machine().memory_pools.at(handle), keep);
 }
 
-// Memory whose free is still pending serves at once, as the driver can insert the wait itself.
+// Memory whose free is still pending is reused at once, as the driver can insert the wait itself.
 void pool_allocate(CUdeviceptr* address, std::size_t size, CUmemoryPool handle,
                    CUstream stream_handle) {
   const auto& pool = machine().memory_pools.at(handle);
@@ -115,7 +115,7 @@ void pool_allocate(CUdeviceptr* address, std::size_t size, CUmemoryPool handle,
   pool->used += size;
   pool->peak_used = std::max(pool->peak_used, pool->used);
   pool->peak_reserved = std::max(pool->peak_reserved, pool->reserved.bytes());
-  *address = place(
+  *address = add_allocation(
       {Mapping::Origin::memory_pool, std::make_shared<Storage>(pool->reserved.gpu(), size), pool});
   mark(stream, *address, {});
 }
@@ -136,7 +136,7 @@ void free_async(CUdeviceptr address, CUstream stream_handle) {
          if (machine().function == "cudaFree") pool->freed_unseen += size;
        }});
   mapping.storage->uses.clear();  // All of them have just been checked against the free.
-  displace(address);
+  remove_allocation(address);
 }
 
 }  // namespace quarry::sim

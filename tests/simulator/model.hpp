@@ -12,12 +12,12 @@
 
 // What the simulated calls do, by the file that defines them. Most have the signature of the driver
 // function they stand for. To add a call, write it here and list it in driver_api.cpp or
-// runtime_api.cpp. All run under the `Lock`, and leave through `fail` or `reject` on an error.
+// runtime_api.cpp. All run under the `Lock`, and throw through `fail` or `reject` on an error.
 namespace quarry::sim {
 
 // devices.cpp
 Gpu& gpu_at(int ordinal);
-Gpu& usable(Gpu& gpu);
+Gpu& check_usable(Gpu& gpu);
 Gpu& current_gpu();
 void activate(Gpu& gpu);
 void wait_for(Gpu& gpu);
@@ -36,7 +36,7 @@ void context_enable_peer_access(CUcontext peer, unsigned flags);
 Stream& find_stream(CUstream handle);
 Stream& use_stream(CUstream handle);
 void follow_implicit_order(Stream& stream);
-void publish_order(const Stream& stream);
+void add_to_device_clocks(const Stream& stream);
 void submit(Stream& stream, Work work);
 void wait_for(Stream& stream);
 void stream_create(CUstream* handle, unsigned flags);
@@ -56,7 +56,7 @@ CUresult event_elapsed_time(float* milliseconds, CUevent start, CUevent end);
 void stream_wait_event(CUstream stream_handle, CUevent handle, unsigned flags);
 
 // capture.cpp
-[[noreturn]] void ruin(Capture& capture, CUresult status, const std::string& reason);
+[[noreturn]] void invalidate(Capture& capture, CUresult status, const std::string& reason);
 void forbid_during_capture();
 void forbid_while_capturing(const Stream& stream);
 Stream* capturing_blocking_stream(const Gpu& gpu);
@@ -83,13 +83,13 @@ void graph_retain_user_object(CUgraph graph, CUuserObject handle, unsigned count
 std::string describe(CUdeviceptr address, std::size_t size);
 const Mapping* mapping_of(CUdeviceptr address);
 std::optional<View> resolve(const Access& access, const Gpu& gpu);
-void note_use(const View& view, bool writes, Ticket ticket, const Clock& clock);
+void record_use(const View& view, bool writes, WorkId work_id, const Clock& clock);
 void remove_mapping(CUdeviceptr address);
 
 // memory.cpp
-CUdeviceptr place(Mapping mapping);
+CUdeviceptr add_allocation(Mapping mapping);
 Mapping& allocation_at(CUdeviceptr address);
-void displace(CUdeviceptr address);
+void remove_allocation(CUdeviceptr address);
 void memory_allocate(CUdeviceptr* address, std::size_t size);
 void memory_free(CUdeviceptr address);
 void memory_get_info(std::size_t* free, std::size_t* total);

@@ -41,8 +41,8 @@ void host_free(void* pointer) {
   if (found == machine().mappings.end() || found->second.origin != Origin::pinned) {
     reject(CUDA_ERROR_INVALID_VALUE, "free of memory that is not pinned");
   }
-  wait_for(found->second.storage->charge.gpu());
-  displace(address);
+  wait_for(found->second.storage->memory.gpu());
+  remove_allocation(address);
 }
 
 void managed_allocate(CUdeviceptr* address, std::size_t size, unsigned /*flags*/) {
@@ -71,7 +71,7 @@ void pointer_get_attributes(unsigned count, const CUpointer_attribute* attribute
         if (is(Origin::pinned)) result = CU_MEMORYTYPE_HOST;
         break;
       case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
-        result = mapping != nullptr ? mapping->storage->charge.gpu().ordinal : CU_DEVICE_INVALID;
+        result = mapping != nullptr ? mapping->storage->memory.gpu().ordinal : CU_DEVICE_INVALID;
         break;
       case CU_POINTER_ATTRIBUTE_IS_MANAGED:
         result = is(Origin::managed) ? 1 : 0;

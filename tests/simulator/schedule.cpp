@@ -6,9 +6,9 @@
 
 namespace quarry::sim {
 
-bool Clock::includes(Ticket ticket) const {
-  const auto found = latest.find(ticket.stream);
-  return found != latest.end() && found->second >= ticket.number;
+bool Clock::includes(WorkId work_id) const {
+  const auto found = latest.find(work_id.stream);
+  return found != latest.end() && found->second >= work_id.number;
 }
 
 void Clock::merge(const Clock& other) {
@@ -18,7 +18,7 @@ void Clock::merge(const Clock& other) {
   time = std::max(time, other.time);
 }
 
-Ticket Schedule::add(std::uint64_t stream, Clock& clock, std::chrono::nanoseconds duration,
+WorkId Schedule::add(std::uint64_t stream, Clock& clock, std::chrono::nanoseconds duration,
                      std::function<void()> effect) {
   prune(clock);
   pending_[stream].push_back({++last_number_, std::move(effect)});
@@ -27,20 +27,20 @@ Ticket Schedule::add(std::uint64_t stream, Clock& clock, std::chrono::nanosecond
   return {stream, last_number_};
 }
 
-bool Schedule::done(Ticket ticket) const {
-  const auto queue = pending_.find(ticket.stream);
-  return queue == pending_.end() || queue->second.front().number > ticket.number;
+bool Schedule::done(WorkId work_id) const {
+  const auto queue = pending_.find(work_id.stream);
+  return queue == pending_.end() || queue->second.front().number > work_id.number;
 }
 
 bool Schedule::done(const Clock& clock) const {
   return std::ranges::all_of(
-      clock.latest, [this](const auto& entry) { return done(Ticket{entry.first, entry.second}); });
+      clock.latest, [this](const auto& entry) { return done(WorkId{entry.first, entry.second}); });
 }
 
 void Schedule::finish(const Clock& clock) {
   std::vector<Entry> due;
   for (const auto& [stream, number] : clock.latest) {
-    while (!done(Ticket{stream, number})) {
+    while (!done(WorkId{stream, number})) {
       auto& queue = pending_.at(stream);
       due.push_back(std::move(queue.front()));
       queue.pop_front();
@@ -57,7 +57,7 @@ void Schedule::finish(const Clock& clock) {
 
 void Schedule::prune(Clock& clock) const {
   std::erase_if(clock.latest,
-                [this](const auto& entry) { return done(Ticket{entry.first, entry.second}); });
+                [this](const auto& entry) { return done(WorkId{entry.first, entry.second}); });
 }
 
 }  // namespace quarry::sim

@@ -9,17 +9,17 @@
 namespace quarry::sim {
 
 /// Names a piece of queued work. Numbers rise in the order of submission, across all streams.
-struct Ticket {
+struct WorkId {
   std::uint64_t stream = 0;
   std::uint64_t number = 0;
 };
 
 /// A vector clock: all the work that happens before some point.
 struct Clock {
-  std::map<std::uint64_t, std::uint64_t> latest;  ///< The last ticket number, by stream ID.
+  std::map<std::uint64_t, std::uint64_t> latest;  ///< The last `WorkId::number`, by stream ID.
   std::chrono::nanoseconds time{};                ///< When that work ends.
 
-  [[nodiscard]] bool includes(Ticket ticket) const;
+  [[nodiscard]] bool includes(WorkId work_id) const;
   void merge(const Clock& other);
 };
 
@@ -30,10 +30,10 @@ struct Clock {
 class Schedule {
  public:
   /// Queues `effect` on a stream, and advances the stream's `clock` past it.
-  Ticket add(std::uint64_t stream, Clock& clock, std::chrono::nanoseconds duration,
+  WorkId add(std::uint64_t stream, Clock& clock, std::chrono::nanoseconds duration,
              std::function<void()> effect);
 
-  [[nodiscard]] bool done(Ticket ticket) const;
+  [[nodiscard]] bool done(WorkId work_id) const;
   [[nodiscard]] bool done(const Clock& clock) const;
 
   /// Runs the work that `clock` includes, and no other.

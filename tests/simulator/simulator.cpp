@@ -33,7 +33,7 @@ void leave_free(int device, std::size_t bytes) {
 
 void remove_driver() {
   const Lock lock;
-  machine().outage = static_cast<CUresult>(cudaErrorInsufficientDriver);
+  machine().process_error = static_cast<CUresult>(cudaErrorInsufficientDriver);
 }
 
 void remove_driver_function(std::string_view function) {
@@ -59,11 +59,11 @@ cudaError_t launch_write(cudaStream_t stream, void* pointer, std::size_t bytes,
 }
 
 cudaError_t launch_check(cudaStream_t stream, const void* pointer, std::size_t bytes,
-                         std::uint32_t pattern, std::function<void(bool)> verdict) {
+                         std::uint32_t pattern, std::function<void(bool)> on_result) {
   return launch_test_kernel(stream, [&] {
     return Work{{{reinterpret_cast<CUdeviceptr>(pointer), bytes, false}},
-                [pattern, verdict = std::move(verdict)](std::span<const View> views) {
-                  verdict(views[0].load().repeats(bytes_of(pattern)));
+                [pattern, on_result = std::move(on_result)](std::span<const View> views) {
+                  on_result(views[0].load().repeats(bytes_of(pattern)));
                 }};
   });
 }

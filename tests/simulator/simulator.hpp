@@ -16,9 +16,10 @@
 /// Queued work stays pending until something waits for it. Device pointers cannot be dereferenced,
 /// but copies and memsets move their bytes. A *violation* fails the running test: a race between
 /// streams, a free or unmap under pending work, an access to unmapped memory, the use of a dead
-/// handle, or a call that ruins a capture. To see who made one, break on `quarry::sim::report`.
+/// handle, or a call that invalidates a capture. To see who made one, break on
+/// `quarry::sim::report`.
 ///
-/// Quarry remembers what it learns about a device, so the machine's shape is fixed and its state
+/// Quarry remembers what it learns about a device, so the set of devices is fixed and its state
 /// carries over. Between tests, pending work finishes, call counts return to zero, and memory caps
 /// are lifted. What cannot be undone belongs in a child process (harness/child.hpp).
 namespace quarry::sim {
@@ -50,9 +51,9 @@ cudaError_t launch(cudaStream_t stream, std::chrono::nanoseconds duration = {});
 cudaError_t launch_write(cudaStream_t stream, void* pointer, std::size_t bytes,
                          std::uint32_t pattern);
 
-/// Queues a kernel that tells `verdict` whether a range holds copies of `pattern`.
+/// Queues a kernel that tells `on_result` whether a range holds copies of `pattern`.
 cudaError_t launch_check(cudaStream_t stream, const void* pointer, std::size_t bytes,
-                         std::uint32_t pattern, std::function<void(bool intact)> verdict);
+                         std::uint32_t pattern, std::function<void(bool intact)> on_result);
 
 /// Lets all pending work finish, as if time had passed. It is not a CUDA call.
 void finish_work();
@@ -86,8 +87,8 @@ struct Usage {
 [[nodiscard]] std::size_t bytes_in_use(int device);
 
 /// Makes one of this thread's coming calls fail, with no other effect. Calls that give something
-/// back, or that only touch the thread's own state, are passed over: nobody could recover from
-/// them.
+/// back, or that only touch the thread's own state, are not counted, because no caller could
+/// recover from their failure.
 class FailingCall {
  public:
   /// Fails the `k`-th call from now, counting from 1; of `function` alone, if one is named.
@@ -120,7 +121,7 @@ class ExpectedViolations {
   ExpectedViolations(const ExpectedViolations&) = delete;
   ExpectedViolations& operator=(const ExpectedViolations&) = delete;
 
-  /// A sentence on each so far.
+  /// A message for each violation so far.
   [[nodiscard]] std::vector<std::string> seen() const;
 
  private:

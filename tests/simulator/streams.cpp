@@ -21,7 +21,7 @@ Stream& find_stream(CUstream handle) {
   if (handle == nullptr || handle == CU_STREAM_LEGACY) return default_stream(current_gpu(), 0);
   if (handle == CU_STREAM_PER_THREAD) return default_stream(current_gpu(), this_thread().id);
   Stream& stream = machine().streams.at(handle);
-  usable(*stream.gpu);
+  check_usable(*stream.gpu);
   return stream;
 }
 
@@ -29,11 +29,11 @@ Stream& use_stream(CUstream handle) {
   Stream& stream = find_stream(handle);
   if (stream.kind == Stream::Kind::legacy) {
     if (const Stream* other = capturing_blocking_stream(*stream.gpu)) {
-      ruin(*other->position.capture, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
-           "the legacy stream was used while a blocking stream is captured");
+      invalidate(*other->position.capture, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
+                 "the legacy stream was used while a blocking stream is captured");
     }
   }
-  if (stream.position.capture && stream.position.capture->ruined) {
+  if (stream.position.capture && stream.position.capture->invalidated) {
     fail(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
   }
   return stream;
@@ -51,7 +51,7 @@ void follow_implicit_order(Stream& stream) {
   machine().schedule.prune(clock);
 }
 
-void publish_order(const Stream& stream) {
+void add_to_device_clocks(const Stream& stream) {
   stream.gpu->all_work.merge(stream.position.clock);
   if (stream.kind == Stream::Kind::blocking) stream.gpu->blocking_work.merge(stream.position.clock);
 }
@@ -72,14 +72,14 @@ void submit(Stream& stream, Work work) {
     views.push_back(std::move(*view));
   }
   follow_implicit_order(stream);
-  const Ticket ticket = machine().schedule.add(stream.id, position.clock, work.duration,
-                                               [views, effect = std::move(work.effect)] {
-                                                 if (effect) effect(views);
-                                               });
+  const WorkId work_id = machine().schedule.add(stream.id, position.clock, work.duration,
+                                                [views, effect = std::move(work.effect)] {
+                                                  if (effect) effect(views);
+                                                });
   for (std::size_t i = 0; i < views.size(); ++i) {
-    note_use(views[i], work.accesses[i].writes, ticket, position.clock);
+    record_use(views[i], work.accesses[i].writes, work_id, position.clock);
   }
-  publish_order(stream);
+  add_to_device_clocks(stream);
 }
 
 void wait_for(Stream& stream) {
@@ -96,7 +96,7 @@ void stream_create(CUstream* handle, unsigned flags) {
 // Its pending work carries on, and its handle goes to the next new stream.
 void stream_destroy(CUstream handle) {
   const Stream& stream = machine().streams.at(handle);
-  usable(*stream.gpu);
+  check_usable(*stream.gpu);
   if (const auto capture = stream.position.capture) {
     if (capture->origin == stream.id) {
       report("a stream was destroyed in the middle of its capture");

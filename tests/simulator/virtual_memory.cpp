@@ -86,11 +86,11 @@ void memory_create(CUmemGenericAllocationHandle* handle, std::size_t size,
   require(size != 0 && size % granularity == 0, "the size is not a multiple of the granularity");
   require(flags == 0, "the flags must be zero");
   const auto storage = std::make_shared<Storage>(gpu, size);
-  storage->charge.resize(size);
+  storage->memory.resize(size);
   *handle = machine().chunks.add(storage);
 }
 
-// The memory itself goes with its last mapping.
+// The memory itself is released with its last mapping.
 void memory_release(CUmemGenericAllocationHandle handle) { machine().chunks.remove(handle); }
 
 void memory_map(CUdeviceptr address, std::size_t size, std::size_t offset,
@@ -114,7 +114,7 @@ void memory_set_access(CUdeviceptr address, std::size_t size, const CUmemAccessD
                        std::size_t count) {
   for (const CUdeviceptr base : whole_mappings(address, size)) {
     Mapping& mapping = machine().mappings.at(base);
-    apply_grants(mapping.open_to, mapping.storage->charge.gpu(), {grants, count});
+    apply_grants(mapping.open_to, mapping.storage->memory.gpu(), {grants, count});
   }
 }
 

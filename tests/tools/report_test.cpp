@@ -3,8 +3,8 @@
 #include <random>
 
 #include "command/report/advice.hpp"
+#include "command/report/measurement.hpp"
 #include "command/report/profile.hpp"
-#include "command/report/survey.hpp"
 #include "harness/each_device.hpp"
 
 namespace quarry::tools {
@@ -84,11 +84,11 @@ TEST(AddressMap, JoinsManyBlocksIntoFewPiecesAndLosesNone) {
   EXPECT_EQ(live, 100 * blocks.size());
 }
 
-class Surveying : public test::OnEachDevice {};
-QUARRY_RUN_ON_EACH_DEVICE(Surveying);
+class Measuring : public test::OnEachDevice {};
+QUARRY_RUN_ON_EACH_DEVICE(Measuring);
 
-TEST_P(Surveying, FollowsTheLogAndMapsItsPeak) {
-  const Survey result = survey(short_trace(), 4, device(), "direct", true);
+TEST_P(Measuring, FollowsTheLogAndMapsItsPeak) {
+  const Measurement result = measure(short_trace(), 4, device(), "direct", true);
   EXPECT_THAT(result.reserved.highs(), ElementsAre(4 * mib, 0, 3 * mib, 7 * mib, 4 * mib, 0, mib));
   EXPECT_EQ(result.peak_reserved_bytes, 7 * mib);
   ASSERT_EQ(result.map.pieces.size(), 2U);
@@ -97,14 +97,14 @@ TEST_P(Surveying, FollowsTheLogAndMapsItsPeak) {
   EXPECT_TRUE(result.verified);
 }
 
-TEST_P(Surveying, KeepsWhatCameBeforeAFailure) {
-  const Survey result = survey(short_trace(), 4, device(), "direct:limit=5MiB", false);
+TEST_P(Measuring, KeepsWhatCameBeforeAFailure) {
+  const Measurement result = measure(short_trace(), 4, device(), "direct:limit=5MiB", false);
   EXPECT_THAT(result.reserved.highs(), ElementsAre(4 * mib, 0, 3 * mib));
   EXPECT_THAT(result.failure, HasSubstr("limit"));
   EXPECT_FALSE(result.warm_ns_per_event);
 }
 
-Survey measured(const char* spec, std::size_t reserved_mib, std::optional<double> ns) {
+Measurement measured(const char* spec, std::size_t reserved_mib, std::optional<double> ns) {
   return {.allocator = spec,
           .reserved = Curve(1),
           .peak_reserved_bytes = reserved_mib * mib,
@@ -112,7 +112,7 @@ Survey measured(const char* spec, std::size_t reserved_mib, std::optional<double
 }
 
 TEST(Advice, IsTheFastestThatIsNotWasteful) {
-  const Survey slow = measured("slow", 1000, 900);
+  const Measurement slow = measured("slow", 1000, 900);
   EXPECT_EQ(advise({slow, measured("fast", 1250, 10)}).allocator, "fast");
   EXPECT_EQ(advise({measured("slow", 1, 900), measured("fast", 65, 10)}).allocator, "fast");
 
@@ -123,7 +123,7 @@ TEST(Advice, IsTheFastestThatIsNotWasteful) {
 }
 
 TEST(Advice, NeverNamesAnAllocatorThatFailed) {
-  const Survey failed = measured("failed", 1, std::nullopt);
+  const Measurement failed = measured("failed", 1, std::nullopt);
   EXPECT_EQ(advise({failed, measured("slow", 1000, 900)}).allocator, "slow");
   EXPECT_EQ(advise({failed}).allocator, "");
 }

@@ -23,29 +23,29 @@ void write_file(const std::string& file, const std::string& text, std::ios::open
 bool run_report(const ComparisonOptions& options, const std::string& output) {
   protect_log(options.trace, output, "--output " + output);
   const Comparison comparison(options);
-  // Measuring can take minutes, so the file is tried first. An older report stays until the end.
+  // Measuring can take minutes, so check first that the file can be written, without emptying it.
   write_file(output, "", std::ios::app);
 
   const Profile profile(comparison.trace);
-  const auto measure = [&](const std::string& spec) {
-    return survey(comparison.trace, profile.peak_event, comparison.device, spec, options.verify,
-                  StatusLine(spec).progress());
+  const auto measure_spec = [&](const std::string& spec) {
+    return measure(comparison.trace, profile.peak_event, comparison.device, spec, options.verify,
+                   StatusLine(spec).progress());
   };
   bool succeeded = true;
-  std::vector<Survey> surveys;
+  std::vector<Measurement> measurements;
   for (const std::string& spec : comparison.specs) {
-    surveys.push_back(measure(spec));
-    if (surveys.back().warm_ns_per_event) continue;
-    std::cerr << "quarry: " << spec << ": " << surveys.back().failure << '\n';
+    measurements.push_back(measure_spec(spec));
+    if (measurements.back().warm_ns_per_event) continue;
+    std::cerr << "quarry: " << spec << ": " << measurements.back().failure << '\n';
     succeeded = false;
   }
-  const auto tighter = tighter_pool(surveys, comparison.trace.peak_live_bytes);
-  if (tighter && options.allocators.empty()) surveys.push_back(measure(*tighter));
+  const auto tighter = tighter_pool(measurements, comparison.trace.peak_live_bytes);
+  if (tighter && options.allocators.empty()) measurements.push_back(measure_spec(*tighter));
 
-  const Advice advice = advise(surveys);
+  const Advice advice = advise(measurements);
   const std::string name = std::filesystem::path(options.trace).filename();
   write_file(output,
-             render_page(name, comparison.trace, profile, comparison.device, surveys, advice),
+             render_page(name, comparison.trace, profile, comparison.device, measurements, advice),
              std::ios::trunc);
   if (!advice.allocator.empty()) std::cout << "Use " << advice.allocator << ". ";
   std::cout << advice.reason << "\nThe report is in " << output << '\n';

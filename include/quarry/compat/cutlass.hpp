@@ -1,7 +1,7 @@
 #pragma once
 
 // CUTLASS's `device_memory.h`, on the current GPU's standard context. Include it before any header
-// of `cutlass/util`, and those use it too.
+// of `cutlass/util`, and those headers use it too.
 
 #include <cuda_runtime_api.h>
 

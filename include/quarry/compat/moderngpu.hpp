@@ -2,7 +2,8 @@
 
 // The contexts, allocators and device memory of moderngpu 1.x. Every call has finished on return
 // unless it takes a stream, and a free waits for all the device's work. What does not return a
-// `cudaError_t` throws Quarry's exceptions. Everything but one `intrusive_ptr` is thread-safe.
+// `cudaError_t` throws Quarry's exceptions. It is thread-safe, but each thread needs its own
+// `intrusive_ptr`.
 
 #include <cuda_runtime_api.h>
 

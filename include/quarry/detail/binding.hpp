@@ -7,8 +7,8 @@
 
 namespace quarry::detail {
 
-/// A context's allocator and stream from one swap to the next. Buffers share the binding and not
-/// the allocator, so that threads with a context each do not share a reference count.
+/// A context's stream and allocator; `set_allocator` makes a new pair. Buffers hold this and not
+/// the allocator, so that threads with a context each do not contend for one reference count.
 struct Binding {
   std::shared_ptr<Allocator> allocator;
   Stream stream;

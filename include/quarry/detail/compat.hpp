@@ -1,6 +1,6 @@
 #pragma once
 
-// What the headers in compat/ share: CUDA's own habits, on top of Quarry.
+// What the headers in compat/ share: calls that behave like CUDA's, on top of Quarry.
 
 #include <cuda_runtime_api.h>
 
@@ -46,7 +46,7 @@ inline void queue_copy(void* target, const void* source, std::size_t bytes, cuda
 /// Like `cudaStreamCreate`: the legacy default stream waits for it, and it for that stream.
 [[nodiscard]] QUARRY_API Stream create_blocking_stream(Device device);
 
-/// Like `cudaEventCreateWithFlags`. It is safe to drop after a reset.
+/// Like `cudaEventCreateWithFlags`. It is safe to destroy after a device reset.
 [[nodiscard]] QUARRY_API std::shared_ptr<CUevent_st> create_event(Device device, unsigned flags);
 
 /// What CUDA would have returned for this failure.
@@ -61,10 +61,10 @@ cudaError_t status_after(const Step& step) noexcept try {
   return status_of(error);
 }
 
-/// The message that this thread last gave to `status_of`. It is empty the second time.
+/// Returns and clears the message of the error that this thread last passed to `status_of`.
 [[nodiscard]] QUARRY_API std::string take_failure();
 
-/// A deleter for one raw block. After a reset another block may have its address, and is spared.
+/// Frees one raw block, unless a device reset has since given its address to another block.
 class QUARRY_API RawDeleter {
  public:
   RawDeleter() noexcept = default;
@@ -78,7 +78,7 @@ class QUARRY_API RawDeleter {
   }
 
  private:
-  std::weak_ptr<Allocator> allocator_;  // None outlasts a reset.
+  std::weak_ptr<Allocator> allocator_;  // Identifies the block: a reset replaces every allocator.
 };
 
 template <class T>

@@ -46,9 +46,9 @@ Buffer<detail::Uploaded<T, Range>> Context::upload(Range&& values) const {
   if constexpr (detail::ArrayOf<Range, Element>) {
     return upload<Element>(std::ranges::data(values), std::ranges::size(values));
   } else {
-    std::vector<Element> gathered;
-    for (auto&& value : values) gathered.push_back(static_cast<Element>(value));
-    return generate_on_host<Element>(gathered.size(), [&](std::size_t i) { return gathered[i]; });
+    std::vector<Element> on_host;
+    for (auto&& value : values) on_host.push_back(static_cast<Element>(value));
+    return generate_on_host<Element>(on_host.size(), [&](std::size_t i) { return on_host[i]; });
   }
 }
 
@@ -153,7 +153,7 @@ void Context::random(const Target& target, ElementOf<Target> min, ElementOf<Targ
                      Seed seed) const {
   detail::check_bounds({min, max});
   write_into(target, [&](const detail::Region& region) {
-    detail::write_random(region, {min, max}, resolve(seed), stream());
+    detail::write_random(region, {min, max}, seed_or_next(seed), stream());
   });
 }
 
@@ -163,7 +163,7 @@ void Context::normal(const Target& target, ElementOf<Target> mean, ElementOf<Tar
                      Seed seed) const {
   detail::check_moments({mean, stddev});
   write_into(target, [&](const detail::Region& region) {
-    detail::write_normal(region, {mean, stddev}, resolve(seed), stream());
+    detail::write_normal(region, {mean, stddev}, seed_or_next(seed), stream());
   });
 }
 
@@ -173,7 +173,7 @@ void Context::sorted_random(const Target& target, ElementOf<Target> min, Element
                             Seed seed) const {
   detail::check_bounds({min, max});
   write_into(target, [&](const detail::Region& region) {
-    detail::write_sorted_random(region, {min, max}, resolve(seed), stream());
+    detail::write_sorted_random(region, {min, max}, seed_or_next(seed), stream());
   });
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// The one skeleton of every element-wise factory, for the GPU and the host. It needs nvcc.
+// The loop that all element-wise factories share, for the GPU and the host. It needs nvcc.
 //
 // An element function has `operator()(index)`. If a run of elements costs less together than apart,
 // it also has `pack(first)`, and says so with a member type `MakesPacks`.
@@ -26,8 +26,8 @@ inline constexpr std::size_t pack_bytes = 16;
 
 inline constexpr unsigned elementwise_threads = 256;
 
-/// An H100 has time for about 150 instructions a pack. Two packs share the cost of starting a
-/// thread and loading its parameters.
+/// An H100 can run about 150 instructions for each pack and still fill the memory bus. Two packs
+/// share the cost of starting a thread and loading its parameters.
 inline constexpr unsigned packs_per_thread = 2;
 inline constexpr unsigned packs_per_block = elementwise_threads * packs_per_thread;
 
@@ -38,7 +38,7 @@ struct alignas(pack_bytes) Pack {
 template <class T>
 inline constexpr bool packable = pack_bytes % sizeof(T) == 0;
 
-/// The elements that one thread writes.
+/// The number of elements in a pack.
 template <class T>
 inline constexpr unsigned lanes = packable<T> ? pack_bytes / sizeof(T) : 1;
 
@@ -62,7 +62,7 @@ __host__ __device__ Pack pack_of(const Lane& value) {
   return pack;
 }
 
-/// A region cut into packs. They follow the addresses, so a row may begin and end inside one.
+/// A region cut into packs. Packs are aligned in memory, so a row may begin and end inside one.
 template <class T>
 class Tiling {
  public:
@@ -71,27 +71,27 @@ class Tiling {
     const std::size_t pitches = rows_ > 1 ? region_.row_pitch | region_.slice_pitch : 0;
     const bool aligned =
         (reinterpret_cast<std::uintptr_t>(region_.data) | pitches) % sizeof(T) == 0;
-    whole_below_ = aligned && width_ >= lanes<T> ? width_ - lanes<T> + 1 : 0;
-    const std::size_t most_skew = pitches % pack_bytes == 0 ? skew(region_.data) : lanes<T> - 1;
-    packs_per_row_ = (most_skew + width_ + lanes<T> - 1) / lanes<T>;
+    whole_end_ = aligned && width_ >= lanes<T> ? width_ - lanes<T> + 1 : 0;
+    const std::size_t max_lane = pitches % pack_bytes == 0 ? lane_of(region_.data) : lanes<T> - 1;
+    packs_per_row_ = (max_lane + width_ + lanes<T> - 1) / lanes<T>;
     // A warp that starts inside a cache line shares it with another, which slows both down.
     constexpr std::size_t line = 128 / pack_bytes;
     if (rows_ > 1 && packs_per_row_ > 8 * line) packs_per_row_ += -packs_per_row_ % line;
-    if (rows_ == 1 && most_skew == 0 && whole_below_ > 0 && packable<T>) {
-      plain_blocks_ = static_cast<unsigned>(width_ / lanes<T> / packs_per_block);
+    if (rows_ == 1 && max_lane == 0 && whole_end_ > 0 && packable<T>) {
+      full_blocks_ = static_cast<unsigned>(width_ / lanes<T> / packs_per_block);
     }
   }
 
   [[nodiscard]] __host__ __device__ std::size_t rows() const { return rows_; }
   [[nodiscard]] __host__ __device__ std::size_t packs_per_row() const { return packs_per_row_; }
 
-  /// The leading blocks whose packs are all whole and in step with the indices. For a new buffer
-  /// that is every block but the last.
-  [[nodiscard]] __host__ __device__ unsigned plain_blocks() const { return plain_blocks_; }
+  /// The leading thread blocks that write only whole packs, and so need no bounds checks. For a new
+  /// buffer that is every block but the last.
+  [[nodiscard]] __host__ __device__ unsigned full_blocks() const { return full_blocks_; }
 
-  /// Writes a pack of a plain block.
+  /// Writes a pack of one of the `full_blocks`.
   template <class Element>
-  __host__ __device__ void write_plain(std::size_t pack, const Element& element) const {
+  __host__ __device__ void write_full(std::size_t pack, const Element& element) const {
     if constexpr (packable<T>) {
       store(region_.data + pack * pack_bytes, pack_at(pack * lanes<T>, element));
     }
@@ -102,9 +102,9 @@ class Tiling {
   __host__ __device__ void write(std::size_t row, std::size_t pack, const Element& element) const {
     std::byte* const start = region_.row(row);
     // Before the row's start this wraps around, and so fails the same test as past its end.
-    const std::size_t x = pack * lanes<T> - skew(start);
+    const std::size_t x = pack * lanes<T> - lane_of(start);
     if constexpr (packable<T>) {
-      if (x < whole_below_) return store(start + x * sizeof(T), pack_at(row * width_ + x, element));
+      if (x < whole_end_) return store(start + x * sizeof(T), pack_at(row * width_ + x, element));
     }
     const std::size_t end = x + lanes<T> < width_ ? x + lanes<T> : width_;
 #ifdef __CUDA_ARCH__
@@ -116,7 +116,7 @@ class Tiling {
   }
 
  private:
-  static __host__ __device__ std::size_t skew(const std::byte* start) {
+  static __host__ __device__ std::size_t lane_of(const std::byte* start) {
     return reinterpret_cast<std::uintptr_t>(start) / sizeof(T) % lanes<T>;
   }
 
@@ -141,9 +141,9 @@ class Tiling {
   Region region_;
   std::size_t width_;
   std::size_t rows_;
-  std::size_t whole_below_ = 0;
+  std::size_t whole_end_ = 0;  // A pack that starts below this x lies wholly in its row.
   std::size_t packs_per_row_ = 0;
-  unsigned plain_blocks_ = 0;
+  unsigned full_blocks_ = 0;
 };
 
 template <class T, class Element>
@@ -151,10 +151,10 @@ __global__ void __launch_bounds__(elementwise_threads)
     elementwise_kernel(const __grid_constant__ Tiling<T> tiling,
                        const __grid_constant__ Element element) {
   const std::size_t first = std::size_t{blockIdx.x} * packs_per_block + threadIdx.x;
-  if (blockIdx.x < tiling.plain_blocks()) {
+  if (blockIdx.x < tiling.full_blocks()) {
 #pragma unroll
     for (unsigned i = 0; i < packs_per_thread; ++i) {
-      tiling.write_plain(first + i * elementwise_threads, element);
+      tiling.write_full(first + i * elementwise_threads, element);
     }
     return;
   }
@@ -166,7 +166,7 @@ __global__ void __launch_bounds__(elementwise_threads)
   }
 }
 
-/// Queues `kernel`. Unlike `<<<>>>`, it learns of a failure without reading the caller's error.
+/// Queues `kernel`. Unlike `<<<>>>` it leaves the caller's pending CUDA error alone.
 template <class... Parameters>
 void launch(void (*kernel)(Parameters...), std::size_t blocks, unsigned threads,
             const Stream& stream, std::type_identity_t<Parameters>... arguments) {
@@ -190,10 +190,10 @@ void write_elements(const Region& target, const Element& element, const Stream& 
     launch(elementwise_kernel<T, Element>, blocks, elementwise_threads, stream, tiling, element);
     return;
   }
-  const std::size_t plain = std::size_t{tiling.plain_blocks()} * packs_per_block;
-  for (std::size_t pack = 0; pack < plain; ++pack) tiling.write_plain(pack, element);
+  const std::size_t full_packs = std::size_t{tiling.full_blocks()} * packs_per_block;
+  for (std::size_t pack = 0; pack < full_packs; ++pack) tiling.write_full(pack, element);
   for (std::size_t row = 0; row < tiling.rows(); ++row) {
-    for (std::size_t pack = plain; pack < tiling.packs_per_row(); ++pack) {
+    for (std::size_t pack = full_packs; pack < tiling.packs_per_row(); ++pack) {
       tiling.write(row, pack, element);
     }
   }

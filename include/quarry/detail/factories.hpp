@@ -36,7 +36,7 @@ struct Operands {
   NumberKind kind{};
 };
 
-// Each check throws `InvalidArgument`. It is apart from its factory so that it can come before
+// Each check throws `InvalidArgument`. It is separate from its factory so that it can come before
 // anything is allocated and before a seed is drawn.
 QUARRY_API void check_progression(const Operands& first_and_step);
 QUARRY_API void check_bounds(const Operands& min_and_max);

@@ -17,10 +17,10 @@ namespace quarry::detail {
 /// Fills a buffer's region on its own stream.
 QUARRY_API void fill_in_place(const Region& target, const void* value, std::size_t value_bytes);
 
-/// Checks that `target` is on `stream`'s device, and holds `stream` back behind `target`'s own.
+/// Checks that `target` is on `stream`'s device, and makes `stream` wait for `target`'s stream.
 QUARRY_API void order_before_write(const Region& target, const Stream& stream);
 
-/// Holds `target`'s own stream, and so its free, back behind `stream`.
+/// Makes `target`'s own stream, and so its free, wait for the work queued on `stream`.
 QUARRY_API void order_after_write(const Region& target, const Stream& stream);
 
 }  // namespace quarry::detail

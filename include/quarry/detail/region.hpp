@@ -22,8 +22,8 @@ struct Region {
   std::size_t depth = 1;        ///< Slices.
   std::size_t row_pitch = 0;    ///< Bytes from a row to the next.
   std::size_t slice_pitch = 0;  ///< Bytes from a slice to the next.
-  const Stream* own_stream =
-      nullptr;  ///< The stream that orders the memory; null for the user's own.
+  /// The stream that orders the memory; null for plain host memory.
+  const Stream* own_stream = nullptr;
 
   /// One row of `bytes`.
   static Region flat(const void* data, std::size_t bytes,

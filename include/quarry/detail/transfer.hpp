@@ -23,8 +23,9 @@ enum class Until : std::uint8_t {
 
 enum class Direction : std::uint8_t { from_host, to_host };
 
-/// Copies `source` to `target`. They have one shape, or one size and no padding in one of them.
-/// It runs on `stream`; if that is null, after the work on their own streams, until `finished`.
+/// Copies `source` to `target`. They have the same shape, or the same size if one has no padding.
+/// The copy runs on `stream`. If that is null, it follows the work on their own streams, and
+/// `until` must be `finished`.
 QUARRY_API void transfer(Region target, Region source, const Stream* stream, Until until);
 
 /// The same between `region` and the rows in host memory whose addresses are in `table`.

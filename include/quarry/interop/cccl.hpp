@@ -24,13 +24,13 @@ class CcclResource {
   /// Memory for work queued on `stream` from now on.
   [[nodiscard]] void* allocate(cuda::stream_ref stream, std::size_t bytes,
                                std::size_t alignment = default_alignment) const {
-    return source_.allocator->allocate(bytes, fastest(stream), alignment);
+    return source_.allocator->allocate(bytes, to_stream_ref(stream), alignment);
   }
 
   /// Frees a block once the work queued on `stream` so far is done with it.
   void deallocate(cuda::stream_ref stream, void* pointer, std::size_t bytes,
                   std::size_t alignment = default_alignment) const noexcept {
-    source_.allocator->deallocate(pointer, bytes, fastest(stream), alignment);
+    source_.allocator->deallocate(pointer, bytes, to_stream_ref(stream), alignment);
   }
 
   /// Memory that is ready on every stream. It waits for the context's stream.
@@ -82,8 +82,8 @@ class CcclResource {
                                      cuda::mr::device_accessible /*property*/) noexcept {}
 
  private:
-  /// The context's stream is known to last, so a free on it needs no event.
-  [[nodiscard]] StreamRef fastest(cuda::stream_ref stream) const noexcept {
+  /// Prefers the context's `Stream` to its bare handle, because a free on that needs no event.
+  [[nodiscard]] StreamRef to_stream_ref(cuda::stream_ref stream) const noexcept {
     const StreamRef bare = stream.get();
     return bare.get() == source_.stream.get() ? StreamRef(source_.stream) : bare;
   }

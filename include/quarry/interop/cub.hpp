@@ -23,7 +23,7 @@ void run_cub(const Context& context, Call&& call) {
   std::size_t bytes = 0;
   check_cuda(call(static_cast<void*>(nullptr), bytes, source.stream.get()),
              "sizing CUB's temporary storage");
-  // CUB would take the null of an empty buffer for another question about the size.
+  // An empty buffer is null, which CUB would take for a second query of the size.
   const ByteBuffer storage = context.allocate<std::byte>(std::max<std::size_t>(bytes, 1));
   check_cuda(call(static_cast<void*>(storage.data()), bytes, source.stream.get()),
              "running a CUB algorithm");

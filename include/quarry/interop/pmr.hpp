@@ -12,8 +12,8 @@ namespace quarry {
 
 /// Page-locked host memory for `std::pmr` containers, from a `pinned` allocator of its own.
 ///
-/// Frees are ordered on the context's stream, so a container may go while a copy queued there is
-/// still reading it. With a context of the host device, it is ordinary pooled memory.
+/// Frees are ordered on the context's stream, so a container may be destroyed while a copy queued
+/// there is still reading it. With a context of the host device, it is ordinary pooled memory.
 class PinnedResource final : public std::pmr::memory_resource {
  public:
   /// It must outlive its containers, as any `std::pmr` resource must.

@@ -8,7 +8,7 @@
 
 // The callbacks of PyTorch's `CUDAPluggableAllocator`, over each GPU's standard context. From
 // Python, `quarry.use_in_torch()` installs them. They have C names so that they can be looked up,
-// but they throw, because PyTorch takes no other sign of failure.
+// but they throw, because PyTorch has no other way to learn of a failure.
 extern "C" {
 
 /// The `alloc_fn`. Out of memory is `c10::OutOfMemoryError`, or `quarry::OutOfMemory` in a process
@@ -22,7 +22,7 @@ QUARRY_API void quarry_torch_free(void* pointer, std::size_t bytes, int device,
 /// For `set_record_stream_fn`. It ignores memory that is not Quarry's.
 QUARRY_API void quarry_torch_record_stream(void* pointer, cudaStream_t stream);
 
-/// For `set_reset_fn`. It trims on the devices that have been allocated on, and starts no other.
+/// For `set_reset_fn`. It trims on the devices in use, and initialises no other.
 QUARRY_API void quarry_torch_empty_cache();
 
 /// For `set_memory_fraction_fn`. It sets the present allocator's limit.

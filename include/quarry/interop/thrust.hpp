@@ -13,8 +13,8 @@
 
 namespace quarry {
 
-/// The allocator of a `thrust::device_vector`. It keeps to the allocator that its context had when
-/// it was made.
+/// The allocator of a `thrust::device_vector`. It keeps using the allocator that its context had
+/// when it was made.
 ///
 /// A vector fills and copies itself on the default stream, whatever its allocator. So the memory is
 /// ready both there and on the context's stream, and its free comes after the work on both.

@@ -10,7 +10,7 @@ from quarry._errors import BY_STATUS
 CURRENT_GPU = -1
 HOST = -2
 
-# quarry_stats, whose fields are all alike.
+# quarry_stats, whose fields are all uint64_t.
 Counters = c_uint64 * 16
 
 _PARAMETERS: dict[str, list[type]] = {

@@ -1,6 +1,6 @@
 """CuPy, through an allocator written in Python.
 
-CuPy's C hook is cheaper, but it names no stream, and a free that knows none is safe only if it
+CuPy's C hook is cheaper, but it passes no stream, and a free without a stream is safe only if it
 waits for the whole device.
 """
 
@@ -25,7 +25,7 @@ def use_in_cupy() -> None:
     cuda = cupy.cuda
 
     class CupyOutOfMemoryError(OutOfMemoryError, cuda.memory.OutOfMemoryError):  # type: ignore[misc,name-defined]
-        """Either library's exception, with Quarry's message where CuPy's class makes its own."""
+        """Caught as either library's exception. It keeps Quarry's message in place of CuPy's."""
 
         def __init__(self, message: str) -> None:
             MemoryError.__init__(self, message)

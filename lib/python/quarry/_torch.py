@@ -11,9 +11,9 @@ from quarry._errors import UnsupportedError
 
 @functools.cache
 def use_in_torch() -> None:
-    """Makes PyTorch take its GPU memory from Quarry, on every device and for good.
+    """Makes PyTorch take its GPU memory from Quarry, on every device, until exit.
 
-    Call it before PyTorch first uses a GPU. It starts none itself, and a second call does nothing.
+    Call it before PyTorch first uses a GPU. It initialises none, and a second call is ignored.
     """
     import torch
 
@@ -37,7 +37,7 @@ def use_in_torch() -> None:
     callbacks.set_memory_fraction_fn(address("quarry_torch_set_memory_fraction"))
     torch.cuda.memory.change_current_allocator(pluggable)
 
-    # There is no callback for statistics, but memory_allocated and its kin all read this function.
+    # There is no callback for statistics, but memory_allocated and the like all call this one.
     torch.cuda.memory.memory_stats_as_nested_dict = _memory_stats
     torch.cuda.memory_stats_as_nested_dict = _memory_stats
 

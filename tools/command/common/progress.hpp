@@ -5,7 +5,7 @@
 
 namespace quarry::tools {
 
-/// Is told now and then which stage a long job is in, and what fraction of that stage is done.
+/// Called now and then with the stage that a long job is in, and the fraction of it that is done.
 using Progress = std::function<void(std::string_view stage, double fraction)>;
 
 inline void ignore_progress(std::string_view /*stage*/, double /*fraction*/) {}

@@ -9,7 +9,7 @@
 
 namespace quarry::tools {
 
-/// A block of memory, aligned to 8 bytes, and the number that makes its pattern its own.
+/// A block of memory, aligned to 8 bytes, and the number from which its unique pattern is computed.
 struct PatternBlock {
   void* pointer;
   std::size_t bytes;
@@ -19,8 +19,8 @@ struct PatternBlock {
 /// Queues work that writes the block's pattern over all of it.
 void write_pattern(const PatternBlock& block, const Stream& stream);
 
-/// Compares blocks with their patterns, on any streams of one device, and keeps the outcome there
-/// until it is asked for.
+/// Compares blocks with their patterns, on any streams of one device, and keeps the outcome on that
+/// device until it is asked for.
 class PatternChecker {
  public:
   explicit PatternChecker(Device device);

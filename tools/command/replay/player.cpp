@@ -20,7 +20,7 @@ Player::~Player() {
       if (!seen[event.slot] && event.action == Action::free) frees.push_back(event);
       seen[event.slot] = true;
     }
-    // In address order, an allocator with a linear free list takes milliseconds and not seconds.
+    // Freeing in address order saves seconds with an allocator that has a linear free list.
     std::ranges::sort(frees, {}, [&](const TraceEvent& event) { return slots_[event.slot]; });
     for (const TraceEvent& event : frees) {
       target_.deallocate(slots_[event.slot], event.bytes, event.stream);
@@ -34,8 +34,8 @@ Timing Player::advance(std::size_t events, Seconds budget) {
   const TraceEvent* const end = std::to_address(trace_.events.end());
   const Stopwatch watch;
   Timing timing;
-  // The clock costs as much as an event, so it is read between batches. They grow while they are a
-  // small part of the budget.
+  // Reading the clock costs as much as an event, so it is read only between batches. A batch grows
+  // while it takes a small part of the budget.
   std::size_t batch = 16;
   do {
     const std::size_t count =

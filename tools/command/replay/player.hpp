@@ -21,7 +21,7 @@ struct Timing {
   }
 };
 
-/// Plays a trace against a target, round and round. Both must outlive it.
+/// Plays a trace against a target, starting again at its end. Both must outlive it.
 class Player {
  public:
   Player(const Trace& trace, Target& target);

@@ -12,7 +12,8 @@
 namespace quarry::tools {
 namespace {
 
-/// Stands between the player and the target. Blocks are numbered by the event that allocates them.
+/// Wraps the target, to fill and check each block. Blocks are numbered by the event that allocates
+/// them.
 class Verifier final : public InlinedTarget<Verifier> {
  public:
   Verifier(const Trace& trace, Target& target, const std::vector<Stream>& streams)

@@ -11,7 +11,7 @@
 
 namespace quarry::tools {
 
-/// An allocator handed out a block that was not the caller's alone.
+/// An allocator handed out a block that was misaligned, or that something else wrote to.
 class VerifyError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

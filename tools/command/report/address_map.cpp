@@ -41,7 +41,7 @@ AddressMap::AddressMap(std::vector<PlacedBlock> blocks, std::size_t longest_gap)
     piece.length = end - piece.offset;
     piece.live_bytes += block.bytes;
     ++piece.blocks;
-    piece.after_cut |= cut;
+    piece.gap_omitted |= cut;
     if (block.bytes > largest) piece.stream = block.stream;
     largest = std::max(largest, block.bytes);
   });

@@ -25,7 +25,7 @@ struct AddressMap {
     std::size_t live_bytes = 0;
     std::size_t blocks = 0;
     std::uint16_t stream = 0;  ///< Of its largest block.
-    bool after_cut = false;    ///< A gap was left out before it, or within it.
+    bool gap_omitted = false;  ///< A gap was left out before it, or within it.
   };
 
   AddressMap() = default;

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "command/report/survey.hpp"
+#include "command/report/measurement.hpp"
 
 namespace quarry::tools {
 
@@ -14,11 +14,11 @@ struct Advice {
   std::string reason;
 };
 
-/// If plain `pool` reserved much more than was live: a spec that may get it to make do with less.
-[[nodiscard]] std::optional<std::string> tighter_pool(const std::vector<Survey>& surveys,
+/// If plain `pool` reserved much more than was live: a spec whose limit may make it use less.
+[[nodiscard]] std::optional<std::string> tighter_pool(const std::vector<Measurement>& measurements,
                                                       std::size_t peak_live);
 
-/// Picks the fastest, warm, of the allocators that finished and reserve about as little as any.
-[[nodiscard]] Advice advise(const std::vector<Survey>& surveys);
+/// Of the allocators that finished and reserved close to the least, picks the fastest when warm.
+[[nodiscard]] Advice advise(const std::vector<Measurement>& measurements);
 
 }  // namespace quarry::tools

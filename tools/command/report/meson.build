@@ -7,4 +7,4 @@ configure_file(
 )
 
 # These run for each event of a log. page.cpp does not, and is compiled with the command.
-report_sources = files('address_map.cpp', 'advice.cpp', 'profile.cpp', 'survey.cpp')
+report_sources = files('address_map.cpp', 'advice.cpp', 'profile.cpp', 'measurement.cpp')

@@ -18,28 +18,28 @@ nlohmann::json describe(const Usage& usage) {
           {"atEnd", usage.live_bytes},        {"freedElsewhere", usage.freed_elsewhere}};
 }
 
-nlohmann::json describe(const Survey& survey) {
+nlohmann::json describe(const Measurement& measurement) {
   auto pieces = nlohmann::json::array();
-  for (const AddressMap::Piece& piece : survey.map.pieces) {
+  for (const AddressMap::Piece& piece : measurement.map.pieces) {
     pieces.push_back({piece.offset, piece.length, piece.address, piece.live_bytes, piece.blocks,
-                      piece.stream, piece.after_cut});
+                      piece.stream, piece.gap_omitted});
   }
-  nlohmann::json figures{{"spec", survey.allocator},
-                         {"reserved", survey.reserved.highs()},
-                         {"peakReserved", survey.peak_reserved_bytes},
-                         {"playedEvents", survey.played_events},
-                         {"mapLength", survey.map.length},
+  nlohmann::json figures{{"spec", measurement.allocator},
+                         {"reserved", measurement.reserved.highs()},
+                         {"peakReserved", measurement.peak_reserved_bytes},
+                         {"playedEvents", measurement.played_events},
+                         {"mapLength", measurement.map.length},
                          {"pieces", pieces}};
-  if (survey.warm_ns_per_event) {
-    figures["warmNs"] = *survey.warm_ns_per_event;
-    figures["verified"] = survey.verified;
+  if (measurement.warm_ns_per_event) {
+    figures["warmNs"] = *measurement.warm_ns_per_event;
+    figures["verified"] = measurement.verified;
   } else {
-    figures["failure"] = survey.failure;
+    figures["failure"] = measurement.failure;
   }
   return figures;
 }
 
-/// The streams that hold the most, and of those the ones that matter at the peak first.
+/// The streams with the most memory, those with the most at the log's peak first.
 nlohmann::json busiest_streams(const Trace& trace, const Profile& profile) {
   std::vector<std::size_t> numbers(trace.streams);
   std::iota(numbers.begin(), numbers.end(), 0);
@@ -70,7 +70,8 @@ std::string as_script_text(const nlohmann::json& figures) {
 }  // namespace
 
 std::string render_page(const std::string& log_name, const Trace& trace, const Profile& profile,
-                        Device device, const std::vector<Survey>& surveys, const Advice& advice) {
+                        Device device, const std::vector<Measurement>& measurements,
+                        const Advice& advice) {
   nlohmann::json figures{
       {"log", log_name},
       {"device", device.is_host() ? "the host device" : device.properties().name},
@@ -89,7 +90,8 @@ std::string render_page(const std::string& log_name, const Trace& trace, const P
     figures["largest"].push_back(describe(usage));
     figures["largest"].back()["bytes"] = bytes;
   }
-  for (const Survey& survey : surveys) figures["allocators"].push_back(describe(survey));
+  for (const Measurement& measurement : measurements)
+    figures["allocators"].push_back(describe(measurement));
   return page_before_figures + as_script_text(figures) + page_after_figures;
 }
 

@@ -6,8 +6,8 @@
 #include <quarry/device.hpp>
 
 #include "command/report/advice.hpp"
+#include "command/report/measurement.hpp"
 #include "command/report/profile.hpp"
-#include "command/report/survey.hpp"
 #include "command/trace/trace.hpp"
 
 namespace quarry::tools {
@@ -16,6 +16,7 @@ namespace quarry::tools {
 /// page.js draws.
 [[nodiscard]] std::string render_page(const std::string& log_name, const Trace& trace,
                                       const Profile& profile, Device device,
-                                      const std::vector<Survey>& surveys, const Advice& advice);
+                                      const std::vector<Measurement>& measurements,
+                                      const Advice& advice);
 
 }  // namespace quarry::tools

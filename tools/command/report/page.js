@@ -181,9 +181,9 @@ function drawMap({ spec, pieces, mapLength }, longest) {
       svg("title", {}, `${size(live)} in ${counted(number, "block")} at 0x${address.toString(16)}`),
     ),
   );
-  const marks = pieces.flatMap(([offset, length, , , , , afterCut]) => [
+  const marks = pieces.flatMap(([offset, length, , , , , gapOmitted]) => [
     ...(x(length) > 3 ? [mark("edge", offset)] : []),
-    ...(afterCut ? [mark("cut", offset)] : []),
+    ...(gapOmitted ? [mark("cut", offset)] : []),
   ]);
   const total = pieces.reduce((sum, piece) => sum + piece[4], 0);
   const shape = { viewBox: "0 0 1000 1", preserveAspectRatio: "none" };

@@ -11,7 +11,7 @@
 
 namespace quarry::tools {
 
-/// What a group of blocks came to.
+/// The totals of a group of blocks.
 struct Usage {
   std::size_t allocations = 0;
   std::size_t first_event = 0;      ///< Counted from 1.

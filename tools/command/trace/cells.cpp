@@ -60,7 +60,7 @@ std::optional<std::uint64_t> parse_whole(std::string_view cell) {
 std::optional<std::uint64_t> parse_address(std::string_view cell) {
   if (spells(cell.substr(0, 2), "0x")) return parse_all<std::uint64_t>(cell.substr(2), 16);
   if (const auto bare = parse_all<std::uint64_t>(cell, 16)) return bare;
-  // A spreadsheet formats stream 0 as a number. Any other address has lost digits that way.
+  // A spreadsheet formats stream 0 as a number. Any other handle in that form has lost digits.
   if (spells(cell, "(nil)") || parse_all<double>(cell) == 0.0) return 0;
   return std::nullopt;
 }

@@ -39,8 +39,9 @@ struct Columns {
   [[nodiscard]] std::size_t needed() const { return std::max({action, pointer, size, stream}) + 1; }
 };
 
-/// Nothing, if the line is not the header. If it lacks just one column, `near_miss` says which.
-std::optional<Columns> parse_header(std::string_view line, char separator, std::string& near_miss) {
+/// Empty if the line is not the header. If it lacks just one column, `missing_column` says which.
+std::optional<Columns> parse_header(std::string_view line, char separator,
+                                    std::string& missing_column) {
   std::vector<std::string_view> cells;
   split_cells(line, separator, cells);
   const auto index = [&](std::string_view name) -> std::size_t {
@@ -51,23 +52,24 @@ std::optional<Columns> parse_header(std::string_view line, char separator, std::
   for (const char* name : {"Action", "Pointer", "Size", "Stream"}) {
     if (index(name) == cells.size()) missing.emplace_back(name);
   }
-  if (missing.size() == 1) near_miss = missing.front();
+  if (missing.size() == 1) missing_column = missing.front();
   if (!missing.empty()) return std::nullopt;
   return Columns{separator,     cells.size(),    index("Action"), index("Pointer"),
                  index("Size"), index("Stream"), index("Thread"), index("Time")};
 }
 
 Columns find_header(LineReader& lines) {
-  std::optional<TraceError> flaw;
+  std::optional<TraceError> header_error;
   while (const auto line = lines.next()) {
-    std::string near_miss;
+    std::string missing_column;
     for (const char separator : {',', ';', '\t'}) {
-      if (const auto columns = parse_header(*line, separator, near_miss)) return *columns;
+      if (const auto columns = parse_header(*line, separator, missing_column)) return *columns;
     }
-    if (!near_miss.empty()) flaw.emplace(lines.number(), "the header has no column " + near_miss);
+    if (!missing_column.empty())
+      header_error.emplace(lines.number(), "the header has no column " + missing_column);
     if (lines.number() == max_title_lines) break;
   }
-  if (flaw) throw TraceError(*flaw);
+  if (header_error) throw TraceError(*header_error);
   if (lines.number() == 0) throw TraceError("it is empty");
   throw TraceError(
       "it does not start with the header of an RMM log, Thread,Time,Action,Pointer,Size,Stream "
@@ -156,7 +158,7 @@ class RowReader {
     }
   }
 
-  /// Threads may log a little out of turn, and a clock may wrap at the hour or the day.
+  /// Threads may log slightly out of order, and a clock may wrap at the hour or the day.
   void check_order(std::string_view cell) {
     const std::optional<double> time = parse_time(cell);
     if (!time) return;

@@ -25,7 +25,7 @@ struct Trace {
   std::size_t streams = 1;
   std::vector<std::string> stream_names;  ///< As a log spells them, if the trace is from one.
   std::size_t peak_live_bytes = 0;
-  std::vector<std::string> warnings;  ///< What a log held that could not be played as it stood.
+  std::vector<std::string> warnings;  ///< What had to be skipped or repaired in a log.
 
   [[nodiscard]] std::size_t logged_events() const { return events.size() - closing_frees; }
 };

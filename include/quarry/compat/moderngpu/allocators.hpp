@@ -43,7 +43,7 @@ using AllocPtr = intrusive_ptr<CudaAlloc>;
 /// the device's standard context.
 class CudaAllocQuarry : public CudaAlloc {
  public:
-  /// Follows `context`'s allocator, through swaps too.
+  /// Uses whichever allocator `context` has at the time of each call.
   explicit CudaAllocQuarry(quarry::Context context)
       : CudaAlloc(CudaDevice::ByOrdinal(context.device().ordinal())),
         context_(std::move(context)) {}

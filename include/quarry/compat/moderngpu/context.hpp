@@ -37,7 +37,7 @@ class CudaMemSupport : public CudaBase {
     allocator_.swap(held);
   }
 
-  /// The allocator, which the next `SetAllocator` lets go of.
+  /// The allocator, which the next `SetAllocator` may destroy.
   CudaAlloc* GetAllocator() const { return allocator(); }
 
   /// `count` uninitialised elements.
@@ -121,7 +121,7 @@ class CudaMemSupport : public CudaBase {
   AllocPtr allocator_;
 };
 
-/// A GPU, a stream, an allocator, and the odds and ends that moderngpu's algorithms need.
+/// A GPU, a stream, an allocator, and the event, timer and page that moderngpu's algorithms need.
 class CudaContext : public CudaMemSupport {
  public:
   /// A context of `device` on `stream`, which must outlive it.

@@ -80,7 +80,7 @@ class CudaDevice {
 
  private:
   explicit CudaDevice(int ordinal) : ordinal_(ordinal) {
-    static_cast<void>(quarry::Device(ordinal).properties());  // Its errors are the clearer ones.
+    static_cast<void>(quarry::Device(ordinal).properties());  // Its error is clearer than CUDA's.
     quarry::check_cuda(cudaGetDeviceProperties(&properties_, ordinal), "querying the device");
   }
 

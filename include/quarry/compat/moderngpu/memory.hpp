@@ -65,7 +65,7 @@ class CudaDeviceMem : public CudaBase {
     const std::size_t bytes = quarry::detail::checked_bytes(count, sizeof(T));
     static_cast<void>(quarry::detail::take_failure());
     const cudaError_t status = bytes == 0 ? cudaSuccess : allocator_->Malloc(bytes, &data_);
-    claim_ = quarry::detail::RawDeleter(data_);
+    deleter_ = quarry::detail::RawDeleter(data_);
     if (status == cudaSuccess) return;
     const std::string action = "allocating " + std::to_string(bytes) + " bytes on device " +
                                std::to_string(allocator_->Device().Ordinal());
@@ -75,7 +75,7 @@ class CudaDeviceMem : public CudaBase {
   }
 
   ~CudaDeviceMem() override {
-    if (data_ != nullptr && !claim_.is_outdated(data_)) allocator_->Free(data_);
+    if (data_ != nullptr && !deleter_.is_outdated(data_)) allocator_->Free(data_);
   }
 
   /// The first element.
@@ -146,7 +146,7 @@ class CudaDeviceMem : public CudaBase {
   AllocPtr allocator_;
   void* data_ = nullptr;
   std::size_t size_;
-  quarry::detail::RawDeleter claim_;
+  quarry::detail::RawDeleter deleter_;
 };
 
 }  // namespace mgpu

@@ -13,8 +13,8 @@
 
 namespace quarry::tools {
 
-/// What one allocator made of a log, as far as it got.
-struct Survey {
+/// One allocator's memory use and speed on a log, up to its failure if it failed.
+struct Measurement {
   std::string allocator;
   Curve reserved;
   std::size_t played_events = 0;
@@ -25,10 +25,11 @@ struct Survey {
   std::string failure{};
 };
 
-/// Watches one pass on a new allocator made from `spec`, mapping it after `peak_event` events, and
-/// then times warm passes as `replay` does. An allocator's failure is part of the result.
-[[nodiscard]] Survey survey(const Trace& trace, std::size_t peak_event, Device device,
-                            const std::string& spec, bool verified,
-                            const Progress& progress = ignore_progress);
+/// Records one pass on a new allocator made from `spec`, with its address map after `peak_event`
+/// events, and then times warm passes as `replay` does. An allocator's failure is part of the
+/// result.
+[[nodiscard]] Measurement measure(const Trace& trace, std::size_t peak_event, Device device,
+                                  const std::string& spec, bool verified,
+                                  const Progress& progress = ignore_progress);
 
 }  // namespace quarry::tools

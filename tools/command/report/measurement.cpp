@@ -1,4 +1,4 @@
-#include "command/report/survey.hpp"
+#include "command/report/measurement.hpp"
 
 #include <algorithm>
 #include <exception>
@@ -14,15 +14,15 @@ namespace quarry::tools {
 namespace {
 
 /// Plays a trace once, and writes down the allocator's state after each event of the log.
-class Watcher final : public Target {
+class RecordingTarget final : public Target {
  public:
-  Watcher(const Trace& trace, std::size_t peak_event, const Allocator& allocator, Target& target,
-          Survey& survey)
+  RecordingTarget(const Trace& trace, std::size_t peak_event, const Allocator& allocator,
+                  Target& target, Measurement& measurement)
       : trace_(trace),
         peak_event_(peak_event),
         allocator_(allocator),
         target_(target),
-        survey_(survey),
+        measurement_(measurement),
         blocks_(trace.slots) {}
 
   void* allocate(std::size_t bytes, std::size_t stream) override {
@@ -44,45 +44,45 @@ class Watcher final : public Target {
         deallocate(pointer, next->bytes, next->stream);
         blocks_[next->slot] = {};
       }
-      if (survey_.played_events < trace_.logged_events()) record();
+      if (measurement_.played_events < trace_.logged_events()) record();
     }
   }
 
  private:
   void record() {
     const Stats stats = allocator_.stats();
-    survey_.reserved.append(stats.reserved_bytes);
-    survey_.peak_reserved_bytes = stats.peak_reserved_bytes;
-    if (++survey_.played_events != peak_event_) return;
+    measurement_.reserved.append(stats.reserved_bytes);
+    measurement_.peak_reserved_bytes = stats.peak_reserved_bytes;
+    if (++measurement_.played_events != peak_event_) return;
 
     std::vector<PlacedBlock> live = blocks_;
     std::erase_if(live, [](const PlacedBlock& block) { return block.bytes == 0; });
-    // A gap that is longer than all the idle memory is mere address space, in part at least.
+    // A gap longer than all the idle memory must include unmapped addresses, so it is left out.
     const std::size_t idle =
         stats.reserved_bytes - std::min(stats.live_bytes, stats.reserved_bytes);
-    survey_.map = {std::move(live), std::max(idle, stats.live_bytes / 64)};
+    measurement_.map = {std::move(live), std::max(idle, stats.live_bytes / 64)};
   }
 
   const Trace& trace_;
   std::size_t peak_event_;
   const Allocator& allocator_;
   Target& target_;
-  Survey& survey_;
+  Measurement& measurement_;
   std::vector<PlacedBlock> blocks_;  // By slot.
 };
 
 }  // namespace
 
-Survey survey(const Trace& trace, std::size_t peak_event, Device device, const std::string& spec,
-              bool verified, const Progress& progress) {
-  Survey result{spec, Curve(trace.logged_events())};
+Measurement measure(const Trace& trace, std::size_t peak_event, Device device,
+                    const std::string& spec, bool verified, const Progress& progress) {
+  Measurement result{spec, Curve(trace.logged_events())};
   try {
     const std::vector<Stream> streams = recorded_streams(device, trace);
     const double warm = [&] {
       const auto allocator = make_allocator(device, spec);
       QuarryTarget target(allocator, streams);
-      Watcher watcher(trace, peak_event, *allocator, target, result);
-      Player(trace, watcher).pass("first pass", progress);
+      RecordingTarget recorder(trace, peak_event, *allocator, target, result);
+      Player(trace, recorder).pass("first pass", progress);
       Player player(trace, target);
       return time_warm_passes(player, streams, progress);
     }();

@@ -5,6 +5,8 @@
 #include <quarry/detail/checks.hpp>
 #include <quarry/error.hpp>
 
+#include "platform/stream_state.hpp"
+
 namespace quarry::detail {
 namespace {
 
@@ -70,5 +72,7 @@ void check_same_shape(const Region& target, const Region& source, std::size_t el
   throw InvalidArgument("the shapes differ: the target is " + shape_of(target, element_bytes) +
                         " and the source is " + shape_of(source, element_bytes));
 }
+
+void check_takes_work(const Stream& stream) { require_usable(stream); }
 
 }  // namespace quarry::detail

@@ -1,5 +1,4 @@
 
-#include <quarry/detail/checks.hpp>
 #include <quarry/error.hpp>
 #include <quarry/stream.hpp>
 
@@ -18,8 +17,6 @@ Epoch detail::live_epoch(const Stream& stream) {
   epoch.require("stream");
   return epoch;
 }
-
-void detail::check_takes_work(const Stream& stream) { require_usable(stream); }
 
 detail::UsableStream detail::require_usable(const Stream& stream) {
   const Epoch epoch = live_epoch(stream);

@@ -9,7 +9,7 @@ test(
   suite: 'release',
 )
 
-release_env = environment({'MALLOC_PERTURB_': '0'})
+release_env = pytest_env
 release_env.unset('QUARRY_ALLOCATOR')
 release_env.unset('QUARRY_LOG')
 
@@ -37,7 +37,7 @@ release_scripts = []
 release_programs = [quarry_lib]
 if is_variable('python_package_parent')
   release_scripts += 'package'
-  release_env.set('PYTHONPATH', python_package_parent)
+  release_env.prepend('PYTHONPATH', python_package_parent)
 endif
 if is_variable('command_program')
   release_plugin = shared_module(
@@ -58,13 +58,12 @@ if is_variable('benchmark_program')
 endif
 foreach name : release_scripts
   test(
-    f'release @name@',
+    f'release-@name@',
     python,
-    args: [tap_runner, files(f'@name@_test.py')],
+    args: [pytest, f'--junitxml=release-@name@.xml', files(f'@name@_test.py')],
     env: release_env,
     depends: release_programs,
     suite: 'release',
-    protocol: 'tap',
     timeout: 300,
   )
 endforeach

@@ -22,8 +22,8 @@ LAYERS = [
         detail/context_templates.hpp detail/elementwise.hpp detail/factories.hpp
         detail/ownership.hpp detail/region.hpp detail/transfer.hpp""",
     ),
-    ("lib/strategies/", "strategy.hpp"),
-    ("lib/core/", "allocator.hpp spec.hpp"),
+    ("lib/strategies/", ""),
+    ("lib/core/", "allocator.hpp spec.hpp strategy.hpp"),
     ("lib/platform/", "device.hpp event.hpp stream.hpp detail/memory_kind.hpp"),
     ("lib/support/ lib/pch/", "diagnostics.hpp element.hpp error.hpp detail/export.hpp"),
 ]

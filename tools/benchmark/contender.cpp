@@ -35,25 +35,35 @@ std::unique_ptr<tools::Target> Contender::make(const Setup& setup) const {
 
 std::vector<Contender> all_contenders(Device device) {
   const Contender pool{.name = rows::pool, .spec = "pool"};
-  const Contender direct{.name = rows::direct, .spec = "direct", .slow = true};
+  const Contender direct{.name = rows::direct, .spec = "direct", .slow = true, .main = false};
   if (device.is_host()) return {pool, direct};
 
+  const auto bare = tools::Handles::bare;
   const std::string rmm = "quarry-bench-rmm.so";
   const std::string pytorch = "quarry-bench-pytorch.so";
   // They run in this order, and a machine's speed drifts. So each is near what it is compared with.
   return {
-      pool,
-      {.name = rows::bare_pool, .spec = "pool", .handles = tools::Handles::bare},
-      {.name = rows::rmm_pool, .module = rmm, .function = "make_rmm_pool"},
-      {.name = "rmm-arena", .module = rmm, .function = "make_rmm_arena", .grows = false},
-      {.name = "pytorch", .module = pytorch, .function = "make_pytorch"},
-      {.name = "pytorch-expandable", .module = pytorch, .function = "make_pytorch_expandable"},
-      {.name = rows::async, .spec = "async"},
       {.name = rows::cuda_malloc_async, .make_peer = make_cuda_malloc_async, .has_limit = false},
-      {.name = "caching", .spec = "caching"},
-      {.name = "cub", .make_peer = make_cub, .has_limit = false},
+      {.name = rows::async, .spec = "async", .main = false},
+      pool,
+      {.name = rows::lasting_pool, .spec = "pool:lasting_streams", .handles = bare, .main = false},
+      {.name = rows::bare_pool, .spec = "pool", .handles = bare, .main = false},
+      {.name = rows::rmm_pool, .module = rmm, .function = "make_rmm_pool"},
+      {.name = "rmm-arena",
+       .module = rmm,
+       .function = "make_rmm_arena",
+       .grows = false,
+       .main = false},
+      {.name = "pytorch", .module = pytorch, .function = "make_pytorch"},
+      {.name = rows::pytorch_expandable, .module = pytorch, .function = "make_pytorch_expandable"},
+      {.name = "caching", .spec = "caching", .main = false},
+      {.name = "cub", .make_peer = make_cub, .has_limit = false, .main = false},
       direct,
-      {.name = rows::cuda_malloc, .make_peer = make_cuda_malloc, .has_limit = false, .slow = true},
+      {.name = rows::cuda_malloc,
+       .make_peer = make_cuda_malloc,
+       .has_limit = false,
+       .slow = true,
+       .main = false},
   };
 }
 

@@ -35,6 +35,7 @@ struct Contender {
   bool has_limit = true;            ///< Whether it can be told how much memory to stay within.
   bool slow = false;                ///< Whether a whole trace takes it seconds.
   bool grows = true;                ///< Whether it reserves memory only as it needs it.
+  bool main = true;  ///< Whether it also runs the services, drift and the other long workloads.
 
   [[nodiscard]] bool peer() const { return spec.empty(); }
 
@@ -49,11 +50,13 @@ struct Contender {
 namespace rows {
 inline constexpr const char* pool = "pool";
 inline constexpr const char* bare_pool = "pool-bare-stream";
+inline constexpr const char* lasting_pool = "pool-lasting-streams";
 inline constexpr const char* async = "async";
 inline constexpr const char* direct = "direct";
 inline constexpr const char* cuda_malloc = "cudaMalloc";
 inline constexpr const char* cuda_malloc_async = "cudaMallocAsync";
 inline constexpr const char* rmm_pool = "rmm-pool";
+inline constexpr const char* pytorch_expandable = "pytorch-expandable";
 }  // namespace rows
 
 /// Every contender that can run on `device`.

@@ -16,10 +16,14 @@ class Footprint {
 
   /// The peak that the allocator counted, or the fall in the GPU's free memory if that is more: no
   /// allocator is taken at its word alone.
-  [[nodiscard]] double over_live(const tools::Target& target, const tools::Trace& trace) const {
+  [[nodiscard]] std::size_t bytes(const tools::Target& target) const {
     const std::size_t fall = free_before_ - std::min(free_before_, free_bytes());
-    return static_cast<double>(std::max(fall, target.peak_reserved_bytes().value_or(0))) /
-           static_cast<double>(trace.peak_live_bytes);
+    return std::max(fall, target.peak_reserved_bytes().value_or(0));
+  }
+
+  /// `bytes`, as a multiple of `live_bytes`.
+  [[nodiscard]] double over(std::size_t live_bytes, const tools::Target& target) const {
+    return static_cast<double>(bytes(target)) / static_cast<double>(live_bytes);
   }
 
  private:

@@ -126,7 +126,7 @@ std::span<const Section> run_child(const Contender& contender, std::span<const S
   if (child == 0) {
     Descriptor writing(ends[1], std::ios::out);
     std::ostream parent(&writing);
-    run_sections({conditions, contender, {}, {}}, sections, parent);
+    run_sections({conditions, contender, results, {}, {}}, sections, parent);
     _exit(0);
   }
   close(ends[1]);

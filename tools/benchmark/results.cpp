@@ -1,7 +1,9 @@
 #include "benchmark/results.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <iterator>
+#include <tuple>
 #include <utility>
 
 #include "command/common/table.hpp"
@@ -64,6 +66,24 @@ Goal ratio_at_least(std::string name, const Side& above, const Side& below, doub
 
 Goal ratio_at_most(std::string name, const Side& above, const Side& below, double bound) {
   return ratio(std::move(name), above, below, Better::lower, bound);
+}
+
+Goal worst_of(std::string name, const std::vector<Goal>& parts) {
+  const auto badness = [](const Goal& goal) {
+    const double value = goal.value.value_or(0);
+    return std::tuple(goal.verdict() == "missed", !goal.value,
+                      goal.better == Better::lower ? value : -value);
+  };
+  Goal worst = std::ranges::max(parts, {}, badness);
+  if (worst.value) worst.basis = worst.name + (worst.basis.empty() ? "" : ": " + worst.basis);
+  worst.name = std::move(name);
+  return worst;
+}
+
+double geometric_mean(const std::vector<double>& values) {
+  double sum = 0;
+  for (const double value : values) sum += std::log(value);
+  return std::exp(sum / static_cast<double>(values.size()));
 }
 
 std::string format_figure(double value) {

@@ -69,6 +69,13 @@ struct Side {
 [[nodiscard]] Goal ratio_at_most(std::string name, const Side& above, const Side& below,
                                  double bound);
 
+/// One goal for several that have the same bound: the worst of them, which its basis names. It is
+/// missed if any is missed, and otherwise not measured if any is not. `parts` is not empty.
+[[nodiscard]] Goal worst_of(std::string name, const std::vector<Goal>& parts);
+
+/// The geometric mean of at least one value.
+[[nodiscard]] double geometric_mean(const std::vector<double>& values);
+
 /// Three or more significant digits, without an exponent.
 [[nodiscard]] std::string format_figure(double value);
 

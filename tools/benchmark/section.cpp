@@ -1,19 +1,24 @@
 #include "benchmark/section.hpp"
 
-#include <cmath>
-
 namespace quarry::bench {
 
 void Bench::record_mean(std::string_view table, const std::vector<double>& values) const {
-  if (values.size() != traces.size()) return;
-  double sum = 0;
-  for (const double value : values) sum += std::log(value);
-  record(table, mean_column, std::exp(sum / static_cast<double>(values.size())));
+  if (values.size() == traces.size()) record(table, mean_column, geometric_mean(values));
+}
+
+bool main_contenders(const Contender& contender, const Conditions& /*conditions*/) {
+  return contender.main;
+}
+
+bool main_contenders_but_peers(const Contender& contender, const Conditions& /*conditions*/) {
+  return contender.main && !contender.peer();
 }
 
 std::vector<Section> all_sections() {
-  return {calls_section,      replay_section,    kernels_section,    factories_section,
-          generators_section, transfers_section, generality_section, limits_section};
+  return {calls_section,     replay_section,    drift_section,     growth_section,
+          services_section,  long_runs_section, tenants_section,   survivors_section,
+          bursts_section,    kernels_section,   factories_section, generators_section,
+          transfers_section, limits_section};
 }
 
 }  // namespace quarry::bench

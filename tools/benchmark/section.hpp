@@ -29,6 +29,7 @@ struct Conditions {
 /// What a section has to work with, in the process of one contender.
 struct Bench : Conditions {
   Contender contender;
+  Results earlier;  ///< What the contenders before this one found.
   std::function<void(const Figure&)> report;
   std::function<void(const std::string&)> note;  ///< Says why a figure is missing.
 
@@ -60,13 +61,24 @@ struct Section {
   std::vector<Goal> (*goals)(const Results&);
 };
 
+/// Values for `Section::includes`.
+[[nodiscard]] bool main_contenders(const Contender& contender, const Conditions& conditions);
+[[nodiscard]] bool main_contenders_but_peers(const Contender& contender,
+                                             const Conditions& conditions);
+
 extern const Section calls_section;
 extern const Section replay_section;
+extern const Section drift_section;
+extern const Section growth_section;
+extern const Section services_section;
+extern const Section long_runs_section;
+extern const Section tenants_section;
+extern const Section survivors_section;
+extern const Section bursts_section;
 extern const Section kernels_section;
 extern const Section factories_section;
 extern const Section generators_section;
 extern const Section transfers_section;
-extern const Section generality_section;
 extern const Section limits_section;
 
 /// Every section, in the order they run.

@@ -1,6 +1,9 @@
 #include "benchmark/workloads.hpp"
 
+#include <algorithm>
 #include <cmath>
+#include <unordered_map>
+#include <utility>
 #include <vector>
 
 namespace quarry::bench {
@@ -27,6 +30,80 @@ tools::Trace generate(const Churn& churn) {
     slot = allocate(static_cast<double>(i) / static_cast<double>(churn.pairs));
   }
   return std::move(builder).finish();
+}
+
+tools::Trace generate(const Service& service) {
+  Random random(service.first_stream);
+  const Sizes sizes = log_uniform(service.least_bytes, service.most_bytes);
+  tools::TraceBuilder builder;
+  std::vector<std::uint32_t> live;
+  for (std::size_t i = 0; i < service.requests; ++i) {
+    const std::size_t bytes = sizes(random, 0);
+    const std::size_t stream = service.first_stream + (random() % service.streams);
+    while (builder.live_bytes() + bytes > service.cap) {
+      std::swap(live[random() % live.size()], live.back());
+      builder.free(live.back(), builder.block(live.back()).stream);
+      live.pop_back();
+    }
+    live.push_back(builder.allocate(bytes, static_cast<std::uint16_t>(stream)));
+  }
+  return std::move(builder).finish();
+}
+
+std::vector<Service> all_services() {
+  return {
+      {"small", 1200 * mib, 256, mib, 4, 200'000},
+      {"tiny", gib, kib, 16 * kib, 64, 800'000},
+      crowd_service,
+      {"mixed", 8 * gib, 4 * kib, 256 * mib, 1, 60'000},
+      {"mixed-8", 8 * gib, 4 * kib, 64 * mib, 8, 100'000},
+      huge_service,
+  };
+}
+
+tools::Trace generate_survivors(std::size_t last_bytes) {
+  constexpr std::size_t temporary_bytes = 6 * mib;
+  constexpr std::size_t result_bytes = 300 * kib;
+  constexpr std::size_t total_bytes = 4000 * mib;
+  tools::TraceBuilder builder;
+  std::vector<std::uint32_t> temporaries;
+  while (builder.live_bytes() + temporary_bytes + result_bytes <= total_bytes) {
+    temporaries.push_back(builder.allocate(temporary_bytes, 0));
+    builder.allocate(result_bytes, 0);
+  }
+  for (const std::uint32_t slot : temporaries) builder.free(slot, 0);
+  builder.allocate(last_bytes, 0);
+  return std::move(builder).finish();
+}
+
+tools::Trace generate_burst(std::size_t blocks, std::uint16_t stream, std::uint16_t streams) {
+  constexpr std::size_t block_bytes = 512;
+  tools::TraceBuilder builder;
+  for (std::uint16_t each = 0; each < streams; ++each) {
+    builder.free(builder.allocate(block_bytes, each), each);
+  }
+  std::vector<std::uint32_t> slots(blocks);
+  for (std::uint32_t& slot : slots) slot = builder.allocate(block_bytes, stream);
+  for (std::size_t i = 0; i < blocks; i += 2) builder.free(slots[i], stream);
+  return std::move(builder).finish();
+}
+
+tools::Trace with_drifted_sizes(tools::Trace trace, Random& random) {
+  std::uniform_real_distribution factor(0.7, 1.0);
+  std::unordered_map<std::size_t, std::size_t> new_sizes;
+  std::size_t live_bytes = 0;
+  trace.peak_live_bytes = 0;
+  for (tools::TraceEvent& event : trace.events) {
+    std::size_t& bytes = new_sizes[event.bytes];
+    if (bytes == 0) {
+      bytes =
+          static_cast<std::size_t>(std::ceil(static_cast<double>(event.bytes) * factor(random)));
+    }
+    event.bytes = bytes;
+    live_bytes = event.action == tools::Action::allocate ? live_bytes + bytes : live_bytes - bytes;
+    trace.peak_live_bytes = std::max(trace.peak_live_bytes, live_bytes);
+  }
+  return trace;
 }
 
 }  // namespace quarry::bench

@@ -1,9 +1,13 @@
+// Generated workloads, as traces. Nothing here needs CUDA or an allocator.
+
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <random>
+#include <string_view>
+#include <vector>
 
 #include "command/trace/trace.hpp"
 
@@ -33,5 +37,38 @@ struct Churn {
 
 /// The same events in every run.
 [[nodiscard]] tools::Trace generate(const Churn& churn);
+
+/// A program whose requests never repeat. Each request draws a log-uniform size and a stream.
+/// Random live blocks are freed, each on its own stream, until it fits under a cap on live bytes.
+struct Service {
+  std::string_view name;
+  std::size_t cap;
+  std::size_t least_bytes;
+  std::size_t most_bytes;  ///< At most `cap`.
+  std::size_t streams;
+  std::size_t requests;
+  std::size_t first_stream = 0;
+};
+
+/// The same events in every run. With more `requests`, the trace starts the same and goes on.
+[[nodiscard]] tools::Trace generate(const Service& service);
+
+inline constexpr Service crowd_service{"crowd", 64 * mib, kib, 256 * kib, 512, 200'000};
+inline constexpr Service huge_service{"huge", 8 * gib, 64 * mib, gib, 1, 8000};
+
+/// The six services that every allocator is compared on.
+[[nodiscard]] std::vector<Service> all_services();
+
+/// Pairs of a 6 MiB temporary and a 300 KiB result, up to 4,000 MiB. The temporaries are then
+/// freed, and the last request is for `last_bytes`.
+[[nodiscard]] tools::Trace generate_survivors(std::size_t last_bytes);
+
+/// Allocates `blocks` of 512 B on `stream`, frees every other one, and then the rest. Before that,
+/// each of `streams` allocates and frees one block, so that none can be taken for abandoned.
+[[nodiscard]] tools::Trace generate_burst(std::size_t blocks, std::uint16_t stream,
+                                          std::uint16_t streams);
+
+/// `trace` with each distinct size scaled by a random factor of its own, from 0.7 to 1.
+[[nodiscard]] tools::Trace with_drifted_sizes(tools::Trace trace, Random& random);
 
 }  // namespace quarry::bench

@@ -175,6 +175,9 @@ std::vector<Goal> goals(const Results& results) {
       scaling("pair through ctx.allocate<T>", buffer_row),
       ratio_at_most("pair on a bare cudaStream_t: time over RMM's pool",
                     time(rows::bare_pool, "pair"), time(rows::rmm_pool, "pair"), 1),
+      ratio_at_most("pair on a lasting bare stream: time over a Stream's",
+                    time(rows::lasting_pool, "pair"), time(rows::pool, "pair"), 1.3),
+      scaling("lasting bare streams", rows::lasting_pool),
   };
   for (const auto& [ours, bare] : {std::pair{rows::direct, rows::cuda_malloc},
                                    std::pair{rows::async, rows::cuda_malloc_async}}) {

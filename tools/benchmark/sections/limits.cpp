@@ -1,4 +1,4 @@
-// How little memory each allocator needs to get through the traces.
+// How little memory each allocator needs to get through the traces, on created streams.
 
 #include <algorithm>
 #include <array>
@@ -62,7 +62,7 @@ Outcome attempt(const Bench& bench, const tools::Trace& trace, const Setup& setu
 }
 
 Value tightest_limit(const Bench& bench, const NamedTrace& named, Ballast& ballast) {
-  Setup setup{tools::recorded_streams(bench.device, named.trace)};
+  Setup setup{tools::created_streams(bench.device, named.trace.streams)};
   std::size_t low = 0;
   std::size_t high = ladder.size();
   while (low < high) {
@@ -92,14 +92,19 @@ Value tightest_limit(const Bench& bench, const NamedTrace& named, Ballast& balla
 /// Whether the trace gets through a limit of 1.05 with verification. Reports its times if so.
 bool run_tight(const Bench& bench, const NamedTrace& named) try {
   const auto& [name, trace] = named;
-  const Setup setup{tools::recorded_streams(bench.device, trace), limit_for(trace, 1.05)};
+  const Setup setup{tools::created_streams(bench.device, trace.streams), limit_for(trace, 1.05)};
   {
     const auto target = bench.contender.make(setup);
     tools::Player player(trace, *target);
-    bench.report({tight_table, "first pass, ms", name, tools::milliseconds(player.pass().time)});
-    bench.report(
-        {tight_table, "warm, ns an event", name,
-         tools::median_of(3, bench.patience(0.1), [&] { return player.pass().ns_per_event(); })});
+    const tools::Timing first = player.pass(bench.patience(2));
+    if (first.events < trace.events.size()) {
+      bench.note(name + " takes too long at 1.05 times its peak without --thorough");
+      return false;
+    }
+    bench.report({tight_table, "first pass, ms", name, tools::milliseconds(first.time)});
+    bench.report({tight_table, "warm, ns an event", name,
+                  tools::median_of(3, bench.patience(0.1),
+                                   [&] { return player.pass(bench.patience(1)).ns_per_event(); })});
   }
   if (bench.device.is_host() && !bench.thorough) return false;
   const auto target = bench.contender.make(setup);

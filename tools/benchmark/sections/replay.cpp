@@ -1,4 +1,4 @@
-// Time and memory on the logs of real programs. No kernel runs.
+// Time and memory on the logs of real programs, with every stream a created one. No kernel runs.
 
 #include <array>
 #include <map>
@@ -11,52 +11,62 @@ namespace quarry::bench {
 namespace {
 
 constexpr const char* warm_table = "Warm replay, ns an event";
-constexpr const char* created_table = "Warm replay with every stream a created one, ns an event";
 constexpr const char* first_table = "First pass, ms";
 constexpr const char* memory_table = "Peak reserved over peak live";
+constexpr const char* legacy_table = "Warm replay with the legacy stream as recorded, ns an event";
 
 constexpr std::size_t first_passes = 3;
 constexpr std::size_t warm_passes = 5;
 
+/// The time after which a single pass is cut short.
+tools::Seconds pass_patience(const Bench& bench) { return bench.patience(2); }
+
 double warm_ns_per_event(const Bench& bench, tools::Player& player, const Setup& setup) {
   return tools::median_of(warm_passes, bench.patience(0.12), [&] {
     tools::synchronize(setup.streams);
-    return player.pass().ns_per_event();
+    return player.pass(pass_patience(bench)).ns_per_event();
   });
 }
 
-/// One trace's figure for each table.
+/// One trace's figure for each table, or none if a first pass was cut short.
 std::map<std::string_view, double> measure(const Bench& bench, const tools::Trace& trace) {
   std::map<std::string_view, double> figures;
-  const Setup recorded{tools::recorded_streams(bench.device, trace)};
   {
+    const Setup created{tools::created_streams(bench.device, trace.streams)};
     std::unique_ptr<tools::Target> target;
     const Footprint footprint(bench.device);
+    bool complete = true;
     figures[first_table] = tools::median_of(first_passes, bench.patience(0.15), [&] {
       target.reset();
       const tools::Stopwatch watch;
-      target = bench.contender.make(recorded);
-      tools::Player(trace, *target).pass();
+      target = bench.contender.make(created);
+      complete &=
+          tools::Player(trace, *target).pass(pass_patience(bench)).events == trace.events.size();
       return tools::milliseconds(watch.elapsed());
     });
+    if (!complete) return {};
     tools::Player player(trace, *target);
-    figures[warm_table] = warm_ns_per_event(bench, player, recorded);
-    figures[memory_table] = footprint.over_live(*target, trace);
+    figures[warm_table] = warm_ns_per_event(bench, player, created);
+    figures[memory_table] = footprint.over(trace.peak_live_bytes, *target);
   }
-  const Setup created{tools::created_streams(bench.device, trace.streams)};
-  const auto target = bench.contender.make(created);
-  tools::Player player(trace, *target);
-  player.pass();
-  figures[created_table] = warm_ns_per_event(bench, player, created);
+  if (bench.contender.name == rows::pool) {
+    const Setup recorded{tools::recorded_streams(bench.device, trace)};
+    const auto target = bench.contender.make(recorded);
+    tools::Player player(trace, *target);
+    player.pass(pass_patience(bench));
+    figures[legacy_table] = warm_ns_per_event(bench, player, recorded);
+  }
   return figures;
 }
 
 void run(const Bench& bench) {
-  const std::array tables{warm_table, created_table, first_table, memory_table};
+  const std::array tables{warm_table, first_table, memory_table, legacy_table};
   std::map<std::string_view, std::vector<double>> rows;
   for (const auto& [name, trace] : bench.traces) {
     const auto figures = measure(bench, trace);
+    if (figures.empty()) bench.note(name + " takes too long without --thorough");
     for (const char* table : tables) {
+      if (!figures.contains(table)) continue;
       bench.record(table, name, figures.at(table));
       rows[table].push_back(figures.at(table));
     }
@@ -68,34 +78,38 @@ std::vector<Goal> goals(const Results& results) {
   const auto mean = [&](const char* table, const char* row) {
     return side(results, table, row, mean_column);
   };
-  const auto speed_up = [&](const char* name, const char* table, double bound) {
-    return ratio_at_least(name + std::string(": times faster than the best peer"),
-                          best_peer(results, table, mean_column), mean(table, rows::pool), bound);
+  const auto speed_up = [&](const std::string& name, const std::string& column, double bound) {
+    return ratio_at_least(name, best_peer(results, warm_table, column),
+                          side(results, warm_table, rows::pool, column), bound);
   };
 
-  Goal worst{"reserved over live: the worst trace", std::nullopt, Better::lower, 1.25};
-  if (mean(memory_table, rows::pool).value) {
-    const Figure most = std::ranges::max(results.row(memory_table, rows::pool), {}, &Figure::value);
-    worst.value = most.value;
-    worst.basis = most.column;
+  // The mean is never worse than the worst trace, and is missing if any trace is. So it makes these
+  // goals "not measured" in that case.
+  std::vector<std::string> columns;
+  for (const Figure& figure : results.row(warm_table, rows::pool)) columns.push_back(figure.column);
+  columns.emplace_back(mean_column);
+  std::vector<Goal> speeds;
+  std::vector<Goal> memories;
+  for (const std::string& column : columns) {
+    speeds.push_back(speed_up(column, column, 3));
+    memories.push_back(
+        {column, results.find(memory_table, rows::pool, column), Better::lower, 1.25});
   }
 
   return {
-      speed_up("warm replay, the least", warm_table, 3),
-      speed_up("warm replay", warm_table, 5),
-      speed_up("warm replay, the further aim", warm_table, 10),
-      speed_up("warm replay on created streams", created_table, 5),
+      speed_up("warm replay: times faster than the best peer", mean_column, 6),
+      worst_of("warm replay: times faster than the best peer, the worst trace", speeds),
+      {"reserved over live: geometric mean", mean(memory_table, rows::pool).value, Better::lower,
+       1.03},
+      worst_of("reserved over live: the worst trace", memories),
+      ratio_at_most("first pass: time over PyTorch's expandable segments'",
+                    mean(first_table, rows::pool), mean(first_table, rows::pytorch_expandable), 1),
+      ratio_at_most("replay on lasting bare streams: time over a Stream's",
+                    mean(warm_table, rows::lasting_pool), mean(warm_table, rows::pool), 1.3),
       ratio_at_most("replay on a bare cudaStream_t: time over RMM's pool",
-                    mean(created_table, rows::bare_pool), mean(created_table, rows::rmm_pool), 1),
+                    mean(warm_table, rows::bare_pool), mean(warm_table, rows::rmm_pool), 1),
       ratio_at_most("async, warm replay: time over the bare calls", mean(warm_table, rows::async),
                     mean(warm_table, rows::cuda_malloc_async), 1.15),
-      ratio_at_most("first pass: time over cudaMallocAsync's", mean(first_table, rows::pool),
-                    mean(first_table, rows::cuda_malloc_async), 1.5),
-      {"reserved over live: geometric mean", mean(memory_table, rows::pool).value, Better::lower,
-       1.15},
-      ratio_at_most("reserved over live: over cudaMallocAsync's", mean(memory_table, rows::pool),
-                    mean(memory_table, rows::cuda_malloc_async), 1),
-      worst,
   };
 }
 

@@ -1,0 +1,76 @@
+// The traces with other sizes in each pass, so that remembering a layout is of no use.
+
+#include "benchmark/footprint.hpp"
+#include "benchmark/section.hpp"
+#include "benchmark/workloads.hpp"
+#include "command/replay/player.hpp"
+
+namespace quarry::bench {
+namespace {
+
+constexpr const char* time_table = "Drift, ns an event";
+constexpr const char* memory_table = "Drift, peak reserved over peak live";
+
+constexpr std::size_t passes = 21;
+
+struct Outcome {
+  double ns_per_event;  ///< Over all passes but the first, unless there was no time for another.
+  double reserved_over_live;
+  bool complete;
+};
+
+Outcome measure(const Bench& bench, const tools::Trace& trace) {
+  const Setup setup{tools::created_streams(bench.device, trace.streams)};
+  const Footprint footprint(bench.device);
+  const auto target = bench.contender.make(setup);
+  Random random;
+  tools::Seconds time_left = bench.patience(bench.contender.peer() ? 3 : 1.5);
+  tools::Timing timed;
+  std::size_t peak_live_bytes = 0;
+  bool complete = true;
+  for (std::size_t pass = 0; pass < passes && complete; ++pass) {
+    const tools::Trace drifted = with_drifted_sizes(trace, random);
+    peak_live_bytes = std::max(peak_live_bytes, drifted.peak_live_bytes);
+    tools::synchronize(setup.streams);
+    const tools::Timing timing = tools::Player(drifted, *target).pass(time_left);
+    if (pass == 1) timed = {};
+    timed = {timed.events + timing.events, timed.time + timing.time};
+    time_left -= timing.time;
+    complete = timing.events == drifted.events.size();
+  }
+  return {timed.ns_per_event(), footprint.over(peak_live_bytes, *target), complete};
+}
+
+void run(const Bench& bench) {
+  std::vector<double> times;
+  std::vector<double> memories;
+  for (const auto& [name, trace] : bench.traces) {
+    const Outcome outcome = measure(bench, trace);
+    bench.record(time_table, name, outcome.ns_per_event);
+    times.push_back(outcome.ns_per_event);
+    if (!outcome.complete) bench.note(name + " was cut short; --thorough plays every pass");
+    // The peak of a part of the passes flatters an allocator, which only a peer is allowed.
+    if (!outcome.complete && !bench.contender.peer()) continue;
+    bench.record(memory_table, name, outcome.reserved_over_live);
+    memories.push_back(outcome.reserved_over_live);
+  }
+  bench.record_mean(time_table, times);
+  bench.record_mean(memory_table, memories);
+}
+
+std::vector<Goal> goals(const Results& results) {
+  return {
+      ratio_at_least("drift: times faster than the best peer",
+                     best_peer(results, time_table, mean_column),
+                     side(results, time_table, rows::pool, mean_column), 4),
+      ratio_at_most("drift: reserved over cudaMallocAsync's",
+                    side(results, memory_table, rows::pool, mean_column),
+                    side(results, memory_table, rows::cuda_malloc_async, mean_column), 1),
+  };
+}
+
+}  // namespace
+
+const Section drift_section{"drift", main_contenders, run, goals};
+
+}  // namespace quarry::bench

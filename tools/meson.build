@@ -6,6 +6,7 @@ tools_includes = include_directories('.')
 # For code that only reads arguments and prints. It compiles in half the time.
 not_timed = {'optimization': '0'}
 
+subdir('benchmark/traces')
 subdir('command/report')
 
 replay_lib = static_library(

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 SOURCE = Path(os.environ["QUARRY_SOURCE"])
-TRACES = SOURCE / "tools/benchmark/traces"
+TRACES = Path(os.environ["QUARRY_COMMAND"]).parent / "benchmark/traces"
 QUARRY = os.environ["QUARRY_COMMAND"]
 NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 

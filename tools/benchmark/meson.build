@@ -91,4 +91,4 @@ foreach name, peer : optional_peers
   )
 endforeach
 
-alias_target('bench', benchmark_targets)
+alias_target('bench', benchmark_targets, unpacked_traces)

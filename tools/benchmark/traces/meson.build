@@ -1,0 +1,21 @@
+# The logs of real programs. Each NAME.csv.gz here is unpacked to NAME.csv in the build folder, where
+# the benchmark, the demo and the tests read it.
+trace_names = [
+  'cupy-analytics',
+  'gpt2-train',
+  'llama-generate',
+  'resnet50-train',
+  'vision-four-streams',
+]
+
+gzip = find_program('gzip')
+unpacked_traces = []
+foreach name : trace_names
+  unpacked_traces += custom_target(
+    input: f'@name@.csv.gz',
+    output: f'@name@.csv',
+    command: [gzip, '-dc', '@INPUT@'],
+    capture: true,
+    build_by_default: true,
+  )
+endforeach

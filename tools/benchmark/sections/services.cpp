@@ -52,11 +52,14 @@ bool measure(const Bench& bench, const Variant& variant, const Service& service,
   };
   record(mean_time, timed.us_per_request());
   record(worst_time, tools::milliseconds(timed.worst));
-  record(reserved, footprint.over(service.cap, *target));
+  // A run that was cut short before it filled its cap says nothing about waste.
+  const bool complete = whole.requests == service.requests;
+  const double over_cap = footprint.over(service.cap, *target);
+  if (complete || over_cap >= 1) record(reserved, over_cap);
   if (!bench.contender.peer() || whole.refused > 0) {
     record(unserved, whole.unserved(service.requests));
   }
-  if (whole.requests == service.requests) return true;
+  if (complete) return true;
   bench.note(std::string(service.name) + ' ' + variant.name + " was cut short after " +
              std::to_string(whole.requests) + " of " + std::to_string(service.requests) +
              " requests, " + std::to_string(whole.refused) +

@@ -48,12 +48,10 @@ rmm = get_option('rmm_dir')
 if rmm != ''
   optional_peers += {
     'rmm': {
-      'includes': [rmm / 'include', rmm / 'include/rapids', rmm / '../rapids_logger/include'],
+      'includes': [rmm / 'include', rmm / '../rapids_logger/include'],
       'libraries': {'rmm': rmm / 'lib64', 'rapids_logger': rmm / '../rapids_logger/lib64'},
-      'macros': [
-        '-DLIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE',
-        '-DRMM_LOG_ACTIVE_LEVEL=RAPIDS_LOGGER_LOG_LEVEL_OFF',
-      ],
+      # RMM needs the CCCL that it brings. With -I that comes before the toolkit's older one.
+      'flags': [f'-I@rmm@/include/rapids', '-DRMM_LOG_ACTIVE_LEVEL=RAPIDS_LOGGER_LOG_LEVEL_OFF'],
     },
   }
 endif
@@ -64,7 +62,7 @@ if torch != ''
     'pytorch': {
       'includes': [torch / 'include'],
       'libraries': {'c10': torch / 'lib', 'c10_cuda': torch / 'lib'},
-      'macros': [],
+      'flags': [],
     },
   }
 endif
@@ -74,11 +72,10 @@ foreach name, peer : optional_peers
   foreach library, folder : peer['libraries']
     libraries += meson.get_compiler('cpp').find_library(library, dirs: folder)
   endforeach
-  flags = peer['macros']
+  flags = peer['flags']
   foreach folder : peer['includes']
     flags += '-isystem' + folder
   endforeach
-  # RMM brings the CCCL that it was built with, so the toolkit's is kept off the path.
   benchmark_targets += shared_module(
     f'quarry-bench-@name@',
     f'optional/@name@.cpp',
@@ -88,6 +85,8 @@ foreach name, peer : optional_peers
     link_with: quarry_lib,
     dependencies: [cudart_dep, libraries],
     gnu_symbol_visibility: 'inlineshidden',
+    # librmm.so needs its logger but does not say where that is, so the module has to load it.
+    override_options: {'b_asneeded': false},
   )
 endforeach
 

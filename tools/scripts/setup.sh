@@ -118,9 +118,11 @@ need_test_tools() {
 
 # RMM's C++ library, for the benchmark. Its folder is then $rmm_dir.
 need_rmm() {
-  rmm_dir=${QUARRY_RMM_DIR:-$deps/rmm/librmm}
+  local version=26.10
+  local folder=$deps/rmm-$version
+  rmm_dir=${QUARRY_RMM_DIR:-$folder/librmm}
   [[ -d $rmm_dir ]] ||
-    pip_install --upgrade --no-deps --target "$deps/rmm" librmm-cu13==25.10.0 rapids-logger==0.1.19
+    pip_install --upgrade --no-deps --target "$folder" "librmm-cu13==$version.0" rapids-logger==0.3.0
 }
 
 # The oldest GPU of this machine, since code for one architecture builds several times faster than

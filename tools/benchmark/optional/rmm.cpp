@@ -1,29 +1,35 @@
 #include <rmm/aligned.hpp>
-#include <rmm/mr/device/arena_memory_resource.hpp>
-#include <rmm/mr/device/cuda_memory_resource.hpp>
-#include <rmm/mr/device/pool_memory_resource.hpp>
+#include <rmm/logger.hpp>
+#include <rmm/mr/arena_memory_resource.hpp>
+#include <rmm/mr/cuda_memory_resource.hpp>
+#include <rmm/mr/pool_memory_resource.hpp>
 
 #include "benchmark/peers/peer.hpp"
 
 namespace quarry::bench {
 namespace {
 
-using Pool = rmm::mr::pool_memory_resource<rmm::mr::cuda_memory_resource>;
-using Arena = rmm::mr::arena_memory_resource<rmm::mr::cuda_memory_resource>;
+using Pool = rmm::mr::pool_memory_resource;
+using Arena = rmm::mr::arena_memory_resource;
+
+constexpr std::size_t alignment = rmm::CUDA_ALLOCATION_ALIGNMENT;
 
 template <class Resource>
 class Rmm final : public tools::InlinedTarget<Rmm<Resource>> {
  public:
   template <class... Sizes>
   explicit Rmm(const Setup& setup, Sizes... sizes)
-      : streams_(setup), resource_(&upstream_, sizes...) {}
+      : streams_(setup), resource_(rmm::mr::cuda_memory_resource(), sizes...) {
+    // It would log each refusal, and the search for the tightest limit causes many.
+    rmm::default_logger().set_level(rapids_logger::level_enum::off);
+  }
 
   void* allocate(std::size_t bytes, std::size_t stream) override {
-    return resource_.allocate(bytes, rmm::cuda_stream_view(streams_[stream]));
+    return resource_.allocate(cuda::stream_ref(streams_[stream]), bytes, alignment);
   }
 
   void deallocate(void* pointer, std::size_t bytes, std::size_t stream) override {
-    resource_.deallocate(pointer, bytes, rmm::cuda_stream_view(streams_[stream]));
+    resource_.deallocate(cuda::stream_ref(streams_[stream]), pointer, bytes, alignment);
   }
 
   [[nodiscard]] std::optional<std::size_t> peak_reserved_bytes() const override {
@@ -34,13 +40,12 @@ class Rmm final : public tools::InlinedTarget<Rmm<Resource>> {
 
  private:
   PeerStreams streams_;
-  rmm::mr::cuda_memory_resource upstream_;
   Resource resource_;
 };
 
 std::optional<std::size_t> aligned_limit(const Setup& setup) {
   if (!setup.limit) return std::nullopt;
-  return rmm::align_up(*setup.limit, rmm::CUDA_ALLOCATION_ALIGNMENT);
+  return rmm::align_up(*setup.limit, alignment);
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 
 import hashlib
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -105,17 +105,24 @@ def resnet(width: int, depths: list[int]) -> nn.Module:
 
 
 class Inference:
-    """ResNet-34, on requests of varying batch and resolution dealt to four streams in turn."""
+    """ResNet-34, on requests of varying batch and resolution dealt to the streams in turn."""
 
-    def __init__(self, device: str, tiny: bool) -> None:
+    def __init__(
+        self,
+        device: str,
+        tiny: bool,
+        streams: int = 4,
+        batches: Sequence[int] = (8, 24, 64, 128),
+        sides: Sequence[int] = (160, 256, 384),
+    ) -> None:
         chance = random.Random(2)
-        batches = [1, 2] if tiny else [8, 24, 64, 128]
-        sides = [16, 32] if tiny else [160, 256, 384]
+        if tiny:
+            batches, sides = (1, 2), (16, 32)
         self.requests = [(batch, side) for batch in batches for side in sides] * (1 if tiny else 5)
         chance.shuffle(self.requests)
         self.device = device
         self.backend = torch.get_device_module(device)
-        self.streams = [self.backend.Stream() for _ in range(4)]
+        self.streams = [self.backend.Stream() for _ in range(streams)]
         with torch.device(device):
             model = resnet(8, [1, 1]) if tiny else resnet(64, [3, 4, 6, 3])
         self.model = model.eval().requires_grad_(False)

@@ -34,7 +34,7 @@ struct AllocatorCore {
   GraphBlocks graph_blocks;
   DebugOptions debug;
   DeferredFrees deferred_frees{strategy, graph_blocks, debug};
-  Recovery recovery{strategy, budget};
+  Recovery recovery{strategy, budget, live};
   alignas(thread_spacing) RequestPath requests{
       {strategy, live, blocks, graph_blocks, deferred_frees, recovery, debug}};
 

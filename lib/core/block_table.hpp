@@ -13,6 +13,7 @@
 #include <quarry/stream.hpp>
 
 #include "core/label.hpp"
+#include "support/arithmetic.hpp"
 
 namespace quarry::detail {
 
@@ -57,7 +58,7 @@ class BlockTable {
   static constexpr unsigned hash_bits = 12;
 
   static std::size_t hash_of(const void* pointer) noexcept {
-    return (reinterpret_cast<std::uintptr_t>(pointer) * 0x9E3779B97F4A7C15U) >> (64 - hash_bits);
+    return hash(reinterpret_cast<std::uintptr_t>(pointer)) >> (64 - hash_bits);
   }
 
   BlockRecord& find_or_add(const BlockRecord& record);

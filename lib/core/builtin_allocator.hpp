@@ -22,6 +22,10 @@ struct StrategyTraits {
 
 /// The base of the built-in strategies, and all that they may use of an allocator's core.
 class BuiltinAllocator : public Allocator {
+ public:
+  /// A sentence for the message of a refusal, on why reserved memory that is free did not help.
+  virtual std::string describe_unusable_memory(std::size_t /*requested*/) { return ""; }
+
  protected:
   BuiltinAllocator(Device device, Accounting accounting, const StrategyTraits& traits = {});
 

@@ -17,7 +17,8 @@ void* Recovery::allocate(std::size_t bytes, std::size_t requested, StreamRef str
   do {
     if (void* pointer = strategy_.allocate(bytes, stream)) return pointer;
     // Emptying the caches for a request that can never fit would only slow the program down.
-    if (bytes > budget_.limit().value_or(bytes) ||
+    const std::size_t needed = live_.stats().live_bytes + bytes;
+    if (needed > budget_.limit().value_or(needed) ||
         bytes > strategy_.memory_device().memory().total_bytes) {
       continue;
     }

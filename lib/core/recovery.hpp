@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <mutex>
 
+#include "core/live_counter.hpp"
 #include "core/strategy_calls.hpp"
 
 namespace quarry::detail {
@@ -14,7 +15,8 @@ inline constexpr std::size_t largest_request = std::size_t{1} << 47U;
 /// other allocators, and at last through the user's handler. Thread-safe.
 class Recovery {
  public:
-  Recovery(StrategyCalls& strategy, const Budget& budget) : strategy_(strategy), budget_(budget) {}
+  Recovery(StrategyCalls& strategy, const Budget& budget, const LiveCounter& live)
+      : strategy_(strategy), budget_(budget), live_(live) {}
 
   void set_handler(Allocator::OutOfMemoryHandler handler);
 
@@ -27,6 +29,7 @@ class Recovery {
 
   StrategyCalls& strategy_;
   const Budget& budget_;
+  const LiveCounter& live_;
   std::mutex mutex_;
   Allocator::OutOfMemoryHandler handler_;
 };

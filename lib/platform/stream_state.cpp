@@ -39,17 +39,18 @@ Stream StreamState::open(Device device, const Epoch& epoch, CUstream handle, boo
 
 Stream StreamState::share() const { return StreamAccess::make(device_, handle_, streams_.lock()); }
 
-std::shared_ptr<const Fence> StreamState::fence() {
+std::shared_ptr<const Fence> StreamState::fence(std::shared_ptr<Fence> spare) {
   if (device_.is_host()) return Fence::none();
   const std::scoped_lock lock(mutex_);
-  return ended_ ? last_fence_ : record();
+  return ended_ ? last_fence_ : record(std::move(spare));
 }
 
-std::shared_ptr<const Fence> StreamState::record() {
+std::shared_ptr<const Fence> StreamState::record(std::shared_ptr<Fence> fence) {
   const Epoch now = epoch();
   if (!now.alive()) return Fence::none();
   if (mode_of(now, handle_) != StreamMode::running) return nullptr;
-  auto fence = Fence::behind(now, handle_);
+  if (fence == nullptr) fence = std::make_shared<Fence>(now);
+  fence->record(handle_);
   // The stream's own thread may just have begun a capture. The event then went into the graph,
   // which is harmless as long as nobody queries it.
   if (mode_of(now, handle_) != StreamMode::running) return nullptr;
@@ -60,7 +61,7 @@ void StreamState::end() noexcept {
   if (device_.is_host() || forked) return;
   const std::scoped_lock lock(mutex_);
   ended_ = true;
-  attempt("mark the end of a stream", [&] { last_fence_ = record(); });
+  attempt("mark the end of a stream", [&] { last_fence_ = record(nullptr); });
 }
 
 std::uint64_t bare_stream_key(const Epoch& epoch, CUstream stream) {

@@ -26,7 +26,8 @@ class StreamState : public std::enable_shared_from_this<StreamState> {
 
   /// A fence behind all the work queued so far. Null while a capture is in the way, and for ever if
   /// the stream ended inside one: only `wait_for_device` gets behind that work.
-  [[nodiscard]] std::shared_ptr<const Fence> fence();
+  /// It records `spare`, if that is given, in place of a new event.
+  [[nodiscard]] std::shared_ptr<const Fence> fence(std::shared_ptr<Fence> spare = nullptr);
 
   /// Whether the last `Stream` over it is gone.
   [[nodiscard]] bool ended() const noexcept { return streams_.expired(); }
@@ -44,7 +45,7 @@ class StreamState : public std::enable_shared_from_this<StreamState> {
   [[nodiscard]] std::uint64_t key() const noexcept { return key_; }
 
  private:
-  std::shared_ptr<const Fence> record();
+  std::shared_ptr<const Fence> record(std::shared_ptr<Fence> fence);
   void end() noexcept;
 
   const std::uint64_t key_;

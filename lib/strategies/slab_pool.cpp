@@ -31,18 +31,22 @@ SlabPool::~SlabPool() {
 bool SlabPool::reserve(std::size_t bytes) {
   const ContextGuard guard(epoch());
   const RelaxedCapture relaxed(epoch());
+  store_.reserve(NodeStore::batch);
   return bytes < SizeBins::size_limit && add_slab(round_up(bytes, granule));
 }
 
 void* SlabPool::do_allocate(std::size_t bytes, StreamRef /*stream*/) {
   const std::size_t size = round_up(bytes, granule) + 2 * source_->margin();
   const std::scoped_lock lock(mutex_);
+  // Each block may become a hole, and each slab keeps a batch of nodes for each of its two sets.
+  store_.reserve(live_blocks_ + pending_.size() + 2 * (slabs_.size() + 1) * NodeStore::batch);
   std::uintptr_t start = take(size);
   if (start == 0) start = take_slowly(size);
   if (start == 0) return nullptr;
   void* block = pointer_to(start + source_->margin());
   source_->on_allocate(pointer_to(slab_of(start).first), block, bytes);
   peak_live_bytes_ = std::max(peak_live_bytes_, live_bytes_ += bytes);
+  ++live_blocks_;
   return block;
 }
 
@@ -52,6 +56,7 @@ void SlabPool::do_deallocate(void* pointer, std::size_t bytes, StreamRef stream)
                     round_up(bytes, granule) + 2 * source_->margin()};
   const std::scoped_lock lock(mutex_);
   live_bytes_ -= bytes;
+  --live_blocks_;
   if (attempt("mark a free",
               [&] { pending_.push_back({range, Fence::behind(epoch(), stream)}); })) {
     return;

@@ -9,7 +9,7 @@
 
 #include "core/builtin_allocator.hpp"
 #include "platform/fence.hpp"
-#include "strategies/pool/free_set.hpp"
+#include "strategies/pool/placement/free_set.hpp"
 
 namespace quarry::detail {
 
@@ -80,6 +80,7 @@ class SlabPool final : public BuiltinAllocator {
   NodeStore store_;
   std::map<std::uintptr_t, Slab> slabs_;
   std::list<Pending> pending_;
+  std::size_t live_blocks_ = 0;
   std::size_t live_bytes_ = 0;
   std::size_t peak_live_bytes_ = 0;
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 namespace quarry::detail {
 
@@ -17,5 +18,8 @@ constexpr std::size_t round_up(std::size_t value, std::size_t step) noexcept {
 constexpr bool is_power_of_two(std::size_t value) noexcept {
   return (value ^ (value - 1)) > value - 1;
 }
+
+/// Spreads nearby values far apart in its high bits.
+constexpr std::uint64_t hash(std::uint64_t value) noexcept { return value * 0x9E3779B97F4A7C15U; }
 
 }  // namespace quarry::detail

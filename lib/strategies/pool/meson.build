@@ -1,3 +1,15 @@
 # Placement makes no CUDA call, so the tests also build it on its own.
-placement_sources = files('free_set.cpp', 'heap.cpp', 'node_store.cpp', 'page_map.cpp', 'stitches.cpp')
-lib_sources += placement_sources + files('pool.cpp', 'shard.cpp', 'shards.cpp', 'supply.cpp')
+placement_sources = files(
+  'placement/address_map.cpp',
+  'placement/free_set.cpp',
+  'placement/heap.cpp',
+  'placement/node_store.cpp',
+)
+lib_sources += placement_sources + files(
+  'aliases.cpp',
+  'growth.cpp',
+  'handover.cpp',
+  'mapper.cpp',
+  'pool.cpp',
+  'stream_caches.cpp',
+)

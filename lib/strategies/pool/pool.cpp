@@ -1,264 +1,333 @@
-#include <algorithm>
-#include <bit>
+#include "strategies/pool/pool.hpp"
+
 #include <cassert>
-#include <mutex>
 
 #include <quarry/error.hpp>
 
-#include "core/builtin_allocator.hpp"
-#include "platform/capture.hpp"
 #include "strategies/builtin.hpp"
-#include "strategies/pool/shards.hpp"
-#include "strategies/pool/supply.hpp"
 #include "strategies/sanitized.hpp"
-#include "support/log.hpp"
 
 namespace quarry::detail {
-namespace {
 
-constexpr std::size_t largest_chunk = std::size_t{8} << 20U;
-
-/// What the pool will pay for busy streams to run side by side. A host that runs far ahead of the
-/// device would otherwise give each stream a peak of its own, and work that needs this much memory
-/// fills the GPU without help from other streams.
-constexpr std::size_t price_of_overlap = std::size_t{1} << 30U;
-
-/// Each chunk costs the same 40 microseconds to map, whatever its size, and a live block keeps its
-/// whole chunk from other uses. So they are 8 MiB, and smaller where a limit makes memory dear.
-std::size_t chunk_for(std::optional<std::size_t> limit) {
-  return limit ? std::min(largest_chunk, std::bit_floor(*limit / 512)) : largest_chunk;
+Pool::Pool(Device device, std::optional<std::size_t> limit, bool lasting_streams)
+    : BuiltinAllocator(device, Accounting::manual,
+                       {.guards_itself = true, .cache_survives_reset = true}),
+      legacy_(StreamAccess::state(Stream::legacy(device))),
+      lasting_streams_(lasting_streams),
+      mapper_(device),
+      addresses_(std::max(policy.chunk_size(0, 0, limit), mapper_.pages().granularity()), store_) {
+  set_limit(limit);
 }
 
-/// Quarry's own pool. docs/pool.md explains the design.
-class Pool final : public BuiltinAllocator {
- public:
-  Pool(Device device, std::size_t chunk)
-      : BuiltinAllocator(device, Accounting::manual,
-                         {.guards_itself = true, .cache_survives_reset = true}),
-        legacy_(StreamAccess::state(Stream::legacy(device))),
-        supply_(device, epoch(), chunk, budget(), store_),
-        shards_(epoch(), store_) {}
-
-  ~Pool() override {
-    // Unmapping does not wait for the kernels that use the memory.
-    attempt("wait for a pool's last users", [&] {
-      if (epoch().alive()) {
-        const ContextGuard guard(epoch());
-        do_trim();
-      }
-      const std::optional<Epoch> now = Epoch::running(device());
-      if (now && budget().reserved() != 0) wait_for_device(*now);
-    });
-  }
-
-  Pool(const Pool&) = delete;
-  Pool& operator=(const Pool&) = delete;
-
-  [[nodiscard]] bool reserve(std::size_t bytes) {
-    const ContextGuard guard(epoch());
-    return bytes < SizeBins::size_limit && supply_.grow(bytes, shards_.idle().large());
-  }
-
- private:
-  using Draw = std::uintptr_t (Heap::*)(Heap& source, std::size_t size) noexcept;
-
-  void* do_allocate(std::size_t bytes, StreamRef stream) override {
-    const std::size_t size = round_up(bytes, granule);
-    const Shards::Identity identity = identify(stream);
-    if (Shard* shard = shards_.recent(identity.key)) [[likely]] {
-      const BiasedLock::Guard guard(shard->lock);
-      if (shard->key.load(std::memory_order_relaxed) == identity.key) [[likely]] {
-        ++shard->operations;
-        if (const std::uintptr_t start = shard->heap.take(size)) [[likely]] {
-          return reinterpret_cast<void*>(start);
-        }
-      }
+Pool::~Pool() {
+  // Unmapping does not wait for the kernels that use the memory.
+  attempt("wait for a pool's last users", [&] {
+    if (epoch().alive()) {
+      const ContextGuard guard(epoch());
+      do_trim();
     }
-    return reinterpret_cast<void*>(allocate_slowly(size, identity, stream));
-  }
-
-  void do_deallocate(void* pointer, std::size_t bytes, StreamRef stream) noexcept override {
-    const Range block{reinterpret_cast<std::uintptr_t>(pointer), round_up(bytes, granule)};
-    try {
-      const Shards::Identity identity = identify(stream);
-      Shard* shard = shards_.recent(identity.key);
-      if (shard != nullptr && supply_.at_home(block.start)) [[likely]] {
-        const BiasedLock::Guard guard(shard->lock);
-        if (shard->key.load(std::memory_order_relaxed) == identity.key) [[likely]] {
-          ++shard->operations;
-          shard->heap.put(block);
-          return shard->note_free(epoch(), stream);
-        }
-      }
-      deallocate_slowly(block, identity, stream);
-    } catch (const std::exception& error) {
-      log(Level::warn, "could not order a free on its stream: ", error.what());
-      const std::scoped_lock lock(mutex_);
-      put(block, shards_.unfenced());
-    }
-  }
-
-  void do_trim() override {
-    const std::scoped_lock lock(mutex_);
-    assert(shards_.valid());
-    shards_.settle(nullptr);
-    shards_.idle().merge();
-    supply_.release(shards_.idle().large());
-  }
-
-  void do_enable_peer_access(Device peer) override {
-    const std::scoped_lock lock(mutex_);
-    supply_.open_to(peer);
-  }
-
-  void do_complete_stats(Stats& stats) const override { stats.moved_bytes = supply_.moved_bytes(); }
-
-  [[nodiscard]] Shards::Identity identify(StreamRef stream) const {
-    StreamState* state = StreamAccess::state(stream);
-    if (state == nullptr) [[unlikely]] {
-      if (stream.get() != CU_STREAM_LEGACY) return {bare_stream_key(epoch(), stream), nullptr};
-      state = legacy_;
-    }
-    return {state->key(), state};
-  }
-
-  void put(Range block, Heap& heap) noexcept {
-    if (supply_.at_home(block.start)) return heap.put(block);
-    supply_.put_stitched(block, heap.large());
-  }
-
-  [[gnu::noinline]] void deallocate_slowly(Range block, Shards::Identity identity,
-                                           CUstream stream) {
-    const std::scoped_lock lock(mutex_);
-    Shard& shard = shards_.of(identity);
-    const std::scoped_lock shard_lock(shard.lock);
-    ++shard.operations;
-    put(block, shard.heap);
-    shard.note_free(epoch(), stream);
-  }
-
-  /// Looks for memory in order of what it costs.
-  [[gnu::noinline]] std::uintptr_t allocate_slowly(std::size_t size, Shards::Identity identity,
-                                                   CUstream stream) {
-    const std::scoped_lock lock(mutex_);
-    Shard& shard = shards_.of(identity);
-    shards_.take_turn(shard);
-    std::uintptr_t start = 0;
-    const auto found_by = [&](auto step, auto... arguments) {
-      const std::scoped_lock shard_lock(shard.lock);
-      ++shard.operations;
-      start = (this->*step)(shard, size, arguments...);
-      return start != 0;
-    };
-    if (!shards_.crowded() && found_by(&Pool::draw, &Heap::draw_alike)) return start;
-
-    epoch().require("allocator");
-    const ContextGuard guard(epoch());
-    const auto gathered = [&] { return found_by(&Pool::gather); };
-    const std::size_t sheltered = shards_.collect(shard, Shards::Reach::spare);
-    if (gathered()) return start;
-
-    // Growth spares streams from robbing, or waiting for, each other, up to half again the peak. A
-    // sheltered stream may have a chunk more for each kind of block.
-    const Stats now = stats();
-    const std::size_t peak = std::max(now.peak_live_bytes, now.live_bytes + size);
-    const std::size_t generous = peak + peak / 2;
-    const std::size_t shelter = 2 * sheltered * largest_chunk;
-    if (now.reserved_bytes + size > generous + shelter) {
-      shards_.collect(shard, Shards::Reach::everything);
-      if (gathered()) return start;
-    }
-
-    // A wait on the legacy stream would ruin the capture of a blocking one.
-    const bool may_wait = mode_of(epoch(), stream) == StreamMode::running;
-    const Shards::Taker taker{shard, stream};
-    if (may_wait && now.reserved_bytes + size > generous + std::max(shelter, price_of_overlap)) {
-      const auto patched = [&] { return gathered() || found_by(&Pool::patch); };
-      if (shards_.borrow(taker, size, patched)) return start;
-    }
-    // A stream that holds this much is being fed other streams' blocks, and would be for ever.
-    const std::size_t hoard = generous + 8 * largest_chunk;
-    if (may_wait && now.reserved_bytes > hoard && shards_.seize(taker, hoard, gathered))
-      return start;
-    if (found_by(&Pool::grow, peak)) return start;
-
-    // The pool cannot grow enough, so it is worth waiting: on the device, and at last on the host.
-    const auto squeezed = [&] { return found_by(&Pool::squeeze); };
-    shards_.collect(shard, Shards::Reach::everything);
-    if (squeezed() || (may_wait && shards_.seize(taker, 0, squeezed))) return start;
-    shards_.settle(&shard);
-    return !shards_.idle().empty() && squeezed() ? start : 0;
-  }
-
-  /// A block from the memory that is safe on the shard's stream as things are.
-  std::uintptr_t draw(Shard& shard, std::size_t size, Draw how) noexcept {
-    for (Heap* source : {&shard.heap, shard.parked.get(), &shards_.idle()}) {
-      if (source == nullptr) continue;
-      if (const std::uintptr_t start = (shard.heap.*how)(*source, size)) return start;
-    }
-    return 0;
-  }
-
-  /// The same, but joins those heaps' ranges in the shard's if no one of them has room.
-  std::uintptr_t gather(Shard& shard, std::size_t size) {
-    for (const Draw how : {&Heap::draw_alike, &Heap::draw}) {
-      if (const std::uintptr_t start = draw(shard, size, how)) return start;
-    }
-    shard.unpark();
-    // Memory for small blocks stays idle, or other streams would set more aside in its place.
-    shards_.idle().large().move_to(shard.heap.large());
-    const std::uintptr_t start = shard.heap.draw(shard.heap, size);
-    return start != 0 ? start : supply_.reuse_stitch(size, shard.heap.large());
-  }
-
-  /// A block that is stitched from the shard's own memory alone.
-  std::uintptr_t patch(Shard& shard, std::size_t size) {
-    FreeSet& free = shard.heap.large();
-    return supply_.shortfall(size, free) == 0 ? supply_.provide_under_pressure(size, free) : 0;
-  }
-
-  std::uintptr_t grow(Shard& shard, std::size_t size, std::size_t peak_live) {
-    return supply_.provide(size, shard.heap.large(), peak_live);
-  }
-
-  /// A block from every scrap that is safe on the shard's stream, and the least new memory.
-  std::uintptr_t squeeze(Shard& shard, std::size_t size) {
-    shard.unpark();
-    shards_.idle().move_all_to(shard.heap);
-    const auto place = [&] {
-      const std::uintptr_t start = shard.heap.draw(shard.heap, size);
-      return start != 0 ? start : supply_.provide_under_pressure(size, shard.heap.large());
-    };
-    if (const std::uintptr_t start = place()) return start;
-    shard.heap.merge();
-    return place();
-  }
-
-  StreamState* const legacy_;  // Lasts as long as the process.
-  NodeStore store_;
-  Supply supply_;
-  Shards shards_;
-  alignas(thread_spacing) std::mutex mutex_;
-};
-
-std::shared_ptr<Allocator> make_pool(Device device, const Spec& spec) {
-  require_feature(device.properties().virtual_memory, device, spec, "virtual memory management");
-  const std::size_t initial = initial_bytes(spec);
-  if (wants_sanitizing(device, spec)) return make_sanitized(device, initial);
-  const std::optional<std::size_t> limit = spec.size("limit");
-  auto pool = std::make_shared<Pool>(device, chunk_for(limit));
-  pool->set_limit(limit);
-  if (!pool->reserve(initial)) fail_to_reserve(device, initial);
-  return pool;
+  });
+  attempt("wait for the device", [&] {
+    const std::optional<Epoch> now = Epoch::running(device());
+    if (now && budget().reserved() != 0) wait_for_device(*now);
+  });
 }
 
-}  // namespace
+inline std::uint64_t Pool::key_of(StreamRef stream) const {
+  if (const StreamState* state = StreamAccess::state(stream)) [[likely]] {
+    return state->key();
+  }
+  if (stream.get() == CU_STREAM_LEGACY) return legacy_->key();
+  // A handle is not reused while its stream lasts. It is far above CUDA's stream IDs.
+  if (lasting_streams_ && stream.get() != CU_STREAM_PER_THREAD) {
+    return reinterpret_cast<std::uintptr_t>(stream.get()) | std::uint64_t{1} << 62U;
+  }
+  return bare_stream_key(epoch(), stream);
+}
+
+void* Pool::do_allocate(std::size_t bytes, StreamRef stream) {
+  const std::size_t size = round_up(bytes, granule);
+  const std::uint64_t key = key_of(stream);
+  if (StreamCache* cache = caches_.find(key)) [[likely]] {
+    const BiasedLock::Guard guard(cache->lock);
+    if (cache->key.load(std::memory_order_relaxed) == key &&
+        cache->allocations < policy.report_period && size >= cache->least_fast) [[likely]] {
+      if (const std::uintptr_t start = cache->heap.take(size)) [[likely]] {
+        cache->count(static_cast<std::int64_t>(size));
+        return reinterpret_cast<void*>(start);
+      }
+    }
+  }
+  return allocate_slowly(size, stream);
+}
+
+void Pool::do_deallocate(void* pointer, std::size_t bytes, StreamRef stream) noexcept {
+  const Range block{reinterpret_cast<std::uintptr_t>(pointer), round_up(bytes, granule)};
+  const unsigned size_class = addresses_.class_at(block.start);
+  std::uint64_t key = 0;
+  const bool is_known = attempt("identify a stream", [&] { key = key_of(stream); });
+  StreamCache* cache = is_known ? caches_.find(key) : nullptr;
+  if (cache != nullptr && size_class != AddressMap::in_alias) [[likely]] {
+    const BiasedLock::Guard guard(cache->lock);
+    if (cache->key.load(std::memory_order_relaxed) == key) [[likely]] {
+      cache->count(-static_cast<std::int64_t>(block.size));
+      cache->heap.put(block, size_class);
+      return cache->note_use(epoch(), stream);
+    }
+  }
+  deallocate_slowly(block, stream);
+}
+
+Request Pool::begin_request(StreamRef stream, std::size_t size) {
+  const std::uint64_t key = key_of(stream);
+  StreamState* state = stream.get() == CU_STREAM_LEGACY ? legacy_ : StreamAccess::state(stream);
+  std::unique_lock lock(mutex_);
+  ++slow_requests_;
+  if (state == nullptr && lasting_streams_ && stream.get() != CU_STREAM_PER_THREAD) {
+    auto known = lasting_.find(key);
+    if (known == lasting_.end()) {
+      known = lasting_.emplace(key, StreamState::open(device(), epoch(), stream, false)).first;
+    }
+    state = StreamAccess::state(known->second);
+  }
+  if (!caches_.contains(key)) handover_.sweep();
+  return {std::move(lock), caches_.of(key, state), stream, size};
+}
+
+void Pool::deallocate_slowly(Range block, StreamRef stream) noexcept {
+  const unsigned size_class = addresses_.class_at(block.start);
+  const bool is_aliased = size_class == AddressMap::in_alias;
+  const bool is_freed = attempt("order a free on its stream", [&] {
+    const Request request = begin_request(stream, block.size);
+    StreamCache& cache = request.cache;
+    cache.count(-static_cast<std::int64_t>(block.size));
+    cache.note_use(epoch(), stream);
+    is_aliased ? aliases_.free(block.start, cache.heap, cache.fence(epoch()))
+               : cache.heap.put(block, size_class);
+  });
+  if (is_freed) return;
+  const std::scoped_lock lock(mutex_);
+  Heap& heap = handover_.unfenced();
+  caches_.count_free_without_cache(block.size);
+  is_aliased ? aliases_.free(block.start, heap, nullptr) : heap.of_class(size_class).put(block);
+}
+
+void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
+  epoch().require("allocator");
+  Request request = begin_request(stream, size);
+  caches_.report(request.cache);
+  // A free needs at most one node for each chunk of its block, and must find them there.
+  store_.reserve(caches_.live_blocks() + 2 * addresses_.chunks().size() +
+                 caches_.queue().size() *
+                     (policy.report_period + 4 * class_count * NodeStore::batch));
+
+  std::uintptr_t start = take_without_mapping(request);
+  if (start == 0) {
+    std::unique_lock mapping(mapping_mutex_, std::try_to_lock);
+    if (!mapping) {
+      request.unlocked([&] { mapping.lock(); });
+      start = take_without_mapping(request);
+    }
+    const ContextGuard guard(epoch());
+    if (start == 0) start = take_with_mapping(request);
+  }
+  if (handover_.takes_gaps && slow_requests_ % policy.report_period == 0) update_sharing();
+  request.cache.least_fast = handover_.is_sharing() ? policy.largest_block[0] + 1 : 0;
+  if (start != 0) request.cache.count(static_cast<std::int64_t>(size));
+  return reinterpret_cast<void*>(start);
+}
+
+// Streams stop taking each other's gaps once the pool has room, or has outgrown that stage.
+void Pool::update_sharing() {
+  const std::size_t reserved = budget().reserved();
+  const double roomy = growth_.is_at_limit ? policy.roomy_at_limit : policy.roomy;
+  handover_.is_tight =
+      static_cast<double>(reserved) < roomy * static_cast<double>(caches_.live_bytes());
+  handover_.takes_gaps = handover_.is_tight && reserved < 2 * reserved_at_gaps_;
+}
+
+std::uintptr_t Pool::take_without_mapping(Request& request) {
+  if (const auto start = handover_.take_safe(request)) return start;
+  const std::size_t reserved = budget().reserved();
+  // A request that can never fit must not empty the other streams' caches.
+  const bool is_large = request.size > reserved / policy.chunks_in_pool;
+  if (is_large && !growth_.could_hold(caches_.live_bytes() + request.size)) return 0;
+  if (!rules_.grows_before_handover(reserved, request.size) ||
+      !budget().has_room_for(request.size)) {
+    if (const auto start = handover_.take_finished(request, !handover_.is_sharing())) return start;
+  }
+  return take_joined(request);
+}
+
+// Each step costs more time than the one before, and `rules_` say how far to grow in its place.
+std::uintptr_t Pool::take_with_mapping(Request& request) {
+  const std::size_t live = caches_.live_bytes() + request.size;
+  if (!growth_.could_hold(live)) return 0;
+  rules_.note_live(live, caches_.live_blocks());
+  const std::size_t reserved = budget().reserved();
+  const std::size_t streams = caches_.queue().size();
+  const AddressMap::Site site = growth_.site_for(request, request.size);
+  if (rules_.grows_before_handover(reserved, request.size) ||
+      rules_.grows_before_moving(reserved, site.missing)) {
+    if (const auto start = take_grown(request, site)) return start;
+  }
+
+  if (const auto start = handover_.take_finished(request, false)) return start;
+  if (const auto start =
+          take_rearranged(request, rules_.grows_before_sharing(reserved, site.missing)))
+    return start;
+
+  if (request.size_class == 0 && streams > 1 && !handover_.takes_gaps) {
+    update_sharing();
+    handover_.takes_gaps = true;
+    reserved_at_gaps_ = reserved;
+    if (const auto start = handover_.take_finished(request, false)) return start;
+  }
+  if (rules_.grows_before_waiting(reserved, site.missing, streams)) {
+    if (const auto start = take_rearranged(request, true)) return start;
+  }
+
+  for (std::size_t left = streams; left != 0; --left) {
+    const std::optional<std::uintptr_t> taken = handover_.take_busy(request);
+    if (!taken) continue;
+    if (const auto start = *taken != 0 ? *taken : take_rearranged(request, false)) return start;
+  }
+  if (const auto start = take_rearranged(request, true)) return start;
+
+  handover_.merge_all(request);
+  if (const auto start = handover_.take_safe(request, FreeSet::all)) return start;
+  if (const auto start = take_rearranged(request, true)) return start;
+  return take_from_any_class(request);
+}
+
+// Joins the ranges that are safe on the request's stream, and tries them and the aliases over them.
+std::uintptr_t Pool::take_joined(Request& request) {
+  handover_.gather(request);
+  const Range block = request.own().cut(request.size, request.size, policy.fit_search);
+  return !block.empty() ? block.start : aliases_.reuse(request);
+}
+
+// Uses free chunks of any class, in place or through an alias, and may grow by what they lack.
+std::uintptr_t Pool::take_rearranged(Request& request, bool may_grow) {
+  if (const auto start = take_joined(request)) return start;
+  Heap& heap = request.cache.heap;
+  heap.convert_chunks(request.size_class, request.size);
+  if (const auto start = request.own().cut(request.size, request.size).start) return start;
+
+  const std::size_t present = aliases_.chunk_bytes_in(heap);
+  if (present < request.size) {
+    if (!may_grow) return 0;
+    const AddressMap::Site site = growth_.site_for(request, request.size);
+    const std::size_t lacking = request.size - present;
+    // An alias has to save more than a chunk to be worth making.
+    if (site.missing <= lacking + policy.least_chunk[request.size_class] || present == 0) {
+      if (const auto start = take_grown(request, site); start != 0 || present == 0) return start;
+    }
+    const Range added = growth_.grow(request, growth_.site_for(request, lacking));
+    if (added.empty()) return 0;
+    request.own().put(added);
+    if (const auto start = request.own().cut(request.size, request.size).start) return start;
+  }
+  return aliases_.make(request, budget().reserved());
+}
+
+// The last resort, since the block then pins a chunk that is not of its size.
+std::uintptr_t Pool::take_from_any_class(Request& request) {
+  for (unsigned size_class = 0; size_class < class_count; ++size_class) {
+    for (Heap* source : {&request.cache.heap, &handover_.shared()}) {
+      if (const auto start = source->of_class(size_class).cut(request.size, request.size).start)
+        return start;
+    }
+  }
+  return 0;
+}
+
+std::uintptr_t Pool::take_grown(Request& request, const AddressMap::Site& site) {
+  rules_.note_growth(site.missing);
+  const Range hole = growth_.grow(request, site);
+  if (hole.empty()) return 0;
+  // What the stream has no use for is shared, unless it ends in a range that is the stream's own.
+  const Range kept{hole.start, site.right != 0
+                                   ? hole.size
+                                   : std::min(hole.size, std::max(request.run(), site.left))};
+  request.cache.taken_bytes += kept.size;
+  if (kept.size > request.size) request.own().put(kept.after(request.size));
+  if (kept.size < hole.size)
+    handover_.shared().of_class(request.size_class).put(hole.after(kept.size));
+  return hole.start;
+}
+
+void Pool::do_trim() {
+  std::unique_lock lock(mutex_);
+  Handover::Fences fences = handover_.fence_all();
+  aliases_.list_fences(fences);
+  lock.unlock();
+  for (const auto& fence : fences) fence->wait();
+
+  const std::scoped_lock mapping(mapping_mutex_);
+  lock.lock();
+  handover_.collect_all();
+  handover_.takes_gaps = false;
+  assert(handover_.shared().valid());
+  aliases_.unmap_unused(lock);
+  growth_.shrink(lock);
+}
+
+void Pool::do_enable_peer_access(Device peer) {
+  const std::scoped_lock mapping(mapping_mutex_);
+  std::vector<Range> mapped;
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& [start, chunk] : addresses_.chunks()) mapped.push_back({start, chunk.size});
+    aliases_.list_mapped(mapped);
+  }
+  if (mapper_.open_to(peer, mapped)) return;
+  throw OutOfMemory(0, peer.to_string() + " has no memory left to map this pool");
+}
+
+bool Pool::reserve(std::size_t bytes) {
+  const ContextGuard guard(epoch());
+  const std::scoped_lock mapping(mapping_mutex_);
+  if (!growth_.could_hold(bytes)) return false;
+  store_.reserve(policy.report_period);
+  Request request = begin_request(Stream::legacy(device()), bytes);
+  const Range range = growth_.grow(request, growth_.site_for(request, bytes));
+  if (!range.empty()) handover_.shared().of_class(request.size_class).put(range);
+  return !range.empty();
+}
+
+std::string Pool::describe_unusable_memory(std::size_t requested) {
+  const std::scoped_lock lock(mutex_);
+  if (growth_.is_out_of_addresses) return " The process is out of addresses: see ulimit -v.";
+  const std::size_t reserved = budget().reserved();
+  const std::size_t live = std::min(caches_.live_bytes(), reserved);
+  if (reserved - live < requested) return "";
+  std::array<std::size_t, class_count> by_class{};
+  for (const auto& [start, chunk] : addresses_.chunks())
+    by_class.at(addresses_.class_at(start)) += chunk.size;
+  return " The " + format_size(reserved - live) +
+         " that is free lies in gaps, in chunks that live blocks pin: blocks of up to " +
+         format_size(policy.largest_block[0]) + " pin " + format_size(by_class[0]) +
+         ", blocks of up to " + format_size(policy.largest_block[1]) + " pin " +
+         format_size(by_class[1]) + ", and larger ones pin " + format_size(by_class[2]) +
+         ". Free those that live long, or allocate them together.";
+}
 
 Strategy pool_strategy() {
+  const auto make = [](Device device, const Spec& spec) -> std::shared_ptr<Allocator> {
+    require_feature(device.properties().virtual_memory, device, spec, "virtual memory management");
+    const std::size_t initial = initial_bytes(spec);
+    const bool lasting_streams = spec.flag("lasting_streams").value_or(false);
+    if (wants_sanitizing(device, spec)) return make_sanitized(device, initial);
+    auto pool = std::make_shared<Pool>(device, spec.size("limit"), lasting_streams);
+    if (initial != 0 && !pool->reserve(initial)) fail_to_reserve(device, initial);
+    return pool;
+  };
+  const Option lasting{"lasting_streams", "promise that every bare stream outlives the allocator"};
   return {.name = "pool",
           .summary = "Quarry's own stream-ordered pool on virtual memory",
-          .options = {initial_option(), sanitize_option()},
-          .make = make_pool};
+          .options = {initial_option(), lasting, sanitize_option()},
+          .make = make};
 }
 
 }  // namespace quarry::detail

@@ -1,4 +1,4 @@
-#include "strategies/pool/free_set.hpp"
+#include "strategies/pool/placement/free_set.hpp"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -36,18 +36,24 @@ TEST_F(FreeSetTest, JoinsARangeToBothItsNeighbours) {
 
 TEST_F(FreeSetTest, CarvesTheMiddleOutOfARange) {
   set.put({base, 4096});
-  EXPECT_FALSE(set.contains({base + 3840, 512}));
-  ASSERT_TRUE(set.contains({base + 1024, 512}));
-  set.carve({base + 1024, 512});
+  set.carve(base, {base + 1024, 512});
   EXPECT_THAT(by_address(set), ElementsAre(Range{base, 1024}, Range{base + 1536, 2560}));
 }
 
-TEST_F(FreeSetTest, CutsATailOnlyWhereARangeEnds) {
+TEST_F(FreeSetTest, FindsARangeOnlyByItsEdges) {
   set.put({base, 4096});
-  EXPECT_TRUE(set.cut_tail(base + 1024, 512).empty());
-  EXPECT_EQ(set.cut_tail(base + 4096, 512), (Range{base + 3584, 512}));
-  EXPECT_EQ(set.cut_tail(base + 3584, 8192), (Range{base, 3584}));
-  EXPECT_TRUE(set.empty());
+  EXPECT_EQ(set.size_starting_at(base), 4096U);
+  EXPECT_EQ(set.size_ending_at(base + 4096), 4096U);
+  EXPECT_EQ(set.size_starting_at(base + 1024) + set.size_ending_at(base + 1024), 0U);
+}
+
+TEST_F(FreeSetTest, MovesABatchOfItsLargestRanges) {
+  FreeSet other(store);
+  for (std::size_t index = 1; index <= 4; ++index) set.put({base + index * 8192, index * 1024});
+  EXPECT_EQ(set.move_to(other, 2048, 2), 2U);
+  EXPECT_EQ(other.bytes(), 7168U);
+  EXPECT_EQ(set.move_to(other, 2048), 1U);
+  EXPECT_THAT(set.ranges(), ElementsAre(Range{base + 8192, 1024}));
 }
 
 TEST_F(FreeSetTest, HoldsRangesOfEverySize) {
@@ -60,6 +66,7 @@ TEST_F(FreeSetTest, HoldsRangesOfEverySize) {
 
 TEST_F(FreeSetTest, KeepsEveryRangeWithTheHostHeapExhausted) {
   constexpr std::size_t holes = 5000;
+  store.reserve(holes + NodeStore::batch);
   {
     using Failing = test::FailingHostAllocation;
     const Failing failing(1, Failing::Afterwards::stays_exhausted);

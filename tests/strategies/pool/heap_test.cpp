@@ -1,4 +1,4 @@
-#include "strategies/pool/heap.hpp"
+#include "strategies/pool/placement/heap.hpp"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -6,100 +6,132 @@
 #include <array>
 #include <random>
 
-#include "harness/sizes.hpp"
 #include "strategies/pool/model.hpp"
 
 namespace quarry::detail {
 namespace {
 
-using test::operator""_MiB;
+using ::testing::ElementsAre;
 
 constexpr std::uintptr_t base = ModelHeap::base;
+constexpr std::size_t page = 2 * mib;
 
-class HeapTest : public ::testing::Test {
+constexpr Range pages(std::size_t first, std::size_t count) {
+  return {base + first * page, count * page};
+}
+
+class Placement : public ::testing::Test {
  protected:
-  NodeStore store;
-  Heap source{store};
-  Heap heap{store};
-};
+  Placement() { addresses.add_region(pages(0, 65)); }
 
-TEST_F(HeapTest, KeepsSmallBlocksOutOfLargeHoles) {
-  heap.large().put({base, 100_MiB});
-  const std::uintptr_t first = heap.draw(heap, 256);
-  const std::uintptr_t large = heap.take(50_MiB);
-  EXPECT_EQ(heap.take(256), first + 256);
-  heap.put({large, 50_MiB});
-  EXPECT_NE(heap.take(100_MiB - Heap::run), 0U);
-}
-
-TEST_F(HeapTest, DrawsARunWithALargeBlockThatIsShorter) {
-  source.large().put({base, 100_MiB});
-  EXPECT_EQ(heap.draw(source, 30_MiB), base);
-  EXPECT_TRUE(heap.empty());
-  EXPECT_EQ(heap.draw(source, 3_MiB), base + 30_MiB);
-  EXPECT_EQ(heap.bytes(), Heap::run - 3_MiB);
-  EXPECT_EQ(source.bytes(), 70_MiB - Heap::run);
-}
-
-TEST_F(HeapTest, StartsADrawnBlockInItsOwnHoleThatLeadsUpToIt) {
-  heap.put({base, 2_MiB});
-  source.large().put({base + 2_MiB, 20_MiB});
-  EXPECT_EQ(heap.draw(source, 15_MiB), base);
-  EXPECT_TRUE(heap.empty());
-  EXPECT_THAT(source.large().ranges(), ::testing::ElementsAre(Range{base + 15_MiB, 7_MiB}));
-}
-
-TEST_F(HeapTest, KeepsTheGapsBetweenSmallBlocksWhenItGivesUpItsSpareMemory) {
-  heap.put({base, 512});
-  EXPECT_FALSE(heap.has_spare());
-  heap.put({base + 1_MiB, 4_MiB});
-  ASSERT_TRUE(heap.has_spare());
-  heap.move_spare_to(source);
-  EXPECT_EQ(heap.bytes(), 512U);
-  EXPECT_EQ(source.bytes(), 4_MiB);
-}
-
-class RandomHeaps : public ::testing::TestWithParam<unsigned> {};
-
-TEST_P(RandomHeaps, NeverHandOutAByteTwiceNorLoseOne) {
-  constexpr std::size_t bytes = 64_MiB;
-  std::mt19937 random(GetParam());
-  NodeStore store;
-  std::array<Heap, 3> heaps{Heap(store), Heap(store), Heap(store)};
-  ModelHeap model(bytes);
-  heaps[0].large().put({base, bytes});
-  ASSERT_TRUE(model.flip({base, bytes}, true));
-
-  std::vector<Range> live;
-  std::size_t live_bytes = 0;
-  for (int step = 0; step < 20000; ++step) {
-    Heap& heap = heaps.at(random() % 3);
-    Heap& other = heaps.at(random() % 3);
-    const auto choice = random() % 100;
-    if (choice < 2 && &heap != &other) {
-      choice == 0 ? heap.move_all_to(other) : heap.move_spare_to(other);
-    } else if (choice < 50 && !live.empty()) {
-      const Range block = pop_any(live, random);
-      heap.put(block);
-      live_bytes -= block.size;
-      ASSERT_TRUE(model.flip(block, true));
-    } else {
-      const std::size_t size = granule * (1 + random() % (2U << (random() % 13)));
-      std::uintptr_t start = heap.take(size);
-      if (start == 0) start = heap.draw(other, size);
-      if (start == 0) continue;
-      live_bytes += size;
-      ASSERT_TRUE(model.flip(live.emplace_back(Range{start, size}), false));
-    }
-    ASSERT_EQ(heaps[0].bytes() + heaps[1].bytes() + heaps[2].bytes(), bytes - live_bytes);
+  /// Backs `range`, which starts where an unbacked gap does, with chunks of one page.
+  Range back(Range range, unsigned size_class) {
+    Chunks chunks;
+    for (auto start = range.start; start != range.end(); start += page) chunks[start] = {page, 0};
+    addresses.add_chunks(chunks, {.whole_gap_start = range.start}, range, size_class);
+    return range;
   }
 
-  for (const Range block : live) heaps[1].put(block);
-  EXPECT_TRUE(std::ranges::all_of(heaps, &Heap::valid));
-  heaps[1].move_all_to(heaps[0]);
-  heaps[2].move_all_to(heaps[0]);
-  heaps[0].merge();
-  EXPECT_THAT(heaps[0].large().ranges(), ::testing::ElementsAre(Range{base, bytes}));
+  [[nodiscard]] AddressMap::Site site_for(std::size_t size) {
+    return addresses.site_for(size, heap.of_class(2), 0, {});
+  }
+
+  NodeStore store;
+  AddressMap addresses{page, store};
+  Heap heap{addresses, store};
+  Heap other{addresses, store};
+};
+
+TEST_F(Placement, GrowsOnlyByWhatTheHoleAtTheEdgeLacks) {
+  back(pages(0, 4), 2);
+  heap.of_class(2).put(pages(2, 2));
+  const AddressMap::Site site = site_for(5 * page);
+  EXPECT_EQ(site.gap.start, pages(4, 0).start);
+  EXPECT_EQ(site.missing, 3 * page);
+  EXPECT_TRUE(site_for(63 * page).gap.empty());
+}
+
+TEST_F(Placement, PrefersToGrowInAGapThatJoinsTwoHoles) {
+  back(pages(0, 8), 2);
+  Chunks removed;
+  addresses.remove_chunks(pages(3, 1), removed);
+  heap.of_class(2).put(pages(1, 2));
+  heap.of_class(2).put(pages(4, 2));
+  const AddressMap::Site site = site_for(5 * page);
+  EXPECT_EQ(site.gap, pages(3, 1));
+  EXPECT_EQ(site.left + site.missing + site.right, 5 * page);
+}
+
+TEST_F(Placement, CountsOnlyTheChunksThatARangeHoldsWhole) {
+  back(pages(0, 8), 2);
+  EXPECT_EQ(addresses.whole_chunks({base + 256, 4 * page}), pages(1, 3));
+  EXPECT_TRUE(addresses.whole_chunks({base + 256, page}).empty());
+}
+
+TEST_F(Placement, KeepsSmallBlocksOutOfTheChunksOfLargeOnes) {
+  heap.of_class(2).put(back(pages(0, 8), 2));
+  EXPECT_EQ(heap.take(256), 0U);
+  heap.convert_chunks(0, 256);
+  EXPECT_EQ(heap.take(256), base);
+  EXPECT_EQ(addresses.class_at(base), 0U);
+  EXPECT_THAT(heap.of_class(2).ranges(), ElementsAre(pages(1, 7)));
+}
+
+TEST_F(Placement, KeepsTheGapsBetweenSmallBlocksWhenItGivesUpItsChunks) {
+  back(pages(0, 4), 0);
+  heap.of_class(0).put({base, 512});
+  EXPECT_FALSE(heap.has_range_of(page));
+  heap.of_class(0).put(pages(1, 2));
+  EXPECT_EQ(heap.move_to(other, 0, page, FreeSet::all), 1U);
+  EXPECT_THAT(heap.of_class(0).ranges(), ElementsAre(Range{base, 512}));
+  EXPECT_THAT(other.large_ranges(), ElementsAre(pages(1, 2)));
+}
+
+class RandomHeaps : public Placement, public ::testing::WithParamInterface<unsigned> {};
+
+TEST_P(RandomHeaps, NeverHandOutAByteTwiceNorLoseOne) {
+  const Range all = back(pages(0, 32), 2);
+  std::mt19937 random(GetParam());
+  Heap third(addresses, store);
+  const std::array heaps{&heap, &other, &third};
+  ModelHeap model(all.size);
+  heap.of_class(2).put(all);
+  ASSERT_TRUE(model.flip(all, true));
+
+  std::vector<Range> live;
+  for (int step = 0; step < 20000; ++step) {
+    Heap& source = *heaps.at(random() % 3);
+    Heap& target = *heaps.at(random() % 3);
+    const auto choice = random() % 100;
+    if (choice < 2 && &source != &target) {
+      source.empty_stacks();
+      choice == 0 ? source.move_all_to(target) : source.move_to(target, 0, page, 4);
+    } else if (choice < 50 && !live.empty()) {
+      const Range block = pop_any(live, random);
+      source.put(block, addresses.class_at(block.start));
+      ASSERT_TRUE(model.flip(block, true));
+    } else {
+      const std::size_t size = granule * (1 + random() % (2U << (random() % 15)));
+      const std::uintptr_t start = source.take(size);
+      if (start == 0) source.convert_chunks(policy.class_of(size), size);
+      if (start == 0) continue;
+      ASSERT_EQ(addresses.class_at(start + size - 1), policy.class_of(size));
+      ASSERT_TRUE(model.flip(live.emplace_back(Range{start, size}), false));
+    }
+  }
+
+  for (const Range block : live) other.put(block, addresses.class_at(block.start));
+  Heap joined(addresses, store);
+  for (Heap* each : heaps) {
+    each->empty_stacks();
+    EXPECT_TRUE(each->valid());
+    each->move_all_to(joined);
+  }
+  std::uintptr_t next = all.start;
+  for (const Range range : joined.large_ranges()) {
+    EXPECT_EQ(std::exchange(next, range.end()), range.start);
+  }
+  EXPECT_EQ(next, all.end());
 }
 
 INSTANTIATE_TEST_SUITE_P(Seeds, RandomHeaps, ::testing::Range(1U, 7U));

@@ -3,5 +3,4 @@ tests_on_simulator += placement_sources + files(
   'free_set_test.cpp',
   'heap_test.cpp',
   'policy_test.cpp',
-  'stitches_test.cpp',
 )

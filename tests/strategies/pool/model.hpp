@@ -6,7 +6,7 @@
 #include <ostream>
 #include <vector>
 
-#include "strategies/pool/range.hpp"
+#include "strategies/pool/placement/range.hpp"
 
 namespace quarry::detail {
 

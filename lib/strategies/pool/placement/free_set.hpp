@@ -4,10 +4,10 @@
 #include <cstdint>
 #include <vector>
 
-#include "strategies/pool/edge_index.hpp"
-#include "strategies/pool/node_store.hpp"
-#include "strategies/pool/range.hpp"
-#include "strategies/pool/size_bins.hpp"
+#include "strategies/pool/placement/edge_index.hpp"
+#include "strategies/pool/placement/node_store.hpp"
+#include "strategies/pool/placement/range.hpp"
+#include "strategies/pool/placement/size_bins.hpp"
 
 namespace quarry::detail {
 
@@ -17,7 +17,13 @@ namespace quarry::detail {
 /// is what lets each stream have its own and still free a block that another stream allocated.
 class FreeSet {
  public:
+  static constexpr std::size_t all = ~std::size_t{0};
+
   explicit FreeSet(NodeStore& store) noexcept : store_(store) {}
+  ~FreeSet();
+
+  FreeSet(const FreeSet&) = delete;
+  FreeSet& operator=(const FreeSet&) = delete;
 
   /// Adds a range that overlaps none in the set, and joins it to those it touches.
   void put(Range range) noexcept;
@@ -26,32 +32,31 @@ class FreeSet {
   /// none, or if only a search would find one.
   [[nodiscard]] std::uintptr_t take(std::size_t size) noexcept;
 
-  /// Cuts up to `most` bytes from the front of a range of at least `least`, searching if need be.
-  [[nodiscard]] Range cut(std::size_t least, std::size_t most) noexcept;
+  /// Cuts up to `most` bytes from the front of a range of at least `least`. It looks at up to
+  /// `tries` ranges of nearly that size before it turns to a larger one.
+  [[nodiscard]] Range cut(std::size_t least, std::size_t most, std::size_t tries = all) noexcept;
 
-  /// Cuts up to `most` bytes from the back of the range that ends at `address`, if there is one.
-  [[nodiscard]] Range cut_tail(std::uintptr_t address, std::size_t most) noexcept;
+  /// The size of the range that `cut` would use, or 0.
+  [[nodiscard]] std::size_t fit(std::size_t least, std::size_t tries) const noexcept {
+    return size_of(best_fit(least, tries));
+  }
 
-  /// Whether all of `part` is free. It searches the ranges that are as large.
-  [[nodiscard]] bool contains(Range part) const noexcept { return around(part) != nullptr; }
-
-  /// Removes `part`, which the set contains.
-  void carve(Range part) noexcept;
+  /// Removes `part` from the range that starts at `start`.
+  void carve(std::uintptr_t start, Range part) noexcept;
 
   /// The size of the range that starts, or ends, at `address`; 0 if there is none.
   [[nodiscard]] std::size_t size_starting_at(std::uintptr_t address) const noexcept;
   [[nodiscard]] std::size_t size_ending_at(std::uintptr_t address) const noexcept;
 
-  /// Moves every range of at least `min_size` bytes, a power of two, into `other`.
-  void move_to(FreeSet& other, std::size_t min_size = granule) noexcept;
+  /// Moves up to `count` ranges of about `least` bytes or more into `other`, from the largest down.
+  /// Returns how many it moved.
+  std::size_t move_to(FreeSet& other, std::size_t least = 0, std::size_t count = all) noexcept;
 
-  /// Every range of at least `min_size` bytes, a power of two, from small to large.
-  [[nodiscard]] std::vector<Range> ranges(std::size_t min_size = granule) const;
+  /// Every range of about `least` bytes or more, from small to large.
+  [[nodiscard]] std::vector<Range> ranges(std::size_t least = 0) const;
 
-  /// Whether there is a range of at least `min_size` bytes, a power of two.
-  [[nodiscard]] bool has_range_of(std::size_t min_size) const noexcept {
-    return bins_.first_from(SizeBins::bin_of(min_size)) != nullptr;
-  }
+  /// The size of the largest range, to within 3%.
+  [[nodiscard]] std::size_t largest() const noexcept { return size_of(bins_.largest()); }
 
   [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
   [[nodiscard]] bool empty() const noexcept { return bytes_ == 0; }
@@ -68,9 +73,11 @@ class FreeSet {
     return node->next_in_bin != nullptr ? node->next_in_bin : bins_.first_from(node->bin + 1);
   }
 
-  [[nodiscard]] Node* around(Range part) const noexcept;
   Range extract(Node* node) noexcept;
+  [[nodiscard]] Node* best_fit(std::size_t least, std::size_t tries) const noexcept;
+  void resize_indexes() noexcept;
   void add_spare_nodes() noexcept;
+  void return_spare_nodes() noexcept;
 
   void recycle(Node* node) noexcept {
     node->next_in_bin = spare_;
@@ -82,7 +89,7 @@ class FreeSet {
   EdgeIndex<&Node::start, &Node::next_by_start> by_start_;
   EdgeIndex<&Node::end, &Node::next_by_end> by_end_;
   SizeBins bins_;
-  std::size_t nodes_ = 0;
+  std::size_t nodes_ = 0;  // In use or spare.
   NodeStore& store_;
 };
 
@@ -112,7 +119,6 @@ inline void FreeSet::put(Range range) noexcept {
   } else {
     if (spare_ == nullptr) [[unlikely]] {
       add_spare_nodes();
-      if (spare_ == nullptr) return;  // Past the store's capacity, a new hole goes unused.
     }
     node = std::exchange(spare_, spare_->next_in_bin);
     node->start = range.start;

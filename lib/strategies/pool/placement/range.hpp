@@ -18,6 +18,11 @@ struct Range {
   [[nodiscard]] constexpr std::uintptr_t end() const noexcept { return start + size; }
   [[nodiscard]] constexpr bool empty() const noexcept { return size == 0; }
 
+  /// What is left without the first `bytes`.
+  [[nodiscard]] constexpr Range after(std::size_t bytes) const noexcept {
+    return {start + bytes, size - bytes};
+  }
+
   [[nodiscard]] constexpr bool contains(std::uintptr_t address) const noexcept {
     return address - start < size;
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstddef>
@@ -9,7 +10,8 @@
 #include <span>
 #include <utility>
 
-#include "strategies/pool/node_store.hpp"
+#include "strategies/pool/placement/node_store.hpp"
+#include "support/arithmetic.hpp"
 
 namespace quarry::detail {
 
@@ -18,11 +20,6 @@ namespace quarry::detail {
 template <std::uintptr_t Node::* Edge, Node* Node::* Next>
 class EdgeIndex {
  public:
-  EdgeIndex() noexcept = default;
-  EdgeIndex(const EdgeIndex&) = delete;
-  EdgeIndex& operator=(const EdgeIndex&) = delete;
-  ~EdgeIndex() = default;
-
   [[nodiscard]] Node* find(std::uintptr_t address) const noexcept { return *link_to(address); }
 
   /// Starts loading the bucket of `address`.
@@ -46,16 +43,16 @@ class EdgeIndex {
     return node;
   }
 
-  /// Keeps chains short for `nodes` nodes. Without host memory they just get longer.
-  void reserve(std::size_t nodes) noexcept {
-    const std::size_t wanted = std::bit_ceil(nodes * buckets_per_node);
-    if (wanted <= buckets_.size()) return;
-    Storage storage(new (std::nothrow) Node*[wanted]());
-    if (storage == nullptr) return;
+  /// Sizes the table for `nodes` nodes. Without host memory, the chains just get longer.
+  void resize(std::size_t nodes) noexcept {
+    const std::size_t wanted = std::max(std::bit_ceil(nodes * buckets_per_node), first_buckets);
+    if (wanted <= buckets_.size() && wanted * buckets_per_node >= buckets_.size()) return;
+    Storage storage(wanted > first_buckets ? new (std::nothrow) Node*[wanted]() : nullptr);
+    if (wanted > first_buckets && storage == nullptr) return;
     const std::span<Node*> old = buckets_;
-    buckets_ = {storage.get(), wanted};
+    buckets_ = {storage != nullptr ? storage.get() : first_.data(), wanted};
     shift_ = shift_for(wanted);
-    for (Node* node : old) {
+    for (Node*& node : old) {
       while (node != nullptr) add(std::exchange(node, node->*Next));
     }
     grown_ = std::move(storage);
@@ -64,13 +61,13 @@ class EdgeIndex {
  private:
   using Storage = std::unique_ptr<Node*[]>;  // NOLINT(*-avoid-c-arrays)
 
-  static constexpr std::size_t first_buckets = 128;
+  static constexpr std::size_t first_buckets = 64;
   static constexpr std::size_t buckets_per_node = 4;
 
   static constexpr int shift_for(std::size_t buckets) { return std::countl_zero(buckets) + 1; }
 
   [[nodiscard]] std::size_t bucket_of(std::uintptr_t address) const noexcept {
-    return (address * 0x9E3779B97F4A7C15U) >> shift_;
+    return hash(address) >> shift_;
   }
 
   [[nodiscard]] Node** link_to(std::uintptr_t address) const noexcept {

@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "strategies/pool/node_store.hpp"
-#include "strategies/pool/range.hpp"
+#include "strategies/pool/placement/node_store.hpp"
+#include "strategies/pool/placement/range.hpp"
 
 namespace quarry::detail {
 
@@ -23,7 +23,12 @@ class SizeBins {
     return shift * bins_per_level + static_cast<unsigned>(granules >> shift);
   }
 
-  [[nodiscard]] Node* first_in(unsigned bin) const noexcept { return heads_[bin]; }
+  /// The first node of the last occupied bin, or null.
+  [[nodiscard]] Node* largest() const noexcept {
+    if (occupied_words_ == 0) return nullptr;
+    const auto word = std::bit_width(occupied_words_) - 1;
+    return heads_[word * word_bits + std::bit_width(words_[word]) - 1];
+  }
 
   /// The first node of the first occupied bin from `bin` on, or null.
   [[nodiscard]] Node* first_from(unsigned bin) const noexcept {
@@ -63,7 +68,7 @@ class SizeBins {
   static constexpr unsigned word_bits = 64;
   static constexpr std::size_t word_count = 19;
 
-  // Whether a list is empty is as good as random, so it is not worth a branch.
+  // The processor cannot predict whether a list is empty, so this avoids a branch.
   Node* or_dummy(Node* node) noexcept { return node != nullptr ? node : &dummy_; }
 
   std::uint64_t occupied_words_ = 0;

@@ -1,0 +1,234 @@
+#include "strategies/pool/aliases.hpp"
+
+#include <algorithm>
+
+namespace quarry::detail {
+namespace {
+
+/// The range of `free`, which is sorted by address, that holds all of `part`; or null.
+const Range* range_around(std::span<const Range> free, Range part) {
+  const auto after = std::ranges::upper_bound(free, part.start, {}, &Range::start);
+  return after != free.begin() && part.end() <= after[-1].end() ? &after[-1] : nullptr;
+}
+
+/// Calls `visit` with the home addresses of the first `size` bytes, for as long as it returns true.
+/// Returns how many bytes it got through.
+template <class Visit>
+std::size_t for_each_piece(std::span<const Range> homes, std::size_t size, const Visit& visit) {
+  std::size_t done = 0;
+  for (const Range home : homes) {
+    const Range piece{home.start, std::min(home.size, size - done)};
+    if (piece.empty() || !visit(piece)) break;
+    done += piece.size;
+  }
+  return done;
+}
+
+/// How many of the first `size` bytes are free, up to the first chunk that is not.
+std::size_t free_prefix(std::span<const Range> homes, std::size_t size,
+                        std::span<const Range> free) {
+  return for_each_piece(homes, size, [&](Range piece) { return range_around(free, piece); });
+}
+
+/// Adds whole chunks of `free` that are not in `homes` yet, until they hold `size` bytes. Returns
+/// how many bytes it added. The largest ranges come first, being likely to be free together again.
+std::size_t add_free_chunks(std::vector<Range>& homes, std::size_t size, std::vector<Range> free,
+                            const AddressMap& addresses) {
+  std::vector<Range> present = homes;
+  std::ranges::sort(present, {}, &Range::start);
+  std::ranges::sort(free, std::greater(), &Range::size);
+  std::size_t added = 0;
+  for (Range rest : free) {
+    while (added < size) {
+      const Range home = addresses.whole_chunks(rest, 1);
+      if (home.empty()) break;
+      rest = {home.end(), rest.end() - home.end()};
+      if (range_around(present, home) == nullptr) added += homes.emplace_back(home).size;
+    }
+  }
+  return added;
+}
+
+}  // namespace
+
+Aliases::~Aliases() {
+  for (const Alias& alias : aliases_) mapper_.unmap(alias.mapped_range(), alias.addresses);
+}
+
+std::size_t Aliases::chunk_bytes_in(const Heap& heap) const {
+  std::size_t bytes = 0;
+  for (const Range range : heap.large_ranges()) bytes += addresses_.whole_chunks(range).size;
+  return bytes;
+}
+
+std::uintptr_t Aliases::reuse(Request& request) {
+  if (aliases_.empty() || request.size <= addresses_.page()) return 0;
+  const std::vector<Range> free = request.cache.heap.large_ranges();
+  for (Alias& alias : aliases_) {
+    if (alias.block != 0 || alias.mapped < request.size) continue;
+    if (free_prefix(alias.homes, request.size, free) != request.size) continue;
+    occupy(alias, request, free);
+    return alias.addresses.start;
+  }
+  return 0;
+}
+
+// The idle alias that leaves the least to be mapped. Until a program has moved more than a loop
+// would, only one that is free to its end will do: a loop needs the others as they are.
+Aliases::Alias* Aliases::choose_to_extend(std::size_t size, std::span<const Range> free,
+                                          std::size_t reserved) {
+  const bool may_shorten = moved_bytes > policy.loop_factor * reserved;
+  Alias* best = nullptr;
+  std::size_t best_prefix = 0;
+  for (Alias& alias : aliases_) {
+    if (alias.block != 0 || alias.addresses.size < size + policy.most_chunk) continue;
+    const std::size_t prefix = free_prefix(alias.homes, size, free);
+    if (prefix <= best_prefix) continue;
+    if (prefix == alias.mapped || (may_shorten && alias.last_use && alias.last_use->passed())) {
+      best = &alias;
+      best_prefix = prefix;
+    }
+  }
+  return best;
+}
+
+std::uintptr_t Aliases::make(Request& request, std::size_t reserved) {
+  retire_some(request, reserved);
+  if (const std::uintptr_t start = reuse(request)) return start;
+  const std::size_t size = request.size;
+  const std::vector<Range> free = request.cache.heap.large_ranges();
+  Alias* alias = choose_to_extend(size, free, reserved);
+  const std::size_t kept = alias != nullptr ? free_prefix(alias->homes, size, free) : 0;
+
+  std::vector<Range> homes;
+  for (std::size_t bytes = 0; bytes < kept; bytes += homes.back().size)
+    homes.push_back(alias->homes[homes.size()]);
+  const std::size_t kept_count = homes.size();
+  const std::size_t total = kept + add_free_chunks(homes, size - kept, free, addresses_);
+  if (total < size) return 0;
+
+  if (alias == nullptr) {
+    aliases_.reserve(aliases_.size() + 1);
+    const std::size_t room = policy.alias_room_factor * total + policy.most_chunk;
+    const Range addresses = mapper_.reserve_addresses(total, room, addresses_.page());
+    if (addresses.empty()) return 0;
+    alias = &aliases_.emplace_back(addresses);
+  }
+  Alias extended{alias->addresses, std::move(homes), total, 0, alias->last_use};
+  occupy(extended, request, free);
+  const Range stale = shorten(*alias, kept);
+  std::swap(*alias, extended);
+  Rollback rollback([&] {
+    this->free(alias->addresses.start, request.cache.heap, alias->last_use);
+    shorten(*alias, kept);
+  });
+  const std::span added = std::span(alias->homes).subspan(kept_count);
+  const bool is_mapped = request.unlocked([&] {
+    mapper_.unmap(stale);
+    return mapper_.map_again(alias->addresses.start + kept, added, addresses_.chunks());
+  });
+  if (!is_mapped) return 0;
+  rollback.commit();
+  chunks_mapped += added.size();
+  moved_bytes += total - kept;
+  rules_.note_move(added.size());
+  log(Level::debug, "pool mapped ", total - kept, " bytes again, for a block of ", size);
+  return alias->addresses.start;
+}
+
+void Aliases::occupy(Alias& alias, Request& request, std::span<const Range> free) {
+  std::vector<Range> pieces;
+  for_each_piece(alias.homes, request.size, [&](Range piece) {
+    pieces.push_back(piece);
+    return true;
+  });
+  // From the last address down, so that each range of `free` keeps its start.
+  std::ranges::sort(pieces, std::greater(), &Range::start);
+  for (const Range piece : pieces) {
+    FreeSet& set = request.cache.heap.of_class(addresses_.class_at(piece.start));
+    set.carve(range_around(free, piece)->start, piece);
+    mapper_.pages().vacate(piece.start, piece.size / addresses_.page() * addresses_.page());
+  }
+  alias.block = request.size;
+}
+
+void Aliases::free(std::uintptr_t start, Heap& heap,
+                   std::shared_ptr<const Fence> last_use) noexcept {
+  const auto alias =
+      std::ranges::find(aliases_, start, [](const Alias& each) { return each.addresses.start; });
+  if (alias == aliases_.end()) return;
+  for_each_piece(alias->homes, alias->block, [&](Range piece) {
+    heap.of_class(addresses_.class_at(piece.start)).put(piece);
+    return true;
+  });
+  mapper_.pages().vacate(alias->addresses.start, alias->mapped);
+  alias->block = 0;
+  // Each use of an alias is ordered after the one before, since they share its first chunk.
+  alias->last_use = std::move(last_use);
+  alias->freed_at = ++frees_;
+}
+
+// Drops the chunks past the first `bytes`, and returns the addresses to unmap.
+Range Aliases::shorten(Alias& alias, std::size_t bytes) noexcept {
+  const std::size_t before = alias.mapped;
+  while (!alias.homes.empty() && alias.mapped - alias.homes.back().size >= bytes) {
+    alias.mapped -= alias.homes.back().size;
+    alias.homes.pop_back();
+  }
+  return {alias.addresses.start + alias.mapped, before - alias.mapped};
+}
+
+void Aliases::wait_for(const Alias& alias) const {
+  alias.last_use != nullptr&& epoch_.alive() ? alias.last_use->wait() : wait_for_device(epoch_);
+}
+
+// Each new alias retires up to two old ones, so idle ones stay within bounds with no long pause.
+void Aliases::retire_some(Request& request, std::size_t reserved) {
+  for (int step = 0; step < 2; ++step) {
+    auto oldest = aliases_.end();
+    std::size_t count = 0;
+    std::size_t bytes = 0;
+    for (auto alias = aliases_.begin(); alias != aliases_.end(); ++alias) {
+      if (alias->block != 0) continue;
+      ++count;
+      bytes += alias->mapped;
+      if (oldest == aliases_.end() || alias->freed_at < oldest->freed_at) oldest = alias;
+    }
+    if (count <= policy.idle_aliases && bytes <= policy.idle_alias_factor * reserved) return;
+    oldest->block = oldest->addresses.size;  // Keeps other threads from reusing it.
+    Rollback rollback([&] { oldest->block = 0; });
+    request.unlocked([&] {
+      wait_for(*oldest);
+      mapper_.unmap(oldest->mapped_range(), oldest->addresses);
+    });
+    rollback.commit();
+    aliases_.erase(oldest);
+  }
+}
+
+void Aliases::list_fences(std::vector<std::shared_ptr<const Fence>>& fences) const {
+  for (const Alias& alias : aliases_) {
+    if (alias.last_use != nullptr && epoch_.alive()) fences.push_back(alias.last_use);
+  }
+}
+
+void Aliases::unmap_unused(std::unique_lock<std::mutex>& lock) {
+  for (const Alias& alias : aliases_) wait_for(alias);
+  std::vector<std::pair<Range, Range>> unused;
+  unused.reserve(aliases_.size());
+  std::erase_if(aliases_, [&](Alias& alias) {
+    unused.emplace_back(shorten(alias, alias.block), alias.block == 0 ? alias.addresses : Range{});
+    return alias.block == 0;
+  });
+  lock.unlock();
+  for (const auto& [mapped, addresses] : unused) mapper_.unmap(mapped, addresses);
+  lock.lock();
+}
+
+void Aliases::list_mapped(std::vector<Range>& mapped) const {
+  for (const Alias& alias : aliases_) {
+    if (alias.mapped != 0) mapped.push_back(alias.mapped_range());
+  }
+}
+
+}  // namespace quarry::detail

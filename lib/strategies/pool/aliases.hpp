@@ -1,0 +1,80 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <vector>
+
+#include "strategies/pool/mapper.hpp"
+#include "strategies/pool/placement/waste_rules.hpp"
+#include "strategies/pool/stream_cache.hpp"
+
+namespace quarry::detail {
+
+/// Serves a large block from scattered free chunks, by mapping them end to end at other addresses.
+///
+/// The chunks keep their home addresses, where they count as allocated while the block lives. The
+/// alias outlasts its block, so the next round of a loop reuses it with no call to the device.
+/// Everything needs the pool's mutex, and what maps or unmaps also needs its mapping mutex.
+class Aliases {
+ public:
+  Aliases(const Epoch& epoch, const AddressMap& addresses, Mapper& mapper, WasteRules& rules)
+      : epoch_(epoch), addresses_(addresses), mapper_(mapper), rules_(rules) {}
+  ~Aliases();
+
+  Aliases(const Aliases&) = delete;
+  Aliases& operator=(const Aliases&) = delete;
+
+  /// The bytes of whole chunks in `heap`.
+  [[nodiscard]] std::size_t chunk_bytes_in(const Heap& heap) const;
+
+  /// A block from an alias whose chunks are free in the request's own heap, or 0. It maps nothing.
+  [[nodiscard]] std::uintptr_t reuse(Request& request);
+
+  /// A block from the whole chunks of the request's own heap, or 0.
+  [[nodiscard]] std::uintptr_t make(Request& request, std::size_t reserved);
+
+  /// Frees an alias's block into `heap`. `last_use` is null if no fence could be had.
+  void free(std::uintptr_t start, Heap& heap, std::shared_ptr<const Fence> last_use) noexcept;
+
+  /// Adds the fences that `unmap_unused` would wait for.
+  void list_fences(std::vector<std::shared_ptr<const Fence>>& fences) const;
+
+  /// Unmaps all that no block covers, since a chunk stays on the device while it is mapped
+  /// anywhere. It unlocks `lock` meanwhile.
+  void unmap_unused(std::unique_lock<std::mutex>& lock);
+
+  /// Adds the addresses that are mapped.
+  void list_mapped(std::vector<Range>& mapped) const;
+
+  std::atomic<std::uint64_t> moved_bytes{0};
+  std::uint64_t chunks_mapped = 0;
+
+ private:
+  struct Alias {
+    Range addresses;
+    std::vector<Range> homes{};  ///< Of its chunks, in order.
+    std::size_t mapped = 0;
+    std::size_t block = 0;  ///< The size of its live block, if it has one.
+    std::shared_ptr<const Fence> last_use = Fence::none();
+    std::uint64_t freed_at = 0;
+
+    [[nodiscard]] Range mapped_range() const noexcept { return {addresses.start, mapped}; }
+  };
+
+  [[nodiscard]] Alias* choose_to_extend(std::size_t size, std::span<const Range> free,
+                                        std::size_t reserved);
+  void occupy(Alias& alias, Request& request, std::span<const Range> free);
+  void wait_for(const Alias& alias) const;
+  Range shorten(Alias& alias, std::size_t bytes) noexcept;
+  void retire_some(Request& request, std::size_t reserved);
+
+  const Epoch epoch_;
+  const AddressMap& addresses_;
+  Mapper& mapper_;
+  WasteRules& rules_;
+  // Oldest first. A newer one never takes over an older one's request, so a loop settles down.
+  std::vector<Alias> aliases_;
+  std::uint64_t frees_ = 0;
+};
+
+}  // namespace quarry::detail

@@ -1,0 +1,115 @@
+#include "strategies/pool/growth.hpp"
+
+#include <algorithm>
+
+namespace quarry::detail {
+namespace {
+
+/// The host's pages cost nothing until they are touched, so a laptop can replay a large GPU's
+/// trace.
+constexpr std::size_t least_host_addresses = 256 * gib;
+
+}  // namespace
+
+Growth::Growth(Device device, AddressMap& addresses, Mapper& mapper, Budget& budget, Heap& shared)
+    : addresses_(addresses),
+      mapper_(mapper),
+      budget_(budget),
+      shared_(shared),
+      device_bytes_(device.memory().total_bytes),
+      most_addresses_(std::max(policy.addresses_per_device * device_bytes_,
+                               device.is_host() ? least_host_addresses : 0)) {}
+
+Growth::~Growth() {
+  mapper_.release(addresses_.chunks());
+  for (const auto& [range, classes] : addresses_.regions()) mapper_.unmap({}, range);
+}
+
+bool Growth::could_hold(std::size_t bytes) const noexcept {
+  return bytes <= std::min(budget_.limit().value_or(bytes), most_addresses_);
+}
+
+AddressMap::Site Growth::site_for(const Request& request, std::size_t size) {
+  if (size > device_bytes_) return {};
+  // Streams of different threads grow in different places, so that each one's free ranges join.
+  const Growing& last = last_growth_[request.size_class];
+  const std::array ends{request.cache.growth_ends[request.size_class],
+                        last.thread == ThreadSlot::mine() ? last.end : 0};
+  const auto find = [&] {
+    return addresses_.site_for(size, request.own(), budget_.reserved(), ends);
+  };
+  if (const auto site = find(); !site.gap.empty() || addresses_.is_full()) return site;
+
+  const std::size_t page = addresses_.page();
+  const std::size_t limit = std::min(budget_.limit().value_or(most_addresses_), most_addresses_);
+  const std::size_t least = round_up(std::max(size, budget_.reserved() / 2), page) + page;
+  const Range region = mapper_.reserve_addresses(
+      least, std::min(policy.addresses_per_limit * limit, most_addresses_), page);
+  is_out_of_addresses = region.empty();
+  if (region.empty()) return {};
+  Rollback rollback([&] { mapper_.unmap({}, region); });
+  addresses_.add_region(region);
+  rollback.commit();
+  return find();
+}
+
+Range Growth::grow(Request& request, const AddressMap::Site& site) {
+  is_at_limit = true;
+  if (site.gap.empty() || !budget_.has_room_for(site.missing)) return {};
+  const std::size_t page = addresses_.page();
+  const std::size_t reserved = budget_.reserved();
+  const std::size_t limit = budget_.limit().value_or(most_addresses_);
+  const std::size_t chunk =
+      std::max(page, policy.chunk_size(request.size, reserved + site.missing, budget_.limit()));
+  const std::size_t room =
+      std::min((limit - std::min(limit, reserved)) / page * page, site.gap.size);
+
+  // The free ranges on either side are set aside, or another stream could take them meanwhile.
+  const Range left{site.gap.start - site.left, site.left};
+  const Range right{site.gap.end(), site.right};
+  for (const Range side : {left, right}) {
+    if (!side.empty()) request.own().carve(side.start, side);
+  }
+  Rollback put_back([&] {
+    for (const Range side : {left, right}) {
+      if (!side.empty()) request.own().put(side);
+    }
+  });
+
+  Range added;
+  Chunks chunks;
+  const auto create = [&](std::size_t bytes) {
+    added = {right.empty() ? site.gap.start : right.start - bytes, bytes};
+    return budget_.obtain(bytes, [&] { return !(chunks = mapper_.create(added, chunk)).empty(); });
+  };
+  const std::size_t wanted = std::max(site.missing, std::min(chunk, room));
+  if (!request.unlocked(
+          [&] { return create(wanted) || (wanted > site.missing && create(site.missing)); })) {
+    return {};
+  }
+  put_back.commit();
+  is_at_limit = false;
+  chunks_created += chunks.size();
+  addresses_.add_chunks(chunks, site, added, request.size_class);
+  last_growth_[request.size_class] = {ThreadSlot::mine(), added.end()};
+  request.cache.growth_ends[request.size_class] = added.end();
+  log(Level::debug, "pool grew by ", added.size, " bytes to ", budget_.reserved());
+  return {added.start - left.size, left.size + added.size + right.size};
+}
+
+void Growth::shrink(std::unique_lock<std::mutex>& lock) {
+  Chunks removed;
+  std::size_t bytes = 0;
+  for (const Range range : shared_.large_ranges()) {
+    const Range chunks = addresses_.whole_chunks(range);
+    if (chunks.empty()) continue;
+    shared_.of_class(addresses_.class_at(range.start)).carve(range.start, chunks);
+    addresses_.remove_chunks(chunks, removed);
+    bytes += chunks.size;
+  }
+  lock.unlock();
+  mapper_.release(removed);
+  budget_.unreserve(bytes);
+}
+
+}  // namespace quarry::detail

@@ -1,0 +1,220 @@
+#include "strategies/pool/handover.hpp"
+
+#include "platform/capture.hpp"
+
+namespace quarry::detail {
+
+std::uintptr_t Handover::take_safe(Request& request, std::size_t tries) {
+  StreamCache& cache = request.cache;
+  cache.heap.empty_stacks();
+  // Streams that take turns pass all their memory on. A loop then has the same layout each round.
+  StreamCache* previous = std::exchange(last_cache_, &cache);
+  requests_in_a_row_ = previous == &cache ? requests_in_a_row_ + 1 : 0;
+  if (previous != nullptr && previous != &cache && previous->thread == cache.thread &&
+      !takes_gaps && !rules_.has_debt()) {
+    const std::scoped_lock lock(previous->lock);
+    collect(*previous, false);
+  }
+  const bool shares = is_sharing() && request.size_class == 0;
+  if (shares && cache.frees_since_handover >= policy.sharing_batch) collect(cache, true);
+
+  wait_for_shared(request);
+  Heap* best = nullptr;
+  std::size_t best_size = FreeSet::all;
+  for (Heap* heap : {&cache.heap, cache.fenced.get(), &shared_}) {
+    if (heap == nullptr || (best != nullptr && !shares)) continue;
+    const std::size_t size = heap->of_class(request.size_class).fit(request.size, tries);
+    if (size == 0 || size >= best_size) continue;
+    best = heap;
+    best_size = size;
+  }
+  if (best == &cache.heap) return request.own().cut(request.size, request.size, tries).start;
+  return best != nullptr ? cut_block(request, *best, tries) : 0;
+}
+
+std::uintptr_t Handover::take_finished(Request& request, bool spares_threads) {
+  wait_for_shared(request);
+  std::uintptr_t start = 0;
+  std::size_t busy = 0;
+  auto next = caches_.queue().begin();
+  for (std::size_t left = caches_.queue().size();
+       left != 0 && start == 0 && busy < policy.busy_streams; --left) {
+    const auto cache = next++;
+    if (&*cache == &request.cache) continue;
+    const std::scoped_lock lock(cache->lock);
+    if (spares_threads && cache->thread != ThreadSlot::mine() && !cache->has_ended()) {
+      start = take_one_range(request, *cache);
+    } else if (const Found found = collect(*cache, takes_gaps && request.size_class == 0);
+               found != Found::nothing) {
+      start = cut_block(request, shared_);
+      if (found == Found::busy) ++busy;
+    }
+    caches_.requeue(cache);
+  }
+  return start;
+}
+
+std::optional<std::uintptr_t> Handover::take_busy(Request& request) {
+  StreamCache& cache = caches_.queue().front();
+  const Rollback requeue([&] {
+    caches_.queue().splice(caches_.queue().end(), caches_.queue(), caches_.queue().begin());
+  });
+  if (&cache == &request.cache) return std::nullopt;
+  const std::scoped_lock lock(cache.lock);
+  const Found found = collect(cache, takes_gaps && request.size_class == 0);
+  if (found != Found::busy)
+    return found == Found::finished ? std::optional<std::uintptr_t>(0) : std::nullopt;
+
+  wait_for(request, *cache.fenced_by);
+  // Any more than the block would make whoever needs it next wait for this stream as well.
+  FreeSet& ranges = cache.fenced->of_class(request.size_class);
+  if (const auto start = ranges.cut(request.size, request.size, policy.fit_search).start)
+    return start;
+  ranges_moved += cache.fenced->move_to(request.cache.heap, request.size_class,
+                                        request.size / policy.join_divisor, policy.batch);
+  return 0;
+}
+
+void Handover::gather(Request& request) {
+  wait_for_shared(request);
+  const std::size_t least = std::min(request.size / policy.join_divisor, addresses_.page());
+  for (Heap* source : {request.cache.fenced.get(), &shared_}) {
+    if (source == nullptr) continue;
+    ranges_moved += source->move_to(request.cache.heap, request.size_class, least, policy.batch);
+  }
+}
+
+void Handover::merge_all(Request& request) {
+  StreamCache& own = request.cache;
+  wait_for_shared(request);
+  for (StreamCache& cache : caches_.queue()) {
+    std::unique_lock lock(cache.lock, std::defer_lock);
+    if (&cache != &own) lock.lock();
+    cache.heap.empty_stacks();
+    if (cache.has_fenced()) ranges_moved += cache.fenced->move_all_to(cache.heap);
+    if (&cache == &own || cache.heap.empty()) continue;
+    ++fences;
+    const std::shared_ptr<const Fence> fence = cache.fence(epoch_);
+    const bool is_busy = fence != nullptr && !fence->passed();
+    if (is_busy) wait_for(request, *fence);
+    ranges_moved += cache.heap.move_all_to(is_busy ? own.heap : fence ? shared_ : unfenced_);
+  }
+  // The stream is now behind every use of both heaps, so its fence covers them.
+  if (std::shared_ptr<const Fence> fence = own.heap.empty() ? nullptr : own.fence(epoch_)) {
+    shared_fence_ = std::move(fence);
+    ranges_moved += own.heap.move_all_to(shared_);
+  }
+  collect_unfenced();
+}
+
+void Handover::sweep() {
+  auto& queue = caches_.queue();
+  for (std::size_t step = 0; step < policy.swept_streams && queue.size() > policy.swept_streams;
+       ++step) {
+    StreamCache& cache = queue.front();
+    if (cache.state != nullptr && !cache.has_ended()) {
+      queue.splice(queue.end(), queue, queue.begin());
+      continue;
+    }
+    const std::scoped_lock lock(cache.lock);
+    caches_.report(cache);
+    if (!cache.was_used || cache.has_ended()) collect(cache, true);
+    caches_.requeue(queue.begin());
+  }
+}
+
+Handover::Fences Handover::fence_all() {
+  Fences pending;
+  if (!epoch_.alive()) shared_fence_ = nullptr;  // A reset has destroyed the events.
+  if (shared_fence_ != nullptr) pending.push_back(shared_fence_);
+  for (StreamCache& cache : caches_.queue()) {
+    const std::scoped_lock lock(cache.lock);
+    if (cache.has_fenced()) cache.fenced->move_all_to(cache.heap);
+    if (collect(cache, true) == Found::busy) pending.push_back(cache.fenced_by);
+    cache.heap.move_all_to(unfenced_);
+  }
+  return pending;
+}
+
+void Handover::collect_all() {
+  for (StreamCache& cache : caches_.queue()) {
+    if (cache.has_fenced() && cache.fenced_by->passed()) cache.fenced->move_all_to(shared_);
+  }
+  collect_unfenced();
+  if (shared_fence_ != nullptr) shared_fence_->wait();
+  shared_fence_ = nullptr;
+}
+
+// Moves a locked cache's finished memory into the shared heap: all of it, or without the gaps a
+// batch of the ranges that may hold a chunk. Busy memory goes into `fenced`, where later frees
+// cannot join it, so even a stream that is never idle gives it up in the end.
+Handover::Found Handover::collect(StreamCache& cache, bool with_gaps) {
+  caches_.report(cache);
+  cache.heap.empty_stacks();
+  with_gaps = with_gaps || cache.has_ended();
+  const auto count = [&](std::size_t moved) {
+    ++fences;
+    ranges_moved += moved;
+    if (!is_sharing()) rules_.note_handover(moved);
+  };
+  const bool had_fenced = cache.has_fenced();
+  if (had_fenced) {
+    const bool has_passed = cache.fenced_by->passed();
+    count(has_passed ? cache.fenced->move_all_to(shared_) : 0);
+    if (!has_passed) return Found::busy;
+  }
+  cache.fenced_by = nullptr;
+  const bool has_more = cache.heap.has_range_of(with_gaps ? granule : addresses_.page());
+  std::shared_ptr<const Fence> fence = has_more ? cache.fence(epoch_) : nullptr;
+  if (fence == nullptr) return had_fenced ? Found::finished : Found::nothing;
+
+  const bool has_passed = fence->passed();
+  if (!has_passed) {
+    if (cache.fenced == nullptr) cache.fenced = std::make_unique<Heap>(addresses_, store_);
+    cache.fenced_by = std::move(fence);
+  }
+  Heap& target = has_passed ? shared_ : *cache.fenced;
+  count(with_gaps ? cache.heap.move_all_to(target)
+                  : cache.heap.move_to(target, 0, addresses_.page(), policy.batch));
+  cache.taken_bytes = 0;
+  cache.frees_since_handover = 0;
+  return has_passed ? Found::finished : Found::busy;
+}
+
+std::uintptr_t Handover::take_one_range(Request& request, StreamCache& cache) {
+  caches_.report(cache);
+  rules_.note_other_thread();
+  if (cache.heap.of_class(request.size_class).fit(request.size, policy.fit_search) == 0) return 0;
+  ++fences;
+  const std::shared_ptr<const Fence> fence = cache.fence(epoch_);
+  return fence != nullptr && fence->passed() ? cut_block(request, cache.heap) : 0;
+}
+
+// Cuts the block from a heap whose memory is safe on the request's stream, and a run along with it.
+std::uintptr_t Handover::cut_block(Request& request, Heap& source, std::size_t tries) const {
+  const std::size_t most = is_sharing() && request.size_class == 0 ? request.size : request.run();
+  const Range range = source.of_class(request.size_class).cut(request.size, most, tries);
+  if (range.size > request.size) request.own().put(range.after(request.size));
+  request.cache.taken_bytes += range.size;
+  return range.start;
+}
+
+void Handover::wait_for(const Request& request, const Fence& fence) const {
+  // A wait on the legacy stream would ruin the capture of a blocking one, so the host waits.
+  if (mode_of(epoch_, request.stream) != StreamMode::running) return fence.wait();
+  fence.hold_back(epoch_, request.stream);
+  request.cache.note_use(epoch_, request.stream);
+}
+
+void Handover::wait_for_shared(const Request& request) {
+  if (shared_fence_ == nullptr) return;
+  shared_fence_->passed() ? shared_fence_.reset() : wait_for(request, *shared_fence_);
+}
+
+void Handover::collect_unfenced() {
+  if (unfenced_.empty()) return;
+  wait_for_device(epoch_);
+  unfenced_.move_all_to(shared_);
+}
+
+}  // namespace quarry::detail

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "strategies/pool/stream_caches.hpp"
+
+namespace quarry::detail {
+
+/// Passes free memory from one stream to another: out of a stream's cache, behind a fence, into the
+/// shared heap, and out of that as it is needed. So a freed range is not moved again and again.
+///
+/// It needs the pool's mutex. The `take` methods return a block's start, or 0.
+class Handover {
+ public:
+  using Fences = std::vector<std::shared_ptr<const Fence>>;
+
+  Handover(const Epoch& epoch, StreamCaches& caches, AddressMap& addresses, NodeStore& store,
+           WasteRules& rules) noexcept
+      : epoch_(epoch), caches_(caches), addresses_(addresses), store_(store), rules_(rules) {}
+
+  /// From the memory that is safe on the request's stream as things are. `tries` as for `cut`.
+  [[nodiscard]] std::uintptr_t take_safe(Request& request, std::size_t tries = policy.fit_search);
+
+  /// From what other streams have finished with. If `spares_threads`, another thread's stream loses
+  /// only one range that fits, since the rest would have to come back.
+  [[nodiscard]] std::uintptr_t take_finished(Request& request, bool spares_threads);
+
+  /// Makes the request's stream wait for the next busy one, and takes a range of that one's. If
+  /// none fits, it brings the large ones over and returns 0. Nothing if that stream has no free
+  /// memory.
+  [[nodiscard]] std::optional<std::uintptr_t> take_busy(Request& request);
+
+  /// Moves the large ranges that are safe on the request's stream into its own heap, where they
+  /// join their neighbours.
+  void gather(Request& request);
+
+  /// Joins all free memory in the shared heap. The request's stream waits for the others.
+  void merge_all(Request& request);
+
+  /// Empties and retires a few caches whose streams are dead.
+  void sweep();
+
+  /// Puts all free memory behind fences, and returns them for the caller to wait for.
+  [[nodiscard]] Fences fence_all();
+
+  /// Moves what those fences covered into the shared heap, which is then idle.
+  void collect_all();
+
+  /// Whether the streams place their small blocks together, as one stream would.
+  [[nodiscard]] bool is_sharing() const noexcept {
+    return takes_gaps && is_tight && requests_in_a_row_ < policy.report_period;
+  }
+
+  [[nodiscard]] Heap& shared() noexcept { return shared_; }
+
+  /// Memory that is safe only after a wait for the whole device.
+  [[nodiscard]] Heap& unfenced() noexcept { return unfenced_; }
+
+  bool takes_gaps = false;  ///< Whether the gaps between small blocks are handed over too.
+  bool is_tight = false;    ///< Whether the pool is less than `Policy::roomy`.
+  std::uint64_t fences = 0;
+  std::uint64_t ranges_moved = 0;
+
+ private:
+  enum class Found : std::uint8_t { nothing, finished, busy };
+
+  Found collect(StreamCache& cache, bool with_gaps);
+  std::uintptr_t take_one_range(Request& request, StreamCache& cache);
+  std::uintptr_t cut_block(Request& request, Heap& source,
+                           std::size_t tries = policy.fit_search) const;
+  void wait_for(const Request& request, const Fence& fence) const;
+  void wait_for_shared(const Request& request);
+  void collect_unfenced();
+
+  const Epoch epoch_;
+  StreamCaches& caches_;
+  AddressMap& addresses_;
+  NodeStore& store_;
+  WasteRules& rules_;
+  StreamCache* last_cache_ = nullptr;  // That of the latest slow allocation,
+  std::size_t requests_in_a_row_ = 0;  // and how many it has made.
+  Heap shared_{addresses_, store_};
+  std::shared_ptr<const Fence> shared_fence_;  // Null unless `merge_all` has added busy memory.
+  Heap unfenced_{addresses_, store_};
+};
+
+}  // namespace quarry::detail

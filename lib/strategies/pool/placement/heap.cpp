@@ -1,0 +1,66 @@
+#include "strategies/pool/placement/heap.hpp"
+
+#include <algorithm>
+
+namespace quarry::detail {
+
+void Heap::empty_stacks() noexcept {
+  for (; used_stacks_ != 0; used_stacks_ &= used_stacks_ - 1) {
+    const std::size_t index = std::countr_zero(used_stacks_);
+    for (Stack& stack = stacks_[index]; stack.count != 0;) {
+      const std::uintptr_t start = stack.starts[--stack.count];
+      sets_[addresses_.class_at(start)].put({start, (index + 1) * granule});
+    }
+  }
+}
+
+std::size_t Heap::move_to(Heap& other, unsigned size_class, std::size_t least,
+                          std::size_t count) noexcept {
+  std::size_t moved = 0;
+  for (unsigned each = 0; each < class_count; ++each) {
+    moved += sets_[each].move_to(other.sets_[each], each == size_class ? least : addresses_.page(),
+                                 count);
+  }
+  return moved;
+}
+
+std::size_t Heap::move_all_to(Heap& other) noexcept {
+  std::size_t moved = 0;
+  for (unsigned each = 0; each < class_count; ++each)
+    moved += sets_[each].move_to(other.sets_[each]);
+  return moved;
+}
+
+void Heap::convert_chunks(unsigned size_class, std::size_t size) {
+  FreeSet& target = sets_[size_class];
+  for (unsigned each = 0; each < class_count; ++each) {
+    if (each == size_class) continue;
+    for (const Range range : sets_[each].ranges(addresses_.page())) {
+      const Range chunks = addresses_.whole_chunks(range, size);
+      const std::size_t joined =
+          target.size_ending_at(chunks.start) + chunks.size + target.size_starting_at(chunks.end());
+      if (chunks.empty() || joined < size) continue;
+      sets_[each].carve(range.start, chunks);
+      addresses_.set_class(chunks, size_class);
+      return target.put(chunks);
+    }
+  }
+}
+
+bool Heap::has_range_of(std::size_t size) const noexcept {
+  return std::ranges::any_of(sets_, [&](const FreeSet& set) { return set.largest() >= size; });
+}
+
+std::vector<Range> Heap::large_ranges() const {
+  std::vector<Range> all;
+  for (const FreeSet& set : sets_)
+    std::ranges::copy(set.ranges(addresses_.page()), std::back_inserter(all));
+  std::ranges::sort(all, {}, &Range::start);
+  return all;
+}
+
+bool Heap::empty() const noexcept { return std::ranges::all_of(sets_, &FreeSet::empty); }
+
+bool Heap::valid() const { return std::ranges::all_of(sets_, &FreeSet::valid); }
+
+}  // namespace quarry::detail

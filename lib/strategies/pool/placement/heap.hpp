@@ -1,0 +1,80 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "strategies/pool/placement/address_map.hpp"
+
+namespace quarry::detail {
+
+/// Free memory that is all equally safe to use: one stream's, say.
+///
+/// It has a `FreeSet` for each size class. The smallest blocks are first kept on a short stack for
+/// each size, which skips splitting and joining.
+class Heap {
+ public:
+  Heap(AddressMap& addresses, NodeStore& store) noexcept
+      : addresses_(addresses), sets_{FreeSet(store), FreeSet(store), FreeSet(store)} {}
+
+  /// The start of a block of `size` bytes, in constant time; 0 if none is found that quickly.
+  [[nodiscard]] std::uintptr_t take(std::size_t size) noexcept {
+    if (size <= largest_stacked) {
+      Stack& stack = stacks_[size / granule - 1];
+      if (stack.count != 0) return stack.starts[--stack.count];
+    }
+    return sets_[policy.class_of(size)].take(size);
+  }
+
+  /// Takes a block from this heap or any other, which lies in chunks of `size_class`.
+  void put(Range block, unsigned size_class) noexcept {
+    if (block.size <= largest_stacked) {
+      Stack& stack = stacks_[block.size / granule - 1];
+      if (stack.count != stack.starts.size()) {
+        stack.starts[stack.count++] = block.start;
+        used_stacks_ |= std::uint64_t{1} << (block.size / granule - 1);
+        return;
+      }
+    }
+    sets_[size_class].put(block);
+  }
+
+  [[nodiscard]] FreeSet& of_class(unsigned size_class) noexcept { return sets_[size_class]; }
+
+  /// Moves the stacked blocks into the sets. The methods below see only the sets.
+  void empty_stacks() noexcept;
+
+  /// Moves up to `count` of each class's largest ranges into `other`: those of about `least` bytes
+  /// or more in `size_class`, and those that may hold a whole chunk in the other classes.
+  std::size_t move_to(Heap& other, unsigned size_class, std::size_t least,
+                      std::size_t count) noexcept;
+
+  /// Moves every range into `other`. Like `move_to`, it returns how many it moved.
+  std::size_t move_all_to(Heap& other) noexcept;
+
+  /// Moves free chunks from another class into `size_class`, if that makes a hole of `size` bytes.
+  void convert_chunks(unsigned size_class, std::size_t size);
+
+  /// The ranges of any class that may hold a whole chunk, by address.
+  [[nodiscard]] std::vector<Range> large_ranges() const;
+
+  [[nodiscard]] bool has_range_of(std::size_t size) const noexcept;
+  [[nodiscard]] bool empty() const noexcept;
+  [[nodiscard]] bool valid() const;
+
+ private:
+  static constexpr std::size_t largest_stacked = 64 * granule;
+
+  struct Stack {
+    std::size_t count = 0;
+    std::array<std::uintptr_t, 7> starts{};  // A stack fills one cache line.
+  };
+
+  std::uint64_t used_stacks_ = 0;
+  AddressMap& addresses_;
+  alignas(64) std::array<Stack, largest_stacked / granule> stacks_{};
+  std::array<FreeSet, class_count> sets_;
+};
+
+}  // namespace quarry::detail

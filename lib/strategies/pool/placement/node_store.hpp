@@ -1,0 +1,55 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+namespace quarry::detail {
+
+/// One free range, in the three lists of its `FreeSet`.
+struct alignas(64) Node {
+  std::uintptr_t start;
+  std::uintptr_t end;
+  Node* next_by_start;
+  Node* next_by_end;
+  Node* next_in_bin;
+  Node** link_in_bin;  ///< The pointer that leads here.
+  unsigned bin;
+};
+
+/// Supplies nodes without calling `malloc`, since a free needs one and must not fail. Thread-safe.
+class NodeStore {
+ public:
+  static constexpr std::size_t batch = 16;
+
+  /// Sees to it that `count` more nodes can be taken, or throws `std::bad_alloc`. They cost only
+  /// addresses until they are used.
+  void reserve(std::size_t count);
+
+  /// A list of `batch` nodes, through `next_in_bin`.
+  [[nodiscard]] Node* take_batch() noexcept;
+
+  /// Takes back such a list, of any length.
+  void give_back(Node* list) noexcept;
+
+ private:
+  struct Unmap {
+    void operator()(Node* nodes) const noexcept;
+    std::size_t count;
+  };
+
+  void add_slab(std::size_t count);
+
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Node, Unmap>> slabs_;
+  std::size_t slab_ = 0;  // The first with nodes that were never used, and how many of its were.
+  std::size_t used_ = 0;
+  Node* returned_ = nullptr;
+  std::size_t capacity_ = 0;
+  std::atomic<std::size_t> available_{0};
+};
+
+}  // namespace quarry::detail

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <optional>
+
+#include "support/arithmetic.hpp"
+
+namespace quarry::detail {
+
+inline constexpr unsigned class_count = 3;
+
+/// Every number by which the pool trades time against memory. docs/pool.md has the bounds that
+/// follow from them.
+struct Policy {
+  /// The largest block of each size class but the last. A class has chunks of its own, so a small
+  /// block that lives long cannot pin a large chunk.
+  std::array<std::size_t, class_count - 1> largest_block{1 * mib, 4 * mib};
+
+  // A chunk takes as long to map whatever its size, but a live block pins all of it.
+  std::array<std::size_t, class_count> least_chunk{2 * mib, 4 * mib, 16 * mib};
+  std::size_t most_chunk = 128 * mib;  ///< Up to this, a chunk is as large as its first block,
+  std::size_t chunks_in_pool = 64;     ///< but no more than this part of the pool.
+  // A limit says that memory is scarce, and how large the pool may become.
+  std::size_t chunks_in_limit = 256;
+  std::size_t chunks_in_limited_block = 2;
+  std::size_t least_limited_chunk = 8 * mib;
+
+  std::size_t report_period = 1024;  ///< Allocations between a stream's reports to the pool.
+  std::size_t batch = 256;           ///< The most large ranges of a class that move in one step.
+  std::size_t fit_search = 16;       ///< How many ranges of nearly the right size are looked at.
+  std::size_t join_divisor = 8;      ///< Ranges under this part of a request are not worth joining.
+  std::size_t busy_streams = 8;      ///< How many streams a request finds busy before it gives up.
+  std::size_t swept_streams = 4;     ///< How many old streams each new one checks for being dead.
+
+  // What the slow path costs on an H100, in ns.
+  double range_ns = 40;
+  double fence_ns = 600;
+  double other_thread_ns = 20'000;  ///< Interrupting another thread, to look at its stream's cache.
+  double chunk_ns = 45'000;
+  double allowed_ns = 30;  ///< What an allocation may spend on handovers without running up debt.
+
+  // How far the pool grows past the peak of live bytes, as a share of that, rather than ...
+  double free_waste = 0.02;            ///< ... try anything else first,
+  double gap_waste = 0.25;             ///< ... take the gaps between other streams' small blocks,
+  double overlap_waste = 0.4;          ///< ... make a stream wait for a busy one,
+  double debt_waste = 0.5;             ///< ... go on with handovers or moves that cost too much,
+  double thread_waste = 1;             ///< ... or go on interrupting other threads.
+  std::size_t extra_bytes = 32 * mib;  ///< What a small pool may add to those.
+
+  /// In place of `overlap_waste`, each stream may have a peak of its own, up to this much in all.
+  /// Work that needs more fills the GPU without help from other streams.
+  std::size_t overlap_bytes = 1 * gib;
+
+  /// A loop moves chunks only in its first round. Past this many, each move allows more waste.
+  double free_moves = 400;
+  double waste_per_move = 0.0004;
+  /// Moves are cheap beside the work on a few huge blocks. So they allow only this much waste, and
+  /// `moving_bytes_per_block` more for each live block.
+  double moving_waste = 0.2;
+  std::size_t moving_bytes_per_block = 8 * mib;
+
+  /// Streams that take each other's gaps, and each place their own blocks, need this many times the
+  /// live bytes. In a smaller pool they place all small blocks together, and give up their gaps
+  /// after `sharing_batch` frees. At its limit the pool cannot afford to be wrong about that.
+  double roomy = 1.7;
+  double roomy_at_limit = 2.5;
+  std::size_t sharing_batch = 16;
+
+  // Aliases that no block uses are kept for the next round of a loop, within these bounds.
+  std::size_t idle_aliases = 256;
+  std::size_t idle_alias_factor = 32;  ///< Times the reserved bytes.
+  std::size_t loop_factor = 4;         ///< No loop moves more than this many times its memory.
+  std::size_t alias_room_factor = 4;   ///< An alias has the addresses to grow this many times.
+
+  std::size_t addresses_per_limit = 8;
+  std::size_t addresses_per_device = 2;
+
+  [[nodiscard]] constexpr unsigned class_of(std::size_t size) const noexcept {
+    unsigned size_class = 0;
+    for (const std::size_t largest : largest_block) size_class += size > largest ? 1 : 0;
+    return size_class;
+  }
+
+  /// The size of the chunks for a block of `size` bytes, in a pool of `reserved`.
+  [[nodiscard]] constexpr std::size_t chunk_size(std::size_t size, std::size_t reserved,
+                                                 std::optional<std::size_t> limit) const noexcept {
+    const std::size_t least = least_chunk[class_of(size)];
+    if (!limit)
+      return std::bit_floor(
+          std::clamp(std::min(size, reserved / chunks_in_pool), least, most_chunk));
+    const std::size_t wanted = std::clamp(size / chunks_in_limited_block,
+                                          std::min(least, least_limited_chunk), most_chunk);
+    return std::bit_floor(std::min(wanted, *limit / chunks_in_limit));
+  }
+};
+
+inline constexpr Policy policy;
+
+}  // namespace quarry::detail

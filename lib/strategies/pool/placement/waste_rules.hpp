@@ -1,0 +1,86 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "strategies/pool/placement/policy.hpp"
+
+namespace quarry::detail {
+
+/// Decides when the pool grows although it has free memory. Each way of reusing that memory costs
+/// time, so the pool may waste more once it has spent that time, up to a bound.
+///
+/// The `grows_before` methods take the bytes that are reserved and those that would be added.
+class WasteRules {
+ public:
+  void note_live(std::size_t bytes, std::size_t blocks) noexcept {
+    peak_ = std::max(peak_, static_cast<double>(bytes));
+    blocks_ = static_cast<double>(blocks);
+  }
+
+  void note_allocations(std::uint64_t count) noexcept { repay(policy.allowed_ns * count); }
+  void note_handover(std::size_t ranges) noexcept {
+    debt_ns_ += policy.fence_ns + policy.range_ns * ranges;
+  }
+  void note_other_thread() noexcept { thread_debt_ns_ += policy.other_thread_ns; }
+  void note_growth(std::size_t bytes) noexcept { repay(price_of(bytes)); }
+  void note_move(std::size_t chunks) noexcept { moves_ += static_cast<double>(chunks); }
+
+  /// Whether to grow rather than look at what other streams have finished with.
+  [[nodiscard]] bool grows_before_handover(std::size_t reserved, std::size_t added) const noexcept {
+    const double waste = thread_debt_ns_ >= price_of(added) ? policy.thread_waste
+                         : debt_ns_ >= price_of(added)      ? policy.debt_waste
+                                                            : -1;
+    return waste > 0 && is_within(reserved + added, waste * peak_ + policy.extra_bytes);
+  }
+
+  /// Whether to grow rather than use the free chunks of another class, or map them again.
+  [[nodiscard]] bool grows_before_moving(std::size_t reserved, std::size_t added) const noexcept {
+    return is_within(reserved + added, moving_allowance());
+  }
+
+  /// Whether to grow rather than take the gaps between other streams' blocks.
+  [[nodiscard]] bool grows_before_sharing(std::size_t reserved, std::size_t added) const noexcept {
+    return is_within(reserved + added,
+                     std::max(policy.gap_waste * peak_, moving_allowance()) + policy.extra_bytes);
+  }
+
+  /// Whether to grow rather than make one of `streams` wait for another.
+  [[nodiscard]] bool grows_before_waiting(std::size_t reserved, std::size_t added,
+                                          std::size_t streams) const noexcept {
+    const double own_peaks = peak_ * static_cast<double>(streams - 1) + 2 * policy.extra_bytes;
+    return is_within(reserved + added, std::max(policy.overlap_waste * peak_,
+                                                std::min<double>(own_peaks, policy.overlap_bytes)));
+  }
+
+  /// Whether handovers have lately cost more than they may.
+  [[nodiscard]] bool has_debt() const noexcept { return debt_ns_ > policy.other_thread_ns; }
+
+ private:
+  static double price_of(std::size_t bytes) noexcept {
+    return policy.chunk_ns * static_cast<double>(1 + bytes / policy.extra_bytes);
+  }
+
+  void repay(double ns) noexcept {
+    for (double* debt : {&debt_ns_, &thread_debt_ns_}) *debt = std::max(0.0, *debt - ns);
+  }
+
+  [[nodiscard]] double moving_allowance() const noexcept {
+    const double earned = std::max(moves_ - policy.free_moves, 0.0) * policy.waste_per_move;
+    return std::min({(policy.free_waste + earned) * peak_, policy.debt_waste * peak_,
+                     policy.moving_waste * peak_ + blocks_ * policy.moving_bytes_per_block});
+  }
+
+  [[nodiscard]] bool is_within(std::size_t total, double waste) const noexcept {
+    return static_cast<double>(total) <= peak_ + waste;
+  }
+
+  double peak_ = 0;
+  double blocks_ = 0;
+  double debt_ns_ = 0;  // What handovers have cost beyond what is allowed.
+  double thread_debt_ns_ = 0;
+  double moves_ = 0;
+};
+
+}  // namespace quarry::detail

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <mutex>
+
+#include "core/builtin_allocator.hpp"
+#include "strategies/pool/aliases.hpp"
+#include "strategies/pool/growth.hpp"
+#include "strategies/pool/handover.hpp"
+
+namespace quarry::detail {
+
+/// Quarry's own pool: the fast path, and the order in which the slow path looks for memory.
+/// docs/pool.md explains the design.
+class Pool final : public BuiltinAllocator {
+ public:
+  /// With `lasting_streams`, every bare stream outlives the pool.
+  Pool(Device device, std::optional<std::size_t> limit, bool lasting_streams);
+  ~Pool() override;
+
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+
+  /// Adds `bytes` to the shared heap, before the first request. False if there is no memory.
+  [[nodiscard]] bool reserve(std::size_t bytes);
+
+  /// All the work that the slow path has done, for tests to hold against the bounds.
+  struct Work {
+    std::uint64_t slow_requests;
+    std::uint64_t fences;
+    std::uint64_t ranges_moved;
+    std::uint64_t chunks_created;
+    std::uint64_t chunks_moved;
+  };
+  [[nodiscard]] Work work() {
+    const std::scoped_lock lock(mutex_);
+    return {slow_requests_, handover_.fences, handover_.ranges_moved, growth_.chunks_created,
+            aliases_.chunks_mapped};
+  }
+
+ private:
+  void* do_allocate(std::size_t bytes, StreamRef stream) override;
+  void do_deallocate(void* pointer, std::size_t bytes, StreamRef stream) noexcept override;
+  void do_trim() override;
+  void do_enable_peer_access(Device peer) override;
+  void do_complete_stats(Stats& stats) const override { stats.moved_bytes = aliases_.moved_bytes; }
+  std::string describe_unusable_memory(std::size_t requested) override;
+
+  [[nodiscard]] std::uint64_t key_of(StreamRef stream) const;
+  Request begin_request(StreamRef stream, std::size_t size);
+  [[gnu::noinline]] void* allocate_slowly(std::size_t size, StreamRef stream);
+  [[gnu::noinline]] void deallocate_slowly(Range block, StreamRef stream) noexcept;
+
+  void update_sharing();
+
+  // The steps of the slow path. Each returns the block's start, or 0.
+  std::uintptr_t take_without_mapping(Request& request);
+  std::uintptr_t take_with_mapping(Request& request);
+  std::uintptr_t take_joined(Request& request);
+  std::uintptr_t take_rearranged(Request& request, bool may_grow);
+  std::uintptr_t take_from_any_class(Request& request);
+  std::uintptr_t take_grown(Request& request, const AddressMap::Site& site);
+
+  StreamState* const legacy_;  // Lasts as long as the process.
+  const bool lasting_streams_;
+  Mapper mapper_;
+  NodeStore store_;
+  AddressMap addresses_;
+  WasteRules rules_;
+  StreamCaches caches_{addresses_, store_, rules_};
+  Handover handover_{epoch(), caches_, addresses_, store_, rules_};
+  Growth growth_{device(), addresses_, mapper_, budget(), handover_.shared()};
+  Aliases aliases_{epoch(), addresses_, mapper_, rules_};
+  std::unordered_map<std::uint64_t, Stream> lasting_;  // Over the bare streams, by key.
+  std::size_t reserved_at_gaps_ = 0;  // When streams began to take each other's gaps.
+  std::uint64_t slow_requests_ = 0;
+  std::mutex mapping_mutex_;  // Taken before `mutex_`, and held while the device maps or unmaps.
+  std::mutex mutex_;
+};
+
+}  // namespace quarry::detail

@@ -67,8 +67,11 @@ TEST_P(Stress, CorruptsNoBlockAndEndsWithNothingReserved) {
     operations += stats.allocations + stats.deallocations;
   }
   EXPECT_EQ(operations, arena.operations);
+  EXPECT_GT(arena.refusals, 0U);
+  EXPECT_GT(arena.pool->stats().moved_bytes, 0U);
   std::cout << operations << " allocations and frees on " << device().to_string() << " with seed "
-            << seed << ": " << arena.swaps << " swaps, " << arena.refusals << " refusals\n";
+            << seed << ": " << arena.swaps << " swaps, " << arena.refusals << " refusals, "
+            << format_size(arena.pool->stats().moved_bytes) << " moved\n";
 }
 
 }  // namespace

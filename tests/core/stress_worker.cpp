@@ -23,6 +23,7 @@ Arena::Arena(Device device, std::uint64_t length)
     : device(device), length(length), context(Context::create(device)) {
   for (const Subject& subject : subjects_on(device)) {
     turns.push_back({subject.make(), turn_length(subject, length)});
+    if (pool == nullptr && subject.strategy == "pool") pool = turns.back().allocator;
   }
   count(0);
 }
@@ -45,6 +46,7 @@ Worker::Worker(Arena& arena, std::uint32_t seed)
       streams_{Stream::create(device_), Stream::create(device_), Stream::create(device_)} {}
 
 void Worker::run() {
+  fragment(arena_->pool);
   while (arena_->operations.load(std::memory_order_relaxed) < arena_->length) step();
   while (!batches_.empty()) retire(take_any_batch());
   const std::scoped_lock lock(arena_->parcel_mutex);
@@ -60,6 +62,7 @@ void Worker::step() {
   const std::uint64_t rarely = std::max<std::uint64_t>(50, arena_->length / 2500);
   if (one_in(rarely)) arena_->turns[random_() % arena_->turns.size()].allocator->trim();
   if (one_in(rarely)) squeeze();
+  if (one_in(4 * rarely)) fragment(arena_->pool);
   if (one_in(rarely / 8 + 50) && !device_.is_host()) capture();
   if (one_in(40)) replace_a_stream();
   if (one_in(20)) pick_stream().synchronize();
@@ -196,12 +199,44 @@ void Worker::replace_a_stream() {
 }
 
 void Worker::squeeze() {
+  const std::scoped_lock lock(arena_->limit_mutex);
   const auto allocator = arena_->context.allocator();
   const Stats now = allocator->stats();
   allocator->set_limit(one_in(2) ? now.reserved_bytes : now.live_bytes + 32_MiB);
-  for (int round = 0; round < 3; ++round)
+  for (int round = 0; round < 3; ++round) {
     batches_.push_back(make_batch(pick_stream(), max_patterns));
+  }
   allocator->set_limit(std::nullopt);
+}
+
+// Fills a limit with large blocks and frees every other one. What it then asks for fits no hole.
+void Worker::fragment(const std::shared_ptr<Allocator>& allocator) {
+  const std::scoped_lock lock(arena_->limit_mutex);
+  allocator->trim();
+  allocator->set_limit(allocator->stats().reserved_bytes + 64_MiB);
+  std::vector<Batch> held;
+  const auto fill = [&](std::size_t bytes) {
+    try {
+      for (;;) {
+        Batch batch{allocator, pick_stream()};
+        batch.blocks.push_back({allocator->allocate(bytes, batch.stream), bytes,
+                                static_cast<std::uint32_t>(random_())});
+        write(device_, batch.stream, batch.blocks);
+        held.push_back(std::move(batch));
+        arena_->count(1);
+      }
+    } catch (const OutOfMemory&) {
+      ++arena_->refusals;
+    }
+  };
+  fill(8_MiB);
+  const std::size_t filled = held.size();
+  for (std::size_t index = 0; index < filled; index += 2) retire(held[index]);
+  fill(9_MiB + (random_() % 8_MiB));
+  allocator->set_limit(std::nullopt);
+  for (std::size_t index = 0; index < held.size(); ++index) {
+    if (index >= filled || index % 2 != 0) retire(held[index]);
+  }
 }
 
 void Worker::capture() {

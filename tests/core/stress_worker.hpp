@@ -46,12 +46,14 @@ struct Arena {
   const std::uint64_t length;
   const Context context;
   std::vector<Turn> turns;
+  std::shared_ptr<Allocator> pool;  ///< The first of them that is a `pool`.
   std::atomic<std::uint64_t> operations = 0;
   std::atomic<std::uint64_t> end_of_turn = 0;
   std::atomic<std::uint64_t> swaps = 0;
   std::atomic<std::uint64_t> refusals = 0;  ///< By a limit or an injected failure.
 
   std::mutex graph_mutex;  ///< Keeps the test's own graph calls out of another thread's capture.
+  std::mutex limit_mutex;  ///< One thread at a time sets limits.
   std::mutex parcel_mutex;
   std::vector<Parcel> parcels;
 };
@@ -82,6 +84,7 @@ class Worker {
   void exchange_a_parcel();
   void replace_a_stream();
   void squeeze();
+  void fragment(const std::shared_ptr<Allocator>& allocator);
   void capture();
 
   Arena* arena_;

@@ -32,47 +32,71 @@ std::uintptr_t Handover::take_safe(Request& request, std::size_t tries) {
   return best != nullptr ? cut_block(request, *best, tries) : 0;
 }
 
-std::uintptr_t Handover::take_finished(Request& request, bool spares_threads) {
-  wait_for_shared(request);
-  std::uintptr_t start = 0;
-  std::size_t busy = 0;
+template <class Visit>
+std::uintptr_t Handover::visit_others(const Request& request, Threads threads, const Visit& visit) {
   auto next = caches_.queue().begin();
-  for (std::size_t left = caches_.queue().size();
-       left != 0 && start == 0 && busy < policy.busy_streams; --left) {
+  for (std::size_t left = caches_.queue().size(); left != 0; --left) {
     const auto cache = next++;
-    if (&*cache == &request.cache) continue;
+    const bool is_own = cache->thread == ThreadSlot::mine() || cache->has_ended();
+    if (&*cache == &request.cache || threads == (is_own ? Threads::others : Threads::own)) continue;
     const std::scoped_lock lock(cache->lock);
-    if (spares_threads && cache->thread != ThreadSlot::mine() && !cache->has_ended()) {
-      start = take_one_range(request, *cache);
-    } else if (const Found found = collect(*cache, takes_gaps && request.size_class == 0);
-               found != Found::nothing) {
-      start = cut_block(request, shared_);
-      if (found == Found::busy) ++busy;
-    }
+    const std::optional<std::uintptr_t> result = visit(*cache);
     caches_.requeue(cache);
+    if (result) return *result;
   }
-  return start;
+  return 0;
 }
 
-std::optional<std::uintptr_t> Handover::take_busy(Request& request) {
-  StreamCache& cache = caches_.queue().front();
-  const Rollback requeue([&] {
-    caches_.queue().splice(caches_.queue().end(), caches_.queue(), caches_.queue().begin());
+std::uintptr_t Handover::take_finished(Request& request, Threads threads) {
+  wait_for_shared(request);
+  std::size_t busy = 0;
+  return visit_others(request, threads, [&](StreamCache& cache) -> std::optional<std::uintptr_t> {
+    const Found found = collect(cache, takes_gaps && request.size_class == 0);
+    if (found == Found::nothing) return std::nullopt;
+    const std::uintptr_t start = cut_block(request, shared_);
+    if (found == Found::busy) ++busy;
+    return start != 0 || busy == policy.busy_streams ? std::optional(start) : std::nullopt;
   });
-  if (&cache == &request.cache) return std::nullopt;
-  const std::scoped_lock lock(cache.lock);
-  const Found found = collect(cache, takes_gaps && request.size_class == 0);
-  if (found != Found::busy)
-    return found == Found::finished ? std::optional<std::uintptr_t>(0) : std::nullopt;
+}
 
-  wait_for(request, *cache.fenced_by);
-  // Any more than the block would make whoever needs it next wait for this stream as well.
-  FreeSet& ranges = cache.fenced->of_class(request.size_class);
-  if (const auto start = ranges.cut(request.size, request.size, policy.fit_search).start)
-    return start;
-  ranges_moved += cache.fenced->move_to(request.cache.heap, request.size_class,
-                                        request.size / policy.join_divisor, policy.batch);
-  return 0;
+std::uintptr_t Handover::take_one_range(Request& request, Threads threads, bool may_wait) {
+  const auto fits = [&](Heap& heap) {
+    return heap.of_class(request.size_class).fit(request.size, policy.fit_search) != 0;
+  };
+  return visit_others(request, threads, [&](StreamCache& cache) -> std::optional<std::uintptr_t> {
+    caches_.report(cache);
+    if (cache.thread != ThreadSlot::mine()) rules_.note_other_thread();
+    const bool is_fenced = cache.has_fenced() && fits(*cache.fenced);
+    if (!is_fenced && !fits(cache.heap)) return std::nullopt;
+    ++fences;
+    const std::shared_ptr<const Fence> fence = is_fenced ? cache.fenced_by : cache.fence(epoch_);
+    if (fence == nullptr) return std::nullopt;
+    Heap& source = is_fenced ? *cache.fenced : cache.heap;
+    if (fence->passed()) return cut_block(request, source);
+    if (!may_wait) return std::nullopt;
+    wait_for(request, *fence);
+    // Any more than the block would make whoever needs it next wait for this stream as well.
+    return source.of_class(request.size_class)
+        .cut(request.size, request.size, policy.fit_search)
+        .start;
+  });
+}
+
+bool Handover::gather_busy(Request& request) {
+  const std::size_t least = request.size / policy.join_divisor;
+  return 0 != visit_others(
+                  request, Threads::all, [&](StreamCache& cache) -> std::optional<std::uintptr_t> {
+                    // A new fence covers the later frees too.
+                    if (cache.has_fenced()) ranges_moved += cache.fenced->move_all_to(cache.heap);
+                    const Found found = collect(cache, false);
+                    if (found == Found::nothing) return std::nullopt;
+                    if (found == Found::busy) {
+                      wait_for(request, *cache.fenced_by);
+                      ranges_moved +=
+                          cache.fenced->move_to(request.cache.heap, request.size_class, least);
+                    }
+                    return 1;
+                  });
 }
 
 void Handover::gather(Request& request) {
@@ -80,8 +104,21 @@ void Handover::gather(Request& request) {
   const std::size_t least = std::min(request.size / policy.join_divisor, addresses_.page());
   for (Heap* source : {request.cache.fenced.get(), &shared_}) {
     if (source == nullptr) continue;
-    ranges_moved += source->move_to(request.cache.heap, request.size_class, least, policy.batch);
+    ranges_moved +=
+        request.size > addresses_.page()
+            ? source->move_to(request.cache.heap, request.size_class, least)
+            : source->of_class(request.size_class).move_to(request.own(), least, policy.batch);
   }
+}
+
+std::uintptr_t Handover::take_converted(Request& request) {
+  for (Heap* source : {&request.cache.heap, request.cache.fenced.get(), &shared_}) {
+    if (source == nullptr) continue;
+    source->convert_chunks(request.size_class, request.size);
+    FreeSet& ranges = source->of_class(request.size_class);
+    if (const auto start = ranges.cut(request.size, request.size).start) return start;
+  }
+  return 0;
 }
 
 void Handover::merge_all(Request& request) {
@@ -164,7 +201,7 @@ Handover::Found Handover::collect(StreamCache& cache, bool with_gaps) {
     if (!has_passed) return Found::busy;
   }
   cache.fenced_by = nullptr;
-  const bool has_more = cache.heap.has_range_of(with_gaps ? granule : addresses_.page());
+  const bool has_more = with_gaps ? !cache.heap.empty() : cache.heap.has_more_than_gaps();
   std::shared_ptr<const Fence> fence = has_more ? cache.fence(epoch_) : nullptr;
   if (fence == nullptr) return had_fenced ? Found::finished : Found::nothing;
 
@@ -174,20 +211,10 @@ Handover::Found Handover::collect(StreamCache& cache, bool with_gaps) {
     cache.fenced_by = std::move(fence);
   }
   Heap& target = has_passed ? shared_ : *cache.fenced;
-  count(with_gaps ? cache.heap.move_all_to(target)
-                  : cache.heap.move_to(target, 0, addresses_.page(), policy.batch));
+  count(with_gaps ? cache.heap.move_all_to(target) : cache.heap.move_without_gaps(target));
   cache.taken_bytes = 0;
   cache.frees_since_handover = 0;
   return has_passed ? Found::finished : Found::busy;
-}
-
-std::uintptr_t Handover::take_one_range(Request& request, StreamCache& cache) {
-  caches_.report(cache);
-  rules_.note_other_thread();
-  if (cache.heap.of_class(request.size_class).fit(request.size, policy.fit_search) == 0) return 0;
-  ++fences;
-  const std::shared_ptr<const Fence> fence = cache.fence(epoch_);
-  return fence != nullptr && fence->passed() ? cut_block(request, cache.heap) : 0;
 }
 
 // Cuts the block from a heap whose memory is safe on the request's stream, and a run along with it.

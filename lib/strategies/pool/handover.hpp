@@ -22,18 +22,26 @@ class Handover {
   /// From the memory that is safe on the request's stream as things are. `tries` as for `cut`.
   [[nodiscard]] std::uintptr_t take_safe(Request& request, std::size_t tries = policy.fit_search);
 
-  /// From what other streams have finished with. If `spares_threads`, another thread's stream loses
-  /// only one range that fits, since the rest would have to come back.
-  [[nodiscard]] std::uintptr_t take_finished(Request& request, bool spares_threads);
+  /// Whose streams to look at. Looking at another thread's interrupts that thread.
+  enum class Threads : std::uint8_t { own, others, all };
 
-  /// Makes the request's stream wait for the next busy one, and takes a range of that one's. If
-  /// none fits, it brings the large ones over and returns 0. Nothing if that stream has no free
-  /// memory.
-  [[nodiscard]] std::optional<std::uintptr_t> take_busy(Request& request);
+  /// Collects what other streams have finished with, until the block fits.
+  [[nodiscard]] std::uintptr_t take_finished(Request& request, Threads threads);
+
+  /// From a range of another stream's that fits, and leaves that stream the rest. If `may_wait`,
+  /// the request's stream waits for one that is busy.
+  [[nodiscard]] std::uintptr_t take_one_range(Request& request, Threads threads, bool may_wait);
+
+  /// Makes the request's stream wait for the next one that has large ranges, and brings them over.
+  /// False if no stream has any.
+  [[nodiscard]] bool gather_busy(Request& request);
 
   /// Moves the large ranges that are safe on the request's stream into its own heap, where they
   /// join their neighbours.
   void gather(Request& request);
+
+  /// From whole free chunks of another class, among the memory that `gather` has made safe.
+  [[nodiscard]] std::uintptr_t take_converted(Request& request);
 
   /// Joins all free memory in the shared heap. The request's stream waits for the others.
   void merge_all(Request& request);
@@ -66,7 +74,8 @@ class Handover {
   enum class Found : std::uint8_t { nothing, finished, busy };
 
   Found collect(StreamCache& cache, bool with_gaps);
-  std::uintptr_t take_one_range(Request& request, StreamCache& cache);
+  template <class Visit>
+  std::uintptr_t visit_others(const Request& request, Threads threads, const Visit& visit);
   std::uintptr_t cut_block(Request& request, Heap& source,
                            std::size_t tries = policy.fit_search) const;
   void wait_for(const Request& request, const Fence& fence) const;

@@ -9,6 +9,8 @@
 
 namespace quarry::detail {
 
+using Threads = Handover::Threads;
+
 Pool::Pool(Device device, std::optional<std::size_t> limit, bool lasting_streams)
     : BuiltinAllocator(device, Accounting::manual,
                        {.guards_itself = true, .cache_survives_reset = true}),
@@ -152,9 +154,13 @@ std::uintptr_t Pool::take_without_mapping(Request& request) {
   // A request that can never fit must not empty the other streams' caches.
   const bool is_large = request.size > reserved / policy.chunks_in_pool;
   if (is_large && !growth_.could_hold(caches_.live_bytes() + request.size)) return 0;
-  if (!rules_.grows_before_handover(reserved, request.size) ||
-      !budget().has_room_for(request.size)) {
-    if (const auto start = handover_.take_finished(request, !handover_.is_sharing())) return start;
+  const bool has_room = budget().has_room_for(request.size);
+  if (!has_room || !rules_.grows_before_handover(reserved, request.size)) {
+    const Threads threads = handover_.is_sharing() ? Threads::all : Threads::own;
+    if (const auto start = handover_.take_finished(request, threads)) return start;
+  }
+  if (!has_room || !rules_.grows_before_interrupting(reserved, request.size)) {
+    if (const auto start = handover_.take_one_range(request, Threads::others, false)) return start;
   }
   return take_joined(request);
 }
@@ -168,11 +174,12 @@ std::uintptr_t Pool::take_with_mapping(Request& request) {
   const std::size_t streams = caches_.queue().size();
   const AddressMap::Site site = growth_.site_for(request, request.size);
   if (rules_.grows_before_handover(reserved, request.size) ||
+      rules_.grows_before_interrupting(reserved, request.size) ||
       rules_.grows_before_moving(reserved, site.missing)) {
     if (const auto start = take_grown(request, site)) return start;
   }
 
-  if (const auto start = handover_.take_finished(request, false)) return start;
+  if (const auto start = handover_.take_finished(request, Threads::all)) return start;
   if (const auto start =
           take_rearranged(request, rules_.grows_before_sharing(reserved, site.missing)))
     return start;
@@ -181,18 +188,20 @@ std::uintptr_t Pool::take_with_mapping(Request& request) {
     update_sharing();
     handover_.takes_gaps = true;
     reserved_at_gaps_ = reserved;
-    if (const auto start = handover_.take_finished(request, false)) return start;
+    if (const auto start = handover_.take_finished(request, Threads::all)) return start;
   }
   if (rules_.grows_before_waiting(reserved, site.missing, streams)) {
     if (const auto start = take_rearranged(request, true)) return start;
   }
 
-  for (std::size_t left = streams; left != 0; --left) {
-    const std::optional<std::uintptr_t> taken = handover_.take_busy(request);
-    if (!taken) continue;
-    if (const auto start = *taken != 0 ? *taken : take_rearranged(request, false)) return start;
+  if (const auto start = handover_.take_one_range(request, Threads::all, true)) return start;
+  for (std::size_t left = std::min(streams - 1, policy.busy_streams);
+       left != 0 && handover_.gather_busy(request); --left) {
+    if (const auto start = take_rearranged(request, false)) return start;
   }
-  if (const auto start = take_rearranged(request, true)) return start;
+  if (rules_.grows_before_merging(reserved, site.missing, streams)) {
+    if (const auto start = take_rearranged(request, true)) return start;
+  }
 
   handover_.merge_all(request);
   if (const auto start = handover_.take_safe(request, FreeSet::all)) return start;
@@ -210,11 +219,9 @@ std::uintptr_t Pool::take_joined(Request& request) {
 // Uses free chunks of any class, in place or through an alias, and may grow by what they lack.
 std::uintptr_t Pool::take_rearranged(Request& request, bool may_grow) {
   if (const auto start = take_joined(request)) return start;
-  Heap& heap = request.cache.heap;
-  heap.convert_chunks(request.size_class, request.size);
-  if (const auto start = request.own().cut(request.size, request.size).start) return start;
+  if (const auto start = handover_.take_converted(request)) return start;
 
-  const std::size_t present = aliases_.chunk_bytes_in(heap);
+  const std::size_t present = aliases_.chunk_bytes_in(request.cache.heap);
   if (present < request.size) {
     if (!may_grow) return 0;
     const AddressMap::Site site = growth_.site_for(request, request.size);

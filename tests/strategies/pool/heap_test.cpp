@@ -80,9 +80,9 @@ TEST_F(Placement, KeepsSmallBlocksOutOfTheChunksOfLargeOnes) {
 TEST_F(Placement, KeepsTheGapsBetweenSmallBlocksWhenItGivesUpItsChunks) {
   back(pages(0, 4), 0);
   heap.of_class(0).put({base, 512});
-  EXPECT_FALSE(heap.has_range_of(page));
+  EXPECT_FALSE(heap.has_more_than_gaps());
   heap.of_class(0).put(pages(1, 2));
-  EXPECT_EQ(heap.move_to(other, 0, page, FreeSet::all), 1U);
+  EXPECT_EQ(heap.move_without_gaps(other), 1U);
   EXPECT_THAT(heap.of_class(0).ranges(), ElementsAre(Range{base, 512}));
   EXPECT_THAT(other.large_ranges(), ElementsAre(pages(1, 2)));
 }
@@ -105,7 +105,7 @@ TEST_P(RandomHeaps, NeverHandOutAByteTwiceNorLoseOne) {
     const auto choice = random() % 100;
     if (choice < 2 && &source != &target) {
       source.empty_stacks();
-      choice == 0 ? source.move_all_to(target) : source.move_to(target, 0, page, 4);
+      choice == 0 ? source.move_all_to(target) : source.move_without_gaps(target);
     } else if (choice < 50 && !live.empty()) {
       const Range block = pop_any(live, random);
       source.put(block, addresses.class_at(block.start));

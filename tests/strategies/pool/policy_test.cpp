@@ -128,7 +128,7 @@ TEST_F(PoolPolicy, StopsPassingMemoryBetweenStreamsThatAlternateAtEveryBlock) {
   EXPECT_LE(pool->stats().reserved_bytes, 16_MiB);
 }
 
-TEST_F(PoolPolicy, StitchesWithoutWaitingOrUnmapping) {
+TEST_F(PoolPolicy, MovesChunksWithoutWaitingOrUnmapping) {
   pool->set_limit(64_MiB);
   std::array<void*, 4> blocks{};
   for (void*& block : blocks) block = pool->allocate(16_MiB, first);
@@ -141,7 +141,7 @@ TEST_F(PoolPolicy, StitchesWithoutWaitingOrUnmapping) {
   for (void* block : {blocks[1], blocks[3]}) pool->deallocate(block, 16_MiB, first);
 }
 
-TEST_F(PoolPolicy, UnmapsAStitchOnlyAfterItsLastKernel) {
+TEST_F(PoolPolicy, UnmapsAnAliasOnlyAfterItsLastKernel) {
   pool->set_limit(64_MiB);
   std::array<void*, 4> blocks{};
   for (void*& block : blocks) block = pool->allocate(16_MiB, first);
@@ -150,24 +150,25 @@ TEST_F(PoolPolicy, UnmapsAStitchOnlyAfterItsLastKernel) {
   // With the chunks live again at home, no free memory leads to the stream that is still busy.
   blocks[0] = pool->allocate(16_MiB, first);
   blocks[2] = pool->allocate(16_MiB, first);
+  const std::size_t mappings = sim::usage().mappings;
   pool->trim();
-  EXPECT_EQ(sim::calls("cuMemUnmap"), 4U);
+  EXPECT_EQ(mappings - sim::usage().mappings, 32_MiB / 2_MiB);
   for (void* block : blocks) pool->deallocate(block, 16_MiB, first);
 }
 
-TEST_F(PoolPolicy, TrimsTheTailOfAStitchThatAShorterBlockHasTakenOver) {
+TEST_F(PoolPolicy, TrimsTheTailOfAnAliasThatAShorterBlockHasTakenOver) {
   const std::size_t before = sim::bytes_in_use(0);
   pool->set_limit(256_MiB);
   std::array<void*, 16> blocks{};
   for (void*& block : blocks) block = pool->allocate(16_MiB, first);
   for (std::size_t i = 0; i < blocks.size(); i += 2) pool->deallocate(blocks.at(i), 16_MiB, first);
-  void* stitched = use(*pool, 128_MiB, first);
-  ASSERT_EQ(pool->allocate(30_MiB, first), stitched);
+  void* aliased = use(*pool, 128_MiB, first);
+  ASSERT_EQ(pool->allocate(30_MiB, first), aliased);
   pool->trim();
-  EXPECT_EQ(pool->stats().reserved_bytes, 160_MiB);
-  EXPECT_EQ(sim::bytes_in_use(0) - before, 160_MiB);
-  write(0, first, {stitched, 30_MiB, 2});
-  pool->deallocate(stitched, 30_MiB, first);
+  EXPECT_EQ(pool->stats().reserved_bytes, 158_MiB);
+  EXPECT_EQ(sim::bytes_in_use(0) - before, 158_MiB);
+  write(0, first, {aliased, 30_MiB, 2});
+  pool->deallocate(aliased, 30_MiB, first);
   use(*pool, 128_MiB, first);
   for (std::size_t i = 1; i < blocks.size(); i += 2) pool->deallocate(blocks.at(i), 16_MiB, first);
 }

@@ -120,19 +120,20 @@ TEST_P(Pool, TrimsTheHolesBetweenLiveBlocksAndFillsThemAgain) {
   std::vector<Pattern> blocks = checkerboard();
   pool->trim();
   EXPECT_EQ(pool->stats().reserved_bytes, 64_MiB);
+  const void* last = blocks.back().pointer;
   blocks.push_back(take(16_MiB));
-  EXPECT_LT(blocks.back().pointer, blocks.front().pointer);
+  EXPECT_LT(blocks.back().pointer, last);
   finish(blocks);
 }
 
-TEST_P(Pool, LeavesALiveStitchedBlockIntactThroughATrim) {
+TEST_P(Pool, LeavesALiveAliasedBlockIntactThroughATrim) {
   open("pool:limit=128MiB");
   const std::vector<Pattern> kept = checkerboard();
-  const Pattern stitched = take(64_MiB);
+  const Pattern aliased = take(64_MiB);
   for (const Pattern& block : kept) give(block);
   pool->trim();
   EXPECT_EQ(pool->stats().reserved_bytes, 64_MiB);
-  finish({stitched});
+  finish({aliased});
 }
 
 TEST_P(Pool, GivesTheMemoryOfSmallBlocksToLargeOnes) {

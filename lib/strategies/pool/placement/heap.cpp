@@ -1,6 +1,7 @@
 #include "strategies/pool/placement/heap.hpp"
 
 #include <algorithm>
+#include <functional>
 
 namespace quarry::detail {
 
@@ -14,12 +15,20 @@ void Heap::empty_stacks() noexcept {
   }
 }
 
-std::size_t Heap::move_to(Heap& other, unsigned size_class, std::size_t least,
-                          std::size_t count) noexcept {
+std::size_t Heap::move_to(Heap& other, unsigned size_class, std::size_t least) noexcept {
   std::size_t moved = 0;
   for (unsigned each = 0; each < class_count; ++each) {
     moved += sets_[each].move_to(other.sets_[each], each == size_class ? least : addresses_.page(),
-                                 count);
+                                 policy.batch);
+  }
+  return moved;
+}
+
+std::size_t Heap::move_without_gaps(Heap& other) noexcept {
+  std::size_t moved = 0;
+  for (unsigned each = 0; each < class_count; ++each) {
+    moved +=
+        sets_[each].move_to(other.sets_[each], each == 0 ? addresses_.page() : 0, policy.batch);
   }
   return moved;
 }
@@ -47,8 +56,9 @@ void Heap::convert_chunks(unsigned size_class, std::size_t size) {
   }
 }
 
-bool Heap::has_range_of(std::size_t size) const noexcept {
-  return std::ranges::any_of(sets_, [&](const FreeSet& set) { return set.largest() >= size; });
+bool Heap::has_more_than_gaps() const noexcept {
+  return sets_[0].largest() >= addresses_.page() ||
+         !std::all_of(sets_.begin() + 1, sets_.end(), std::mem_fn(&FreeSet::empty));
 }
 
 std::vector<Range> Heap::large_ranges() const {

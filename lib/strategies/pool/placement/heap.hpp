@@ -45,10 +45,13 @@ class Heap {
   /// Moves the stacked blocks into the sets. The methods below see only the sets.
   void empty_stacks() noexcept;
 
-  /// Moves up to `count` of each class's largest ranges into `other`: those of about `least` bytes
-  /// or more in `size_class`, and those that may hold a whole chunk in the other classes.
-  std::size_t move_to(Heap& other, unsigned size_class, std::size_t least,
-                      std::size_t count) noexcept;
+  /// Moves a batch of each class's largest ranges into `other`: those of about `least` bytes or
+  /// more in `size_class`, and those that may hold a whole chunk in the other classes.
+  std::size_t move_to(Heap& other, unsigned size_class, std::size_t least) noexcept;
+
+  /// Moves a batch of each class's largest ranges, but no gap. A gap is a range of the first class
+  /// that is too small to hold a chunk. There can be millions.
+  std::size_t move_without_gaps(Heap& other) noexcept;
 
   /// Moves every range into `other`. Like `move_to`, it returns how many it moved.
   std::size_t move_all_to(Heap& other) noexcept;
@@ -59,7 +62,7 @@ class Heap {
   /// The ranges of any class that may hold a whole chunk, by address.
   [[nodiscard]] std::vector<Range> large_ranges() const;
 
-  [[nodiscard]] bool has_range_of(std::size_t size) const noexcept;
+  [[nodiscard]] bool has_more_than_gaps() const noexcept;
   [[nodiscard]] bool empty() const noexcept;
   [[nodiscard]] bool valid() const;
 

@@ -43,16 +43,17 @@ struct Policy {
   double allowed_ns = 30;  ///< What an allocation may spend on handovers without running up debt.
 
   // How far the pool grows past the peak of live bytes, as a share of that, rather than ...
-  double free_waste = 0.02;            ///< ... try anything else first,
-  double gap_waste = 0.25;             ///< ... take the gaps between other streams' small blocks,
-  double overlap_waste = 0.4;          ///< ... make a stream wait for a busy one,
-  double debt_waste = 0.5;             ///< ... go on with handovers or moves that cost too much,
-  double thread_waste = 1;             ///< ... or go on interrupting other threads.
+  double free_waste = 0.02;    ///< ... try anything else first,
+  double gap_waste = 0.25;     ///< ... take the gaps between other streams' small blocks,
+  double overlap_waste = 0.4;  ///< ... make a stream wait for a busy one,
+  double debt_waste = 0.5;     ///< ... go on with handovers or moves that cost too much,
+  double most_waste = 1;  ///< ... or go on interrupting other threads, or join all free memory.
   std::size_t extra_bytes = 32 * mib;  ///< What a small pool may add to those.
 
   /// In place of `overlap_waste`, each stream may have a peak of its own, up to this much in all.
   /// Work that needs more fills the GPU without help from other streams.
   std::size_t overlap_bytes = 1 * gib;
+  std::size_t overlap_streams = 8;  ///< CUDA has this many queues to the GPU, by default.
 
   /// A loop moves chunks only in its first round. Past this many, each move allows more waste.
   double free_moves = 400;

@@ -29,10 +29,14 @@ class WasteRules {
 
   /// Whether to grow rather than look at what other streams have finished with.
   [[nodiscard]] bool grows_before_handover(std::size_t reserved, std::size_t added) const noexcept {
-    const double waste = thread_debt_ns_ >= price_of(added) ? policy.thread_waste
-                         : debt_ns_ >= price_of(added)      ? policy.debt_waste
-                                                            : -1;
-    return waste > 0 && is_within(reserved + added, waste * peak_ + policy.extra_bytes);
+    return debt_ns_ >= price_of(added) &&
+           is_within(reserved + added, policy.debt_waste * peak_ + policy.extra_bytes);
+  }
+
+  /// Whether to grow rather than look at the streams of other threads.
+  [[nodiscard]] bool grows_before_interrupting(std::size_t reserved,
+                                               std::size_t added) const noexcept {
+    return thread_debt_ns_ >= price_of(added) && is_within(reserved + added, most_waste());
   }
 
   /// Whether to grow rather than use the free chunks of another class, or map them again.
@@ -49,9 +53,14 @@ class WasteRules {
   /// Whether to grow rather than make one of `streams` wait for another.
   [[nodiscard]] bool grows_before_waiting(std::size_t reserved, std::size_t added,
                                           std::size_t streams) const noexcept {
-    const double own_peaks = peak_ * static_cast<double>(streams - 1) + 2 * policy.extra_bytes;
-    return is_within(reserved + added, std::max(policy.overlap_waste * peak_,
-                                                std::min<double>(own_peaks, policy.overlap_bytes)));
+    return is_within(reserved + added, overlap_allowance(streams));
+  }
+
+  /// Whether to grow rather than join all the free memory of all streams. It is the last rule: past
+  /// it, the pool grows only if that leaves no hole that fits, and too few whole chunks.
+  [[nodiscard]] bool grows_before_merging(std::size_t reserved, std::size_t added,
+                                          std::size_t streams) const noexcept {
+    return is_within(reserved + added, std::max(overlap_allowance(streams), most_waste()));
   }
 
   /// Whether handovers have lately cost more than they may.
@@ -70,6 +79,17 @@ class WasteRules {
     const double earned = std::max(moves_ - policy.free_moves, 0.0) * policy.waste_per_move;
     return std::min({(policy.free_waste + earned) * peak_, policy.debt_waste * peak_,
                      policy.moving_waste * peak_ + blocks_ * policy.moving_bytes_per_block});
+  }
+
+  [[nodiscard]] double most_waste() const noexcept {
+    return policy.most_waste * peak_ + policy.extra_bytes;
+  }
+
+  [[nodiscard]] double overlap_allowance(std::size_t streams) const noexcept {
+    const auto others = static_cast<double>(std::min(streams, policy.overlap_streams) - 1);
+    return std::max(
+        policy.overlap_waste * peak_,
+        std::min<double>(peak_ * others + 2 * policy.extra_bytes, policy.overlap_bytes));
   }
 
   [[nodiscard]] bool is_within(std::size_t total, double waste) const noexcept {

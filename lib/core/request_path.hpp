@@ -29,7 +29,8 @@ class RequestPath {
 
   explicit RequestPath(const Parts& parts) noexcept : parts_(parts) {}
 
-  void* allocate(std::size_t bytes, StreamRef stream, std::size_t alignment) {
+  // These take the stream by reference, as GCC copies it in a way that stalls for 4 ns.
+  void* allocate(std::size_t bytes, const StreamRef& stream, std::size_t alignment) {
     if (bytes - 1 < largest_request && alignment <= default_alignment &&
         is_power_of_two(alignment) && current_label == nullptr && allows_fast_path(stream))
         [[likely]] {
@@ -41,7 +42,7 @@ class RequestPath {
     return allocate_slowly(bytes, stream, alignment);
   }
 
-  void deallocate(void* pointer, std::size_t bytes, StreamRef stream) noexcept {
+  void deallocate(void* pointer, std::size_t bytes, const StreamRef& stream) noexcept {
     if (pointer != nullptr && bytes != 0 && !parts_.blocks.may_have(pointer) &&
         allows_fast_path(stream)) [[likely]] {
       parts_.live.remove(bytes);
@@ -57,7 +58,7 @@ class RequestPath {
 
  private:
   /// Costs two driver calls, 32 ns: a capture or a reset can begin without Quarry's knowledge.
-  [[nodiscard]] bool allows_fast_path(StreamRef stream) const noexcept {
+  [[nodiscard]] bool allows_fast_path(const StreamRef& stream) const noexcept {
     if (!fast_path_open_.load(std::memory_order_relaxed)) return false;
     const StrategyCalls& strategy = parts_.strategy;
     const Epoch& epoch = strategy.epoch();

@@ -83,31 +83,26 @@ std::uintptr_t Handover::take_one_range(Request& request, Threads threads, bool 
 }
 
 bool Handover::gather_busy(Request& request) {
-  const std::size_t least = request.size / policy.join_divisor;
-  return 0 != visit_others(
-                  request, Threads::all, [&](StreamCache& cache) -> std::optional<std::uintptr_t> {
-                    // A new fence covers the later frees too.
-                    if (cache.has_fenced()) ranges_moved += cache.fenced->move_all_to(cache.heap);
-                    const Found found = collect(cache, false);
-                    if (found == Found::nothing) return std::nullopt;
-                    if (found == Found::busy) {
-                      wait_for(request, *cache.fenced_by);
-                      ranges_moved +=
-                          cache.fenced->move_to(request.cache.heap, request.size_class, least);
-                    }
-                    return 1;
-                  });
+  return 0 != visit_others(request, Threads::all,
+                           [&](StreamCache& cache) -> std::optional<std::uintptr_t> {
+                             // A new fence covers the later frees too.
+                             if (cache.has_fenced())
+                               ranges_moved += cache.fenced->move_all_to(cache.heap);
+                             const Found found = collect(cache, false);
+                             if (found == Found::nothing) return std::nullopt;
+                             if (found == Found::busy) {
+                               wait_for(request, *cache.fenced_by);
+                               ranges_moved +=
+                                   cache.fenced->move_useful_to(request.cache.heap, request.size);
+                             }
+                             return 1;
+                           });
 }
 
 void Handover::gather(Request& request) {
   wait_for_shared(request);
-  const std::size_t least = std::min(request.size / policy.join_divisor, addresses_.page());
   for (Heap* source : {request.cache.fenced.get(), &shared_}) {
-    if (source == nullptr) continue;
-    ranges_moved +=
-        request.size > addresses_.page()
-            ? source->move_to(request.cache.heap, request.size_class, least)
-            : source->of_class(request.size_class).move_to(request.own(), least, policy.batch);
+    if (source != nullptr) ranges_moved += source->move_useful_to(request.cache.heap, request.size);
   }
 }
 

@@ -5,6 +5,7 @@ trace_names = [
   'gpt2-train',
   'llama-generate',
   'resnet50-train',
+  'vision-eight-streams',
   'vision-four-streams',
 ]
 

@@ -45,8 +45,11 @@ class EdgeIndex {
 
   /// Sizes the table for `nodes` nodes. Without host memory, the chains just get longer.
   void resize(std::size_t nodes) noexcept {
-    const std::size_t wanted = std::max(std::bit_ceil(nodes * buckets_per_node), first_buckets);
-    if (wanted <= buckets_.size() && wanted * buckets_per_node >= buckets_.size()) return;
+    const std::size_t sparse = std::min(nodes * sparse_buckets_per_node, most_sparse_buckets);
+    const std::size_t wanted =
+        std::bit_ceil(std::max({nodes * buckets_per_node, sparse, first_buckets}));
+    const std::size_t most = std::max(wanted * buckets_per_node, most_sparse_buckets);
+    if (wanted <= buckets_.size() && buckets_.size() <= most) return;
     Storage storage(wanted > first_buckets ? new (std::nothrow) Node*[wanted]() : nullptr);
     if (wanted > first_buckets && storage == nullptr) return;
     const std::span<Node*> old = buckets_;
@@ -63,6 +66,9 @@ class EdgeIndex {
 
   static constexpr std::size_t first_buckets = 64;
   static constexpr std::size_t buckets_per_node = 4;
+  // A collision costs a mispredicted branch, so a table that fits the cache anyway is kept sparser.
+  static constexpr std::size_t sparse_buckets_per_node = 16;
+  static constexpr std::size_t most_sparse_buckets = 1024;
 
   static constexpr int shift_for(std::size_t buckets) { return std::countl_zero(buckets) + 1; }
 

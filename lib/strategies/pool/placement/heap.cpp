@@ -15,11 +15,17 @@ void Heap::empty_stacks() noexcept {
   }
 }
 
-std::size_t Heap::move_to(Heap& other, unsigned size_class, std::size_t least) noexcept {
+std::size_t Heap::move_useful_to(Heap& other, std::size_t size) noexcept {
+  const std::size_t page = addresses_.page();
+  const std::size_t count = policy.batch + size / page;
   std::size_t moved = 0;
   for (unsigned each = 0; each < class_count; ++each) {
-    moved += sets_[each].move_to(other.sets_[each], each == size_class ? least : addresses_.page(),
-                                 policy.batch);
+    if (each == policy.class_of(size)) {
+      moved +=
+          sets_[each].move_to(other.sets_[each], std::min(size / policy.join_divisor, page), count);
+    } else if (size > page) {
+      moved += sets_[each].move_to(other.sets_[each], page, count);
+    }
   }
   return moved;
 }

@@ -45,15 +45,15 @@ class Heap {
   /// Moves the stacked blocks into the sets. The methods below see only the sets.
   void empty_stacks() noexcept;
 
-  /// Moves a batch of each class's largest ranges into `other`: those of about `least` bytes or
-  /// more in `size_class`, and those that may hold a whole chunk in the other classes.
-  std::size_t move_to(Heap& other, unsigned size_class, std::size_t least) noexcept;
+  /// Moves the ranges that could help to make a block of `size` bytes into `other`: the largest
+  /// ones, up to a batch more than the block has pages. Returns how many it moved.
+  std::size_t move_useful_to(Heap& other, std::size_t size) noexcept;
 
   /// Moves a batch of each class's largest ranges, but no gap. A gap is a range of the first class
   /// that is too small to hold a chunk. There can be millions.
   std::size_t move_without_gaps(Heap& other) noexcept;
 
-  /// Moves every range into `other`. Like `move_to`, it returns how many it moved.
+  /// Moves every range into `other`.
   std::size_t move_all_to(Heap& other) noexcept;
 
   /// Moves free chunks from another class into `size_class`, if that makes a hole of `size` bytes.

@@ -29,7 +29,7 @@ struct Policy {
   std::size_t least_limited_chunk = 8 * mib;
 
   std::size_t report_period = 1024;  ///< Allocations between a stream's reports to the pool.
-  std::size_t batch = 256;           ///< The most large ranges of a class that move in one step.
+  std::size_t batch = 64;            ///< The most large ranges of a class that move in one step.
   std::size_t fit_search = 16;       ///< How many ranges of nearly the right size are looked at.
   std::size_t join_divisor = 8;      ///< Ranges under this part of a request are not worth joining.
   std::size_t busy_streams = 8;      ///< How many streams a request finds busy before it gives up.
@@ -56,8 +56,8 @@ struct Policy {
   std::size_t overlap_streams = 8;  ///< CUDA has this many queues to the GPU, by default.
 
   /// A loop moves chunks only in its first round. Past this many, each move allows more waste.
-  double free_moves = 400;
-  double waste_per_move = 0.0004;
+  double free_moves = 700;
+  double waste_per_move = 0.002;
   /// Moves are cheap beside the work on a few huge blocks. So they allow only this much waste, and
   /// `moving_bytes_per_block` more for each live block.
   double moving_waste = 0.2;

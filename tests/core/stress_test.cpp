@@ -1,10 +1,9 @@
 // Everything at once, on several threads. QUARRY_STRESS_OPERATIONS sets how many allocations and
 // frees the GPU run makes, and QUARRY_STRESS_SEED picks another walk.
 
-#include <cstdlib>
 #include <exception>
 #include <iostream>
-#include <string>
+
 #include <thread>
 #include <vector>
 
@@ -12,17 +11,13 @@
 #include "harness/each_device.hpp"
 #include "harness/eventually.hpp"
 #include "harness/platform.hpp"
+#include "harness/setting.hpp"
 
 namespace quarry::test {
 namespace {
 
 constexpr std::uint64_t short_run = 100'000;
 constexpr std::uint32_t thread_count = 4;
-
-std::uint64_t setting(const char* variable, std::uint64_t otherwise) {
-  const char* text = std::getenv(variable);
-  return text != nullptr ? static_cast<std::uint64_t>(std::stod(text)) : otherwise;
-}
 
 void run_workers(stress::Arena& arena, std::uint32_t seed) {
   std::vector<std::jthread> threads;

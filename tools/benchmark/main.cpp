@@ -30,11 +30,6 @@ std::vector<std::string> names_of(const std::vector<Named>& all) {
   return names;
 }
 
-/// "generality" is the former name of the section that runs ten times the requests.
-std::string current_section_name(const std::string& name) {
-  return name == "generality" ? std::string(long_runs_section.name) : name;
-}
-
 std::vector<NamedTrace> read_traces(const std::filesystem::path& folder) {
   std::set<std::filesystem::path> files;
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
@@ -105,7 +100,7 @@ int main(int argc, char** argv) try {
   app.add_option("-d,--device", options.device, "A GPU's number, or host")->capture_default_str();
   app.add_option("-s,--sections", options.sections, "What to measure (default: all)")
       ->delimiter(',')
-      ->transform(quarry::bench::current_section_name)
+
       ->check(CLI::IsMember(options.sections));
   app.add_option("-a,--allocators", options.allocators,
                  "Any of " + known + "or a spec (default: all that are named here)");

@@ -3,4 +3,6 @@ tests_on_simulator += placement_sources + files(
   'free_set_test.cpp',
   'heap_test.cpp',
   'policy_test.cpp',
+  'scenario.cpp',
+  'search_test.cpp',
 )

@@ -3,12 +3,15 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <random>
 
 #include <quarry/quarry.hpp>
 
 #include "harness/sizes.hpp"
 #include "harness/work.hpp"
 #include "simulator/simulator.hpp"
+#include "strategies/pool/model.hpp"
+#include "strategies/pool/placement/policy.hpp"
 
 namespace quarry::test {
 namespace {
@@ -51,6 +54,70 @@ TEST_F(PoolPolicy, RecordsOneEventForEachFreeOnABareStream) {
   for (int round = 0; round < 10; ++round) use(*pool, 4_MiB, bare.get());
   EXPECT_EQ(sim::calls("cuEventRecord"), 10U);
   EXPECT_EQ(sim::calls("cuEventCreate"), 1U);
+}
+
+TEST_F(PoolPolicy, RecordsNoEventOnABareStreamThatIsPromisedToLast) {
+  const RawStream bare = raw_stream();
+  pool = make_allocator(0, "pool:lasting_streams,limit=64MiB");
+  for (int round = 0; round < 10; ++round) use(*pool, 64_MiB, bare.get());
+  EXPECT_EQ(sim::calls("cuEventRecord"), 0U);
+  use(*pool, 64_MiB, second);  // The simulator reports a race if this does not follow `bare`.
+  EXPECT_EQ(sim::calls("cuStreamWaitEvent"), 1U);
+  pool = nullptr;
+}
+
+TEST_F(PoolPolicy, WaitsOnlyForABusyStreamThatHasARangeWhichFits) {
+  pool->set_limit(96_MiB);
+  const Stream third = Stream::create(0);
+  void* small = pool->allocate(32_MiB, first);
+  void* large = use(*pool, 64_MiB, second);
+  write(0, first, {small, 32_MiB, 1});
+  pool->deallocate(small, 32_MiB, first);
+  EXPECT_EQ(use(*pool, 64_MiB, third), large);
+  EXPECT_EQ(sim::calls("cuStreamWaitEvent"), 1U);
+}
+
+TEST_F(PoolPolicy, LosesNothingWhenAnyCallFailsWhileItMovesChunks) {
+  pool->set_limit(64_MiB);
+  bool has_failed = true;
+  for (std::size_t call = 1; has_failed; ++call) {
+    std::array<void*, 4> blocks{};
+    for (void*& block : blocks) block = pool->allocate(16_MiB, first);
+    for (void* block : {blocks[0], blocks[2]}) pool->deallocate(block, 16_MiB, first);
+    {
+      const sim::FailingCall failing(call, cudaErrorUnknown);
+      try {
+        pool->deallocate(pool->allocate(32_MiB, first), 32_MiB, first);
+      } catch (const CudaError&) {
+        ASSERT_NE(failing.failed(), "");
+      }
+      has_failed = !failing.failed().empty();
+    }
+    use(*pool, 32_MiB, first);
+    for (void* block : {blocks[1], blocks[3]}) pool->deallocate(block, 16_MiB, first);
+    pool->trim();
+    ASSERT_EQ(pool->stats().reserved_bytes, 0U) << "call " << call;
+    ASSERT_EQ(sim::usage().mappings, 0U);
+  }
+}
+
+TEST_F(PoolPolicy, KeepsABoundedNumberOfAliasesWhenRequestsNeverRepeat) {
+  pool->set_limit(1100_MiB);
+  std::mt19937 random(1);
+  std::vector<std::pair<void*, std::size_t>> blocks;
+  for (int step = 0; step < 6000; ++step) {
+    const std::size_t bytes = 8_MiB + random() % 120_MiB;
+    while (pool->stats().live_bytes + bytes > 1_GiB) {
+      const auto [pointer, size] = detail::pop_any(blocks, random);
+      pool->deallocate(pointer, size, first);
+    }
+    blocks.emplace_back(pool->allocate(bytes, first), bytes);
+  }
+  constexpr std::size_t most_mapped = (detail::policy.idle_alias_factor + 2) * 1100_MiB;
+  EXPECT_GT(pool->stats().moved_bytes, most_mapped);
+  EXPECT_LE(sim::usage().mappings * 4_MiB, most_mapped);
+  EXPECT_LE(sim::usage().address_ranges, detail::policy.idle_aliases + 64);
+  for (const auto& [pointer, bytes] : blocks) pool->deallocate(pointer, bytes, first);
 }
 
 TEST_F(PoolPolicy, TakesFinishedMemoryBeforeItGrows) {

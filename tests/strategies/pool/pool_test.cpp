@@ -1,13 +1,18 @@
 // What the pool does beyond the conformance suite, on the host device and on a GPU.
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
+#include <fstream>
 #include <random>
 #include <thread>
 #include <vector>
 
 #include <quarry/quarry.hpp>
 
+#include "harness/child.hpp"
 #include "harness/each_device.hpp"
 #include "harness/host_heap.hpp"
 #include "harness/sizes.hpp"
@@ -16,6 +21,18 @@
 
 namespace quarry::test {
 namespace {
+
+struct ProcessMemory {
+  std::size_t addresses = 0;
+  std::size_t resident = 0;
+};
+
+ProcessMemory process_memory() {
+  ProcessMemory pages;
+  std::ifstream("/proc/self/statm") >> pages.addresses >> pages.resident;
+  const auto page = static_cast<std::size_t>(getpagesize());
+  return {pages.addresses * page, pages.resident * page};
+}
 
 class Pool : public OnEachDevice {
  protected:
@@ -235,7 +252,98 @@ TEST_P(Pool, CompletesRandomWorkOnSeveralStreamsWithATenthToSpare) {
   finish({});
 }
 
+TEST_P(Pool, ServesALargeBlockAfterSmallResultsOutliveTheirTemporaries) {
+  open("pool:limit=1GiB");
+  std::vector<void*> temporaries;
+  std::vector<Pattern> results;
+  while (results.size() < 155) {
+    temporaries.push_back(pool->allocate(6_MiB, *stream));
+    results.push_back(take(300_KiB));
+  }
+  for (void* pointer : temporaries) pool->deallocate(pointer, 6_MiB, *stream);
+  pool->deallocate(pool->allocate(900_MiB, *stream), 900_MiB, *stream);
+  finish(results);
+}
+
+TEST_P(Pool, MakesOneBlockOfHundredsOfChunksThatOtherStreamsFreed) {
+  open("pool");
+  const std::array others{Stream::create(device()), Stream::create(device())};
+  std::vector<void*> blocks(800);
+  for (void*& pointer : blocks) pointer = pool->allocate(4_MiB, *stream);
+  for (std::size_t index = 0; index < blocks.size(); index += 2) {
+    pool->deallocate(blocks[index], 4_MiB, others.at(index / 2 % 2));
+  }
+  drain(device());
+  const std::size_t reserved = pool->stats().reserved_bytes;
+  pool->set_limit(reserved);
+  void* large = pool->allocate(1600_MiB, *stream);
+  EXPECT_EQ(pool->stats().moved_bytes, 1600_MiB);
+  pool->deallocate(large, 1600_MiB, *stream);
+  for (std::size_t index = 1; index < blocks.size(); index += 2) {
+    pool->deallocate(blocks[index], 4_MiB, *stream);
+  }
+  finish({});
+}
+
+TEST_P(Pool, SaysWhatPinsItsMemoryWhenItRefusesWithEnoughFree) {
+  open("pool:limit=64MiB");
+  std::vector<void*> blocks(64_MiB / 32_KiB);
+  for (void*& pointer : blocks) pointer = pool->allocate(32_KiB, *stream);
+  for (std::size_t index = 0; index < blocks.size(); ++index) {
+    if (index % 4 != 0) pool->deallocate(std::exchange(blocks[index], nullptr), 32_KiB, *stream);
+  }
+  EXPECT_THAT([&] { take(16_MiB); },
+              ::testing::ThrowsMessage<OutOfMemory>(::testing::HasSubstr(
+                  "in chunks that live blocks pin: blocks of up to 1.00 MiB pin 64.00 MiB")));
+  for (void* pointer : blocks) pool->deallocate(pointer, 32_KiB, *stream);
+  finish({});
+}
+
+TEST_P(Pool, ReservesAddressesInProportionToItsLimit) {
+  const Stream own = Stream::create(device());
+  const std::size_t before = process_memory().addresses;
+  std::vector<std::shared_ptr<Allocator>> pools(100);
+  for (auto& each : pools) {
+    each = make_allocator(device(), "pool:limit=16MiB");
+    each->deallocate(each->allocate(4_KiB, own), 4_KiB, own);
+  }
+  EXPECT_LT(process_memory().addresses - before, pools.size() * 256_MiB);
+}
+
 QUARRY_RUN_ON_EACH_DEVICE(Pool);
+
+TEST(HostPool, WorksInAProcessThatMayHaveFewAddresses) {
+  in_child([] {
+    const rlim_t allowed = process_memory().addresses + 1_GiB;
+    const rlimit limit{allowed, allowed};
+    ASSERT_EQ(setrlimit(RLIMIT_AS, &limit), 0);
+    const Context context = Context::create(Device::host());
+    std::vector<Buffer<std::byte>> buffers;
+    while (buffers.size() < 4) buffers.push_back(context.allocate<std::byte>(100_MiB));
+    EXPECT_THAT([&] { std::ignore = context.allocate<std::byte>(2_GiB); },
+                ::testing::ThrowsMessage<OutOfMemory>(::testing::HasSubstr("ulimit -v")));
+  });
+}
+
+TEST(HostPool, ReusesItsRecordsOfFreeRangesWhenStreamsTakeTurnsAtBursts) {
+  const auto pool = make_allocator(Device::host(), "pool");
+  std::vector<void*> blocks(50'000);
+  std::vector<Stream> streams;
+  std::size_t resident = 0;
+  while (streams.size() < 40) {
+    const Stream& turn = streams.emplace_back(Stream::create(Device::host()));
+    for (void*& pointer : blocks) pointer = pool->allocate(512, turn);
+    for (const std::size_t first : {0, 1}) {
+      for (std::size_t index = first; index < blocks.size(); index += 2) {
+        pool->deallocate(blocks[index], 512, turn);
+      }
+    }
+    if (streams.size() == 4) resident = process_memory().resident;
+  }
+  // Each burst needs 3 MiB of records.
+  EXPECT_LT(process_memory().resident, resident + 16_MiB);
+  EXPECT_LE(pool->stats().peak_reserved_bytes, 2 * pool->stats().peak_live_bytes + 32_MiB);
+}
 
 }  // namespace
 }  // namespace quarry::test

@@ -109,6 +109,6 @@ std::vector<Goal> goals(const Results& results) {
 
 }  // namespace
 
-const Section long_runs_section{"long-runs", main_contenders_but_peers, run, goals};
+const Section long_runs_section{"generality", main_contenders_but_peers, run, goals};
 
 }  // namespace quarry::bench

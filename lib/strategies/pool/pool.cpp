@@ -205,8 +205,9 @@ std::uintptr_t Pool::take_with_mapping(Request& request) {
 
   handover_.merge_all(request);
   if (const auto start = handover_.take_safe(request, FreeSet::all)) return start;
-  if (const auto start = take_rearranged(request, true)) return start;
-  return take_from_any_class(request);
+  if (const auto start = take_rearranged(request, false)) return start;
+  if (const auto start = take_from_any_class(request)) return start;
+  return take_rearranged(request, true);
 }
 
 // Joins the ranges that are safe on the request's stream, and tries them and the aliases over them.
@@ -238,7 +239,7 @@ std::uintptr_t Pool::take_rearranged(Request& request, bool may_grow) {
   return aliases_.make(request, budget().reserved());
 }
 
-// The last resort, since the block then pins a chunk that is not of its size.
+// Left until late, since the block then pins a chunk that is not of its size.
 std::uintptr_t Pool::take_from_any_class(Request& request) {
   for (unsigned size_class = 0; size_class < class_count; ++size_class) {
     for (Heap* source : {&request.cache.heap, &handover_.shared()}) {

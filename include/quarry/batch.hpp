@@ -36,8 +36,6 @@ class Batch {
     return *this;
   }
 
-  ~Batch() = default;
-
   /// The number of arrays.
   [[nodiscard]] std::size_t size() const noexcept { return view_.extent()[1]; }
 

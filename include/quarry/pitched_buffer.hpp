@@ -32,8 +32,6 @@ class PitchedBuffer {
     return *this;
   }
 
-  ~PitchedBuffer() = default;
-
   /// The first element; null if there is none.
   [[nodiscard]] T* data() const noexcept { return view_.data(); }
 

@@ -49,7 +49,6 @@ class QUARRY_API Stream {
   Stream(Stream&& other) noexcept : Stream(other.device_, other.handle_, other.state_) {}
   Stream& operator=(Stream&& other) noexcept { return *this = other; }
   /// \}
-  ~Stream() = default;
 
   /// Whether both are the same stream of the same device.
   friend bool operator==(const Stream& a, const Stream& b) noexcept {

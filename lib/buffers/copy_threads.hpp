@@ -14,9 +14,6 @@ class CopyThreads {
   explicit CopyThreads(unsigned helpers);
   ~CopyThreads();
 
-  CopyThreads(const CopyThreads&) = delete;
-  CopyThreads& operator=(const CopyThreads&) = delete;
-
   /// The helpers and the caller.
   [[nodiscard]] std::size_t size() const noexcept { return helpers_.size() + 1; }
 

@@ -42,9 +42,6 @@ class alignas(detail::thread_spacing) Context::State {
 
   ~State() { unbind(std::move(binding_)); }
 
-  State(const State&) = delete;
-  State& operator=(const State&) = delete;
-
   [[nodiscard]] const Stream& stream() const noexcept { return stream_; }
 
   [[nodiscard]] std::shared_ptr<const Binding> binding() {

@@ -16,9 +16,6 @@ struct AllocatorCore {
   AllocatorCore(Allocator& allocator, Device device, bool counts_blocks);
   ~AllocatorCore();
 
-  AllocatorCore(const AllocatorCore&) = delete;
-  AllocatorCore& operator=(const AllocatorCore&) = delete;
-
   static AllocatorCore& of(Allocator& allocator) noexcept { return *allocator.core_; }
 
   /// Applies the options that every strategy takes, before the first request.

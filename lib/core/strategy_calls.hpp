@@ -38,7 +38,6 @@ class StrategyCalls {
   [[nodiscard]] bool can_trim() const noexcept;
   void trim();
   void enable_peer_access(Device peer);
-  void complete_stats(Stats& stats) const { strategy_.do_complete_stats(stats); }
 
   /// A stream of the allocator's own, for calls whose real stream is being captured.
   [[nodiscard]] Stream side_stream();

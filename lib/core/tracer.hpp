@@ -19,9 +19,6 @@ class Tracer {
   explicit Tracer(std::string pattern);
   ~Tracer();
 
-  Tracer(const Tracer&) = delete;
-  Tracer& operator=(const Tracer&) = delete;
-
   void write(const char* action, const void* pointer, std::size_t bytes, StreamRef stream) noexcept;
 
  private:

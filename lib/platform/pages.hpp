@@ -18,10 +18,7 @@ class Pages {
 
   static std::unique_ptr<Pages> of(Device device);
 
-  Pages() = default;
   virtual ~Pages() = default;
-  Pages(const Pages&) = delete;
-  Pages& operator=(const Pages&) = delete;
 
   /// Every size below is a multiple of this.
   [[nodiscard]] virtual std::size_t granularity() const = 0;

@@ -16,10 +16,7 @@ namespace quarry::detail {
 /// Where a `SlabPool` gets its memory, and what it notifies of each block.
 class SlabSource {
  public:
-  SlabSource() = default;
   virtual ~SlabSource() = default;
-  SlabSource(const SlabSource&) = delete;
-  SlabSource& operator=(const SlabSource&) = delete;
 
   /// Null if there is no memory.
   [[nodiscard]] virtual void* allocate(std::size_t bytes) = 0;
@@ -41,9 +38,6 @@ class SlabPool final : public BuiltinAllocator {
  public:
   SlabPool(Device device, std::unique_ptr<SlabSource> source);
   ~SlabPool() override;
-
-  SlabPool(const SlabPool&) = delete;
-  SlabPool& operator=(const SlabPool&) = delete;
 
   /// Adds a slab of this size, before the first request.
   [[nodiscard]] bool reserve(std::size_t bytes);

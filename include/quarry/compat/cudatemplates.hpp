@@ -114,8 +114,6 @@ class Storage : public Layout<T, N> {
     return *this;
   }
 
-  ~Storage() = default;
-
   /// Frees the memory, and then takes uninitialised elements.
   void alloc(const Size<N>& extent) {
     const auto layout = on_device ? quarry::Layout<T, N>::padded(extent, texture_alignment)

@@ -197,8 +197,6 @@ class DeviceAllocation {
     return *this;
   }
 
-  ~DeviceAllocation() = default;
-
   /// The first element.
   T* get() const noexcept { return memory_.get(); }
 

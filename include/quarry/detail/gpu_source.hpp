@@ -22,7 +22,6 @@ struct GpuSource {
   // Copies only: a move would leave `allocator` null, and containers use moved-from allocators.
   GpuSource(const GpuSource&) noexcept = default;
   GpuSource& operator=(const GpuSource&) noexcept = default;
-  ~GpuSource() = default;
 
   friend bool operator==(const GpuSource&, const GpuSource&) noexcept = default;
 

@@ -59,9 +59,6 @@ class Caching final : public BuiltinAllocator {
     calls_.free_all();
   }
 
-  Caching(const Caching&) = delete;
-  Caching& operator=(const Caching&) = delete;
-
  private:
   using Block = Cub::BlockDescriptor;
 

@@ -8,15 +8,12 @@
 #include <quarry/detail/transfer.hpp>
 #include <quarry/error.hpp>
 
-#include "platform/managed.hpp"
 #include "platform/stream_state.hpp"
 
 namespace quarry::detail {
 namespace {
 
 constexpr const char* copying = "copying memory";
-
-CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
 
 cudaPitchedPtr pitched(const Region& region) {
   const std::size_t rows =

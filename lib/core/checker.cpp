@@ -24,8 +24,7 @@ void set_bytes(const Epoch& epoch, void* pointer, unsigned char value, std::size
     return;
   }
   const ContextGuard guard(epoch);
-  check(driver.cuMemsetD8Async(reinterpret_cast<CUdeviceptr>(pointer), value, bytes, stream),
-        "marking a block");
+  check(driver.cuMemsetD8Async(address_of(pointer), value, bytes, stream), "marking a block");
 }
 
 /// The guard before the block, and the one after it.
@@ -41,8 +40,7 @@ bool is_intact(const Epoch& epoch, const std::byte* guard, CUstream stream) {
   } else {
     const ContextGuard context(epoch);
     const RelaxedCapture relaxed(epoch);
-    check(driver.cuMemcpyAsync(reinterpret_cast<CUdeviceptr>(copy.data()),
-                               reinterpret_cast<CUdeviceptr>(guard), copy.size(), stream),
+    check(driver.cuMemcpyAsync(address_of(copy.data()), address_of(guard), copy.size(), stream),
           "reading a block's guard");
     wait_for_stream(epoch, stream);
   }

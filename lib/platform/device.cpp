@@ -13,18 +13,13 @@ namespace {
 
 using detail::check;
 using detail::driver;
+using detail::supports;
 
 MemoryInfo host_memory() {
   const auto bytes = [](int pages) {
     return static_cast<std::size_t>(sysconf(pages) * sysconf(_SC_PAGESIZE));
   };
   return {.free_bytes = bytes(_SC_AVPHYS_PAGES), .total_bytes = bytes(_SC_PHYS_PAGES)};
-}
-
-bool supports(Device device, CUdevice_attribute feature) {
-  int value = 0;
-  check(driver.cuDeviceGetAttribute(&value, feature, device.ordinal()), "querying the device");
-  return value != 0;
 }
 
 }  // namespace

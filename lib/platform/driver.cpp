@@ -34,6 +34,23 @@ void load_driver() {
   }();
 }
 
+bool supports(Device device, CUdevice_attribute feature) {
+  int value = 0;
+  check(driver.cuDeviceGetAttribute(&value, feature, device.ordinal()), "querying the device");
+  return value != 0;
+}
+
+void prefetch_managed(const void* pointer, std::size_t bytes, Device owner, Device destination,
+                      CUstream stream) {
+  // Where the host and a GPU cannot both use managed memory at once, CUDA does not prefetch.
+  for (const Device device : {owner, destination}) {
+    if (!device.is_host() && !supports(device, CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS))
+      return;
+  }
+  check(driver.cuMemPrefetchAsync(address_of(pointer), bytes, location_of(destination), 0, stream),
+        "prefetching");
+}
+
 void check(CUresult status, const char* action) {
   // The driver and the runtime number their errors alike.
   if (status != CUDA_SUCCESS) throw CudaError(static_cast<cudaError_t>(status), action);

@@ -4,6 +4,8 @@
 #include <cudaTypedefs.h>
 #include <driver_types.h>
 
+#include <quarry/device.hpp>
+
 namespace quarry::detail {
 
 // Each driver function that Quarry calls, with the CUDA version whose signature it expects.
@@ -77,6 +79,25 @@ extern Driver driver;
 
 /// Looks every function up, once. Throws if one is missing.
 void load_driver();
+
+/// `pointer` as the driver takes it.
+inline CUdeviceptr address_of(const void* pointer) {
+  return reinterpret_cast<CUdeviceptr>(pointer);
+}
+
+/// `device` as the driver takes it.
+inline CUmemLocation location_of(Device device) {
+  if (device.is_host()) return {.type = CU_MEM_LOCATION_TYPE_HOST, .id = 0};
+  return {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device.ordinal()};
+}
+
+/// Whether a GPU has `feature`.
+[[nodiscard]] bool supports(Device device, CUdevice_attribute feature);
+
+/// Starts moving managed memory to `destination`, on a running `stream` of the current GPU `owner`.
+/// Does nothing where CUDA cannot.
+void prefetch_managed(const void* pointer, std::size_t bytes, Device owner, Device destination,
+                      CUstream stream);
 
 /// Throws a `CudaError` that names `action` unless `status` is success.
 void check(CUresult status, const char* action);

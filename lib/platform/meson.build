@@ -6,7 +6,6 @@ lib_sources += files(
   'error.cpp',
   'event.cpp',
   'fence.cpp',
-  'managed.cpp',
   'pages.cpp',
   'stream.cpp',
   'stream_state.cpp',

@@ -8,10 +8,6 @@
 namespace quarry::detail {
 namespace {
 
-CUmemLocation location_of(Device device) {
-  return {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device.ordinal()};
-}
-
 /// CUDA's virtual memory. It belongs to no context, so it must be given back after a reset too.
 class GpuPages final : public Pages {
  public:

@@ -1,5 +1,3 @@
-#include "platform/managed.hpp"
-
 #include "core/builtin_allocator.hpp"
 #include "strategies/builtin.hpp"
 #include "support/log.hpp"
@@ -31,7 +29,7 @@ class Managed final : public BuiltinAllocator {
 
   // The free waits for all the device's work, which covers the stream's.
   void do_deallocate(void* pointer, std::size_t /*bytes*/, StreamRef /*stream*/) noexcept override {
-    driver.cuMemFree(reinterpret_cast<CUdeviceptr>(pointer));
+    driver.cuMemFree(address_of(pointer));
   }
 
   // Every GPU can reach managed memory as it is.

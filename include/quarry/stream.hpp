@@ -76,7 +76,7 @@ class QUARRY_API Stream {
 
  private:
   friend class StreamRef;
-  friend struct detail::StreamAccess;
+  friend class detail::StreamState;
 
   Stream(Device device, cudaStream_t handle, std::shared_ptr<detail::StreamState> state) noexcept
       : state_(std::move(state)), handle_(handle), device_(device) {}

@@ -52,11 +52,7 @@ void copy_bytes(void* target, const void* source, std::size_t bytes) {
 }
 
 Stream create_blocking_stream(Device device) {
-  const Epoch epoch = Epoch::current(device);
-  const ContextGuard guard(epoch);
-  CUstream handle = nullptr;
-  check(driver.cuStreamCreate(&handle, CU_STREAM_DEFAULT), "creating a stream");
-  return StreamState::open(device, epoch, handle, true);
+  return StreamState::create(device, CU_STREAM_DEFAULT);
 }
 
 std::shared_ptr<CUevent_st> create_event(Device device, unsigned flags) {

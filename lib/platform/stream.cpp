@@ -1,4 +1,3 @@
-
 #include <quarry/error.hpp>
 #include <quarry/stream.hpp>
 
@@ -28,16 +27,7 @@ detail::UsableStream detail::require_usable(const Stream& stream) {
                         : "the stream's graph capture has failed, and must be ended first");
 }
 
-Stream Stream::create(Device device) {
-  const Epoch epoch = Epoch::current(device);
-  CUstream handle = nullptr;
-  if (!device.is_host()) {
-    const detail::ContextGuard guard(epoch);
-    detail::check(detail::driver.cuStreamCreate(&handle, CU_STREAM_NON_BLOCKING),
-                  "creating a stream");
-  }
-  return StreamState::open(device, epoch, handle, true);
-}
+Stream Stream::create(Device device) { return StreamState::create(device, CU_STREAM_NON_BLOCKING); }
 
 Stream Stream::borrow(Device device, StreamRef stream) {
   const Epoch epoch = Epoch::current(device);

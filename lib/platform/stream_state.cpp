@@ -17,13 +17,10 @@ StreamState::StreamState(Device device, const Epoch& epoch, CUstream handle) noe
     : key_(next_key++), epoch_(epoch), device_(device), handle_(handle) {}
 
 Stream StreamState::open(Device device, const Epoch& epoch, CUstream handle, bool owned) {
-  struct Owner {
-    void operator()(CUstream stream) const {
-      if (epoch.alive()) driver.cuStreamDestroy(stream);
-    }
-    Epoch epoch;
+  const auto destroy = [epoch](CUstream stream) {
+    if (epoch.alive()) driver.cuStreamDestroy(stream);
   };
-  std::unique_ptr<CUstream_st, Owner> owner(owned ? handle : nullptr, {epoch});
+  std::unique_ptr<CUstream_st, decltype(destroy)> owner(owned ? handle : nullptr, destroy);
   auto state = std::make_shared<StreamState>(device, epoch, handle);
 
   // Streams have a count of their own, since pools hold the state for longer.
@@ -34,10 +31,18 @@ Stream StreamState::open(Device device, const Epoch& epoch, CUstream handle, boo
                                          state.reset();
                                        });
   state->streams_ = streams;
-  return StreamAccess::make(device, handle, std::move(streams));
+  return {device, handle, std::move(streams)};
 }
 
-Stream StreamState::share() const { return StreamAccess::make(device_, handle_, streams_.lock()); }
+Stream StreamState::create(Device device, unsigned flags) {
+  const Epoch epoch = Epoch::current(device);
+  const ContextGuard guard(epoch);
+  CUstream handle = nullptr;
+  if (!device.is_host()) check(driver.cuStreamCreate(&handle, flags), "creating a stream");
+  return open(device, epoch, handle, true);
+}
+
+Stream StreamState::share() const { return {device_, handle_, streams_.lock()}; }
 
 std::shared_ptr<const Fence> StreamState::fence(std::shared_ptr<Fence> spare) {
   if (device_.is_host()) return Fence::none();

@@ -21,6 +21,9 @@ class StreamState : public std::enable_shared_from_this<StreamState> {
   /// stream is destroyed if it is `owned`. That also happens if this call fails.
   static Stream open(Device device, const Epoch& epoch, CUstream handle, bool owned);
 
+  /// Opens a new CUDA stream with these `CU_STREAM_...` flags, or a stream of the host device.
+  static Stream create(Device device, unsigned flags);
+
   /// Another `Stream` over this state, of which the caller holds one.
   [[nodiscard]] Stream share() const;
 
@@ -75,14 +78,10 @@ struct UsableStream {
 /// Like `live_epoch`, but also throws `Unsupported` if work would fail or would ruin a capture.
 UsableStream require_usable(const Stream& stream);
 
-/// The library's way into `Stream` and `StreamRef`.
+/// The library's way into `StreamRef`.
 struct StreamAccess {
   /// Null for a bare stream, and for `cudaStreamPerThread`, which other threads cannot reach.
   static StreamState* state(StreamRef stream) noexcept { return stream.state_; }
-
-  static Stream make(Device device, CUstream handle, std::shared_ptr<StreamState> state) noexcept {
-    return {device, handle, std::move(state)};
-  }
 };
 
 }  // namespace quarry::detail

@@ -2,7 +2,6 @@ lib_sources += files(
   'async.cpp',
   'builtin.cpp',
   'caching/caching.cpp',
-  'caching/cub_calls.cpp',
   'direct.cpp',
   'make_allocator.cpp',
   'managed.cpp',

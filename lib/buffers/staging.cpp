@@ -20,6 +20,7 @@
 #include "core/registry.hpp"
 #include "platform/capture.hpp"
 #include "platform/stream_state.hpp"
+#include "support/arithmetic.hpp"
 #include "support/rollback.hpp"
 
 namespace quarry {
@@ -32,11 +33,11 @@ constexpr std::size_t slot_count = 4;
 /// The first and the last piece overlap with nothing, so a copy is cut into this many at least,
 /// unless they would be so small that the calls for each would cost more.
 constexpr std::size_t least_pieces = 8;
-constexpr std::size_t least_piece_bytes = std::size_t{1} << 20U;
+constexpr std::size_t least_piece_bytes = mib;
 
 /// Several parts a thread, so that a late thread holds nobody up.
 constexpr std::size_t parts_per_thread = 4;
-constexpr std::size_t least_part_bytes = std::size_t{128} << 10U;
+constexpr std::size_t least_part_bytes = 128 * kib;
 
 /// The largest box of `region` that starts `offset` bytes in and has at most `most` bytes.
 Region piece_of(const Region& region, std::size_t offset, std::size_t most) {
@@ -214,7 +215,7 @@ StagingOptions staging_options() noexcept {
 }
 
 void set_staging_options(const StagingOptions& options) {
-  constexpr std::size_t least_pinned_bytes = std::size_t{64} << 10U;
+  constexpr std::size_t least_pinned_bytes = 64 * detail::kib;
   constexpr unsigned most_threads = 256;
   if (options.pinned_bytes != 0 && options.pinned_bytes < least_pinned_bytes) {
     throw InvalidArgument(

@@ -61,16 +61,14 @@ bool is_on_gpu(Memory memory) {
   return memory.kind == MemoryKind::device || memory.kind == MemoryKind::managed;
 }
 
-[[noreturn]] void refuse_to_wait() {
-  throw Unsupported(
-      "this copy must be waited for, which cannot be done while its stream is being captured into "
-      "a graph; name the stream, and copy to contiguous memory");
-}
-
 /// A replay must not read host memory that the caller is free to change, so the graph gets a copy.
 void capture_copy(const Region& target, const Region& source, Memory from, CUstream stream,
                   Until until) {
-  if (until == Until::finished) refuse_to_wait();
+  if (until == Until::finished) {
+    throw Unsupported(
+        "this copy must be waited for, which cannot be done while its stream is being captured "
+        "into a graph; name the stream, and copy to contiguous memory");
+  }
   const bool reads_source_now = from.kind == MemoryKind::pageable ||
                                 (until == Until::source_is_free && from.kind != MemoryKind::device);
   if (!reads_source_now) return enqueue_copy(target, source, stream);
@@ -95,9 +93,7 @@ void copy_on_gpu(const Region& target, const Region& source, const Stream& strea
   const ContextGuard guard(epoch);
   const Memory to = Memory::at(target.data);
   const Memory from = Memory::at(source.data);
-  if (is_capturing) {
-    return capture_copy(target, source, from, stream, until);
-  }
+  if (is_capturing) return capture_copy(target, source, from, stream, until);
   if (const auto owner = sole_owner(to, from); owner && *owner != stream.device()) {
     // Pooled memory is mapped for its own GPU alone, so that one has to do the copy.
     const Stream bridge = Stream::create(*owner);
@@ -164,9 +160,10 @@ void transfer_rows(const Region& region, std::byte* const* table, Direction dire
     const auto [epoch, is_capturing] = require_usable(*gpu);
     const ContextGuard guard(epoch);
     const Memory memory = Memory::at(region.data);
-    if (!is_capturing && is_on_gpu(memory) &&
-        sole_owner(memory, memory).value_or(gpu->device()) == gpu->device() &&
-        try_staged_copy(region, rows, direction, *gpu)) {
+    const bool is_reachable =
+        memory.kind == MemoryKind::managed ||
+        (memory.kind == MemoryKind::device && memory.ordinal == gpu->device());
+    if (!is_capturing && is_reachable && try_staged_copy(region, rows, direction, *gpu)) {
       return;
     }
   }

@@ -16,7 +16,7 @@ bool has_ended(const DeferredBlock& block) {
 }  // namespace
 
 std::shared_ptr<const Capture> GraphBlocks::capture_on(CUstream stream) {
-  const std::uint64_t id = capture_id(stream);
+  const std::uint64_t id = capture_info(stream).id;
   const std::scoped_lock lock(mutex_);
   if (const auto known = captures_.find(id); known != captures_.end()) return known->second;
 

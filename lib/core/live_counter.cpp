@@ -27,11 +27,10 @@ void LiveCounter::count_without_slot(std::int64_t bytes) noexcept {
 void LiveCounter::raise_ceiling(ThreadCounts& mine) noexcept {
   // Spin first: the lock is held for a microsecond, and going to sleep takes fifty.
   std::unique_lock lock(mutex_, std::defer_lock);
-  for (int tries = 0; !lock.try_lock();) {
-    if (++tries < spins) continue;
-    lock.lock();
-    break;
+  for (int tries = 0; tries < spins; ++tries) {
+    if (lock.try_lock()) return rebalance(mine);
   }
+  lock.lock();
   rebalance(mine);
 }
 

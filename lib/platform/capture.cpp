@@ -3,12 +3,6 @@
 #include <utility>
 
 namespace quarry::detail {
-namespace {
-
-struct CaptureInfo {
-  cuuint64_t id = 0;
-  CUgraph graph = nullptr;
-};
 
 CaptureInfo capture_info(CUstream stream) {
   CaptureInfo info;
@@ -18,8 +12,6 @@ CaptureInfo capture_info(CUstream stream) {
         "querying a graph capture");
   return info;
 }
-
-}  // namespace
 
 StreamMode mode_of(const Epoch& epoch, CUstream stream) {
   if (epoch.is_host()) return StreamMode::running;
@@ -31,8 +23,6 @@ StreamMode mode_of(const Epoch& epoch, CUstream stream) {
   if (status == CU_STREAM_CAPTURE_STATUS_NONE) return StreamMode::running;
   return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? StreamMode::capturing : StreamMode::unusable;
 }
-
-std::uint64_t capture_id(CUstream stream) { return capture_info(stream).id; }
 
 void retain_in_capture(CUstream stream, std::shared_ptr<void> object) {
   using Payload = std::shared_ptr<void>;

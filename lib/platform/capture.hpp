@@ -36,8 +36,13 @@ enum class StreamMode : std::uint8_t {
 
 [[nodiscard]] StreamMode mode_of(const Epoch& epoch, CUstream stream);
 
-/// Tells the capture under way on `stream` from every other in this process.
-[[nodiscard]] std::uint64_t capture_id(CUstream stream);
+/// The capture under way on a stream.
+struct CaptureInfo {
+  cuuint64_t id = 0;  ///< Differs from that of every other capture in this process.
+  CUgraph graph = nullptr;
+};
+
+[[nodiscard]] CaptureInfo capture_info(CUstream stream);
 
 /// Keeps `object` until the graph that `stream` is being captured into and all its executables are
 /// gone. The object is dropped on one of CUDA's threads, where it must not call CUDA.

@@ -12,8 +12,8 @@ namespace {
 
 /// The capture that work on `stream` goes into, if any.
 std::optional<std::uint64_t> capture_of(const Stream& stream) {
-  const bool is_capturing = detail::require_usable(stream).is_capturing;
-  return is_capturing ? std::optional(detail::capture_id(stream)) : std::nullopt;
+  if (!detail::require_usable(stream).is_capturing) return std::nullopt;
+  return detail::capture_info(stream).id;
 }
 
 }  // namespace

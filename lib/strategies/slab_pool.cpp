@@ -3,14 +3,15 @@
 #include <algorithm>
 
 #include "platform/capture.hpp"
+#include "support/arithmetic.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {
 namespace {
 
 // Each slab is a quarter of the pool so far, within these bounds, so that there are few to search.
-constexpr std::size_t smallest_slab = std::size_t{2} << 20U;
-constexpr std::size_t largest_slab = std::size_t{256} << 20U;
+constexpr std::size_t smallest_slab = 2 * mib;
+constexpr std::size_t largest_slab = 256 * mib;
 
 void* pointer_to(std::uintptr_t address) { return reinterpret_cast<void*>(address); }
 

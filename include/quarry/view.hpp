@@ -93,8 +93,9 @@ class View {
 
   /// The box of `extent` elements whose first is at `offset`.
   [[nodiscard]] View subview(const Extent<N>& offset, const Extent<N>& extent) const {
-    for (std::size_t i = 0; i < N; ++i)
+    for (std::size_t i = 0; i < N; ++i) {
       detail::check_range(offset[i], extent[i], this->extent()[i]);
+    }
     View part = *this;
     part.layout_.extent_ = extent;
     if (!part.empty()) part.data_ = at(offset);

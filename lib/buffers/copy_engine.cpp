@@ -28,8 +28,9 @@ void split_copy(const Region& target, const Region& source, Line line, Box box) 
   if (target.contiguous() && source.contiguous()) {
     line(target.data, source.data, source.bytes());
   } else if (std::max(target.row_pitch, source.row_pitch) > widest_pitch) {
-    for (std::size_t y = 0; y < source.rows(); ++y)
+    for (std::size_t y = 0; y < source.rows(); ++y) {
       line(target.row(y), source.row(y), source.width);
+    }
   } else {
     BoxParameters parameters{};
     parameters.dstPtr = pitched(target);

@@ -83,8 +83,9 @@ void capture_copy(const Region& target, const Region& source, Memory from, CUstr
 std::optional<Device> sole_owner(Memory to, Memory from) {
   if (to.kind != MemoryKind::device) std::swap(to, from);
   if (to.kind != MemoryKind::device ||
-      (from.kind == MemoryKind::device && from.ordinal != to.ordinal))
+      (from.kind == MemoryKind::device && from.ordinal != to.ordinal)) {
     return std::nullopt;
+  }
   return to.ordinal;
 }
 

@@ -15,8 +15,9 @@ namespace {
 /// The legacy stream of the GPU that holds the memory at `pointer`, if one does.
 std::optional<Stream> legacy_stream_of(const void* pointer) {
   const std::optional<RawBlock> block = find_raw(pointer);
-  if (block && !block->allocator->device().is_host())
+  if (block && !block->allocator->device().is_host()) {
     return Stream::legacy(block->allocator->device());
+  }
   require_gpu(Device::current());
   const Memory memory = Memory::at(pointer);
   if (memory.kind != MemoryKind::device) return std::nullopt;

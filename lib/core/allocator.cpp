@@ -72,8 +72,9 @@ void Allocator::do_enable_peer_access(Device peer) {
   const DeviceGuard guard(peer);
   const CUresult status =
       detail::driver.cuCtxEnablePeerAccess(core_->strategy.epoch().context(), 0);
-  if (status != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)
+  if (status != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) {
     detail::check(status, "enabling peer access");
+  }
 }
 
 detail::BuiltinAllocator::BuiltinAllocator(Device device, Accounting accounting,

@@ -128,8 +128,9 @@ void DeferredFrees::collect(bool may_wait) {
 void DeferredFrees::collect_everywhere() noexcept {
   if (!a_graph_was_destroyed || forked || !a_graph_was_destroyed.exchange(false)) return;
   attempt("take back a graph's memory", [] {
-    for (const auto& each : all_allocators())
+    for (const auto& each : all_allocators()) {
       AllocatorCore::of(*each).deferred_frees.collect(false);
+    }
   });
 }
 

@@ -39,8 +39,9 @@ void LiveCounter::rebalance(ThreadCounts& mine) noexcept {
   const auto each_other = [&](const auto& visit) {
     const auto visit_other = [&](ThreadCounts& counts) {
       const std::int64_t live = read(counts.live);
-      if (&counts != &mine)
+      if (&counts != &mine) {
         visit(counts, live, std::max<std::int64_t>(read(counts.ceiling) - live, 0));
+      }
     };
     std::ranges::for_each(threads, visit_other);
     visit_other(slotless_);

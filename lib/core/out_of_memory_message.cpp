@@ -62,8 +62,9 @@ std::string out_of_memory_message(Allocator& allocator, std::size_t requested) {
   if (const std::size_t held = core.graph_blocks.bytes()) {
     out << " CUDA graphs hold " << format_size(held) << " until they are destroyed.";
   }
-  if (auto* builtin = dynamic_cast<BuiltinAllocator*>(&allocator))
+  if (auto* builtin = dynamic_cast<BuiltinAllocator*>(&allocator)) {
     out << builtin->describe_unusable_memory(requested);
+  }
   if (limit && *limit - std::min(*limit, now.reserved_bytes) < device.free_bytes) {
     out << " Raise the limit, free buffers, or work on less at a time.";
   } else {

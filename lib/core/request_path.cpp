@@ -38,8 +38,9 @@ void* RequestPath::allocate_slowly(std::size_t bytes, StreamRef stream, std::siz
   if (current_label != nullptr) record.label = *current_label;
   const StreamMode mode = mode_of(epoch, stream);
   if (mode == StreamMode::running) {
-    if (stream.get() == CU_STREAM_PER_THREAD)
+    if (stream.get() == CU_STREAM_PER_THREAD) {
       record.per_thread_key = bare_stream_key(epoch, stream);
+    }
     obtain_block(record, alignment, stream, false);
   } else {
     // A graph may be launched at any time and on any stream, so its memory must be idle from now.

@@ -87,8 +87,9 @@ Spec::Spec(std::string_view text) {
     return InvalidArgument("the allocator spec " + in_quotes(text) + " " + why);
   };
   if (text.size() > longest_spec) throw bad("is longer than 8192 characters");
-  if (text.find('\0') != std::string_view::npos)
+  if (text.find('\0') != std::string_view::npos) {
     throw InvalidArgument("a spec has a null character");
+  }
   const std::size_t colon = text.find(':');
   name_ = lower_case(trimmed(text.substr(0, colon)));
   if (name_.empty()) throw bad("names no strategy");

@@ -44,8 +44,9 @@ void prefetch_managed(const void* pointer, std::size_t bytes, Device owner, Devi
                       CUstream stream) {
   // Where the host and a GPU cannot both use managed memory at once, CUDA does not prefetch.
   for (const Device device : {owner, destination}) {
-    if (!device.is_host() && !supports(device, CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS))
+    if (!device.is_host() && !supports(device, CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)) {
       return;
+    }
   }
   check(driver.cuMemPrefetchAsync(address_of(pointer), bytes, location_of(destination), 0, stream),
         "prefetching");

@@ -22,8 +22,9 @@ class BiasedLock {
       if (slot_ != nullptr) [[likely]] {
         slot_->inside.store(&lock, std::memory_order_relaxed);
         std::atomic_signal_fence(std::memory_order_seq_cst);
-        if (lock.owner_.load(std::memory_order_acquire) == slot_) [[likely]]
+        if (lock.owner_.load(std::memory_order_acquire) == slot_) [[likely]] {
           return;
+        }
         slot_->inside.store(nullptr, std::memory_order_release);
       }
       lock.lock_and_count_streak(slot_);

@@ -195,8 +195,9 @@ void Context::generate_on_host(const Target& target, Function&& function) const 
   write_into(target, [&](const detail::Region& region) {
     const std::size_t count = region.bytes() / sizeof(T);
     const detail::HostArray<T> values(count);
-    for (std::size_t i = 0; i < count; ++i)
+    for (std::size_t i = 0; i < count; ++i) {
       ::new (values.begin() + i) T(static_cast<T>(function(i)));
+    }
     detail::transfer(region, values.region(), &stream(), detail::Until::source_is_free);
   });
 }

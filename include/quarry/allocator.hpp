@@ -115,7 +115,7 @@ class QUARRY_API Allocator : public std::enable_shared_from_this<Allocator> {
   /// there is no memory. `bytes` is never zero, and `stream` is never being captured.
   ///
   /// In this and the next two, the device is current and `cudaMalloc` cannot ruin a graph capture.
-  /// Any of them may be called from within a call on another `Allocator`, so hold no lock over one.
+  /// A call on another `Allocator` may call any of them, so hold no lock while making such a call.
   virtual void* do_allocate(std::size_t bytes, StreamRef stream) = 0;
 
   /// Takes back a block from `do_allocate`. Work queued on `stream` may still be using it.
@@ -124,7 +124,7 @@ class QUARRY_API Allocator : public std::enable_shared_from_this<Allocator> {
   /// Gives cached memory back to the device.
   virtual void do_trim() {}
 
-  /// Opens the memory to `peer`. As it stands, it does what memory from `cudaMalloc` needs.
+  /// Opens the memory to `peer`. The default does what memory from `cudaMalloc` needs.
   virtual void do_enable_peer_access(Device peer);
 
   /// Fills in the counters that only the strategy knows.

@@ -67,7 +67,7 @@ MemoryKind memory_kind(Device device, const void* pointer) {
 void require_present(const Region& region) {
   if (gpu_stream(region.own_stream, nullptr) == nullptr) return;
   const Epoch epoch = live_epoch(*region.own_stream);
-  // Only a default stream outlasts a reset, so only then is the memory in doubt.
+  // Only a default stream outlasts a reset, so only its memory may have been freed by one.
   const StreamState* state = StreamAccess::state(*region.own_stream);
   if (state != nullptr && state->created_in(epoch)) return;
   const ContextGuard guard(epoch);

@@ -89,7 +89,7 @@ Stream raw_stream(Device device) {
 void* allocate(const Context& context, std::size_t bytes, std::size_t alignment,
                std::optional<StreamRef> stream) {
   if (bytes == 0) return nullptr;
-  // Work on any other stream would have to be waited for before the block is ready for them all.
+  // A block for every stream is ready once its stream is synchronised, so use one with no work.
   const Stream own = raw_stream(context.device());
   const StreamRef on = stream.value_or(own);
   std::ignore = context.allocator();  // Replaces one that a reset has ended.

@@ -55,7 +55,7 @@ Region piece_of(const Region& region, std::size_t offset, std::size_t most) {
   return piece;
 }
 
-/// Pinned memory, which a reset takes with it.
+/// Owns pinned memory, unless a device reset frees it first.
 class PinnedMemory {
  public:
   PinnedMemory(const Epoch& epoch, std::size_t bytes) noexcept : epoch_(epoch) {
@@ -193,7 +193,7 @@ bool try_staged_copy(const Region& device, const HostRows& host, Direction direc
                      const Stream& stream) {
   if (device.bytes() < threshold_bytes) return false;
   auto& [mutex, pipeline] = get_or_make(LockedRegistry()->on(stream.device()).staging);
-  // Its holder may be waiting for a stream that has nothing to do with this one.
+  // Do not wait for the lock: its holder may be waiting for an unrelated stream.
   const std::unique_lock lock(mutex, std::try_to_lock);
   const StagingOptions options = staging_options();
   if (!lock || options.pinned_bytes == 0) return false;

@@ -14,7 +14,7 @@ namespace quarry::detail {
 /// The `check` option: guards blocks, and reports what users do wrong with them. Thread-safe.
 class Checker {
  public:
-  /// Lies on either side of each block.
+  /// The size of the guard on either side of each block.
   static constexpr std::size_t guard_bytes = default_alignment;
 
   explicit Checker(const Epoch& epoch) noexcept : epoch_(epoch) {}
@@ -27,7 +27,7 @@ class Checker {
   /// Waits for `stream`, and reports a guard that was written to.
   void inspect(const BlockRecord& record, CUstream stream) const;
 
-  /// Reports a free that names the wrong size, and remembers the block in case it comes again.
+  /// Reports a free that names the wrong size, and remembers the block to detect a double free.
   void note_free(const BlockRecord& record, std::size_t named_bytes);
 
   /// Reports the free of a pointer that is not live.

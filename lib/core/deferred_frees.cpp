@@ -82,7 +82,7 @@ void DeferredFrees::add_dependency(DeferredBlock& block, StreamRef stream) {
     block.graphs.push_back(graph_blocks_.capture_on(stream));
     if (block.graphs.back() == block.record.capture) return;
   }
-  // Work from before the capture may still use the block, and no event can get behind it now.
+  // Work from before the capture may still use the block, and no event can be recorded for it now.
   if (state != nullptr) {
     block.unfenced_streams.push_back(state->shared_from_this());
   } else {

@@ -27,7 +27,7 @@ struct Capture {
   std::atomic<bool> destroyed{false};
 };
 
-/// A block that its user has freed, and everything that must be over before its strategy has it.
+/// A block that its user has freed, and all that must finish before it returns to its strategy.
 struct DeferredBlock {
   BlockRecord record;
   std::vector<std::shared_ptr<const Capture>> graphs{};
@@ -56,11 +56,11 @@ class GraphBlocks {
   /// Removes the blocks whose graphs are all destroyed.
   [[nodiscard]] std::list<DeferredBlock> take_ended();
 
-  /// Returns those of `take_ended` that have to wait some more. If nothing is held then, it hands
-  /// over the reference that kept the allocator alive.
+  /// Takes back the blocks from `take_ended` that could not be freed yet. If it then holds none, it
+  /// returns the reference that kept the allocator alive.
   [[nodiscard]] std::shared_ptr<Allocator> put_back(std::list<DeferredBlock>& blocks) noexcept;
 
-  /// Bytes held.
+  /// The total size of the blocks that it holds.
   [[nodiscard]] std::size_t bytes() const;
 
  private:

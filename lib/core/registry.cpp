@@ -20,11 +20,11 @@ Process& process() {
 }
 
 [[gnu::constructor]] void install_fork_handler() {
-  process();  // So that no free ever has to make it.
+  process();  // Made now, so that a free never has to allocate it.
   pthread_atfork([] { process().mutex.lock(); }, [] { process().mutex.unlock(); },
                  [] {
                    forked = cuda_started.load();
-                   // A thread that held this one does not exist in the child.
+                   // The thread that may hold this mutex does not exist in the child.
                    std::construct_at(&process().creation_mutex);
                    process().mutex.unlock();
                  });

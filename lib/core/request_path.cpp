@@ -70,7 +70,7 @@ void RequestPath::prepare(StreamRef stream) {
     state->epoch().require("stream");
   }
   if (!fast_path_open_) {
-    // A constructor could not do this: the allocator had no `shared_ptr` to it yet.
+    // This cannot be done in the constructor, when no `shared_ptr` owns the allocator yet.
     AllocatorCore::of(strategy.allocator()).add_to_registry();
     if (!parts_.debug.any()) fast_path_open_ = true;
   }

@@ -18,7 +18,7 @@ class StrategyCalls {
  public:
   StrategyCalls(Allocator& strategy, Device device, Budget& budget, bool counts_blocks);
 
-  /// Before the first request.
+  /// Call it before the first request.
   void set_traits(const StrategyTraits& traits) noexcept { traits_ = traits; }
 
   /// Null if there is no memory.

@@ -19,13 +19,13 @@ inline std::atomic<bool> cuda_started{false};
 /// every stream and event made in it must then never be touched again. The host's never ends.
 class Epoch {
  public:
-  /// The host device's.
+  /// The epoch of the host device.
   Epoch() noexcept = default;
 
-  /// The device's present one, which it starts if need be. Throws if there is no such device.
+  /// The device's present epoch, started if need be. Throws if there is no such device.
   static Epoch current(Device device);
 
-  /// A GPU's present one, if Quarry has used the GPU and it is running.
+  /// A GPU's present epoch, if Quarry has used the GPU and it is running.
   static std::optional<Epoch> running(Device device) noexcept;
 
   [[nodiscard]] bool is_host() const noexcept { return context_ == nullptr; }
@@ -38,7 +38,7 @@ class Epoch {
            driver.cuCtxGetId(context_, &id) == CUDA_SUCCESS && id == id_;
   }
 
-  /// Throws `DeviceLost` about `thing` unless it is alive.
+  /// Throws a `DeviceLost` that names `thing`, such as "stream", if the epoch has ended.
   void require(const char* thing) const;
 
   [[nodiscard]] CUcontext context() const noexcept { return context_; }

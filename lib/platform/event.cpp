@@ -26,7 +26,7 @@ struct Event::State {
     fence.record(stream);
   }
 
-  /// The fence, for the host to look at.
+  /// The fence, for the host to query or wait for. Throws if the event exists only in a graph.
   [[nodiscard]] const detail::Fence& real_fence() const {
     epoch.require("event");
     if (!capture) return fence;

@@ -23,11 +23,11 @@ class Pages {
   /// Every size below is a multiple of this.
   [[nodiscard]] virtual std::size_t granularity() const = 0;
 
-  /// Nothing if the address space is used up.
+  /// Returns nothing if the address space is used up.
   [[nodiscard]] virtual std::optional<Address> reserve_addresses(std::size_t bytes) = 0;
   virtual void free_addresses(Address start, std::size_t bytes) noexcept = 0;
 
-  /// Nothing if the device is full.
+  /// Returns nothing if the device is full.
   [[nodiscard]] virtual std::optional<Chunk> create(std::size_t bytes) = 0;
   virtual void release(Chunk chunk) noexcept = 0;
 

@@ -8,7 +8,7 @@
 namespace quarry::detail {
 namespace {
 
-// States count up from here. CUDA's stream IDs, and host addresses, stay below.
+// Keys start at 2^63, above every key of a bare stream: a CUDA stream ID or a host address.
 std::atomic<std::uint64_t> next_key{std::uint64_t{1} << 63U};
 
 }  // namespace
@@ -23,7 +23,7 @@ Stream StreamState::open(Device device, const Epoch& epoch, CUstream handle, boo
   std::unique_ptr<CUstream_st, decltype(destroy)> owner(owned ? handle : nullptr, destroy);
   auto state = std::make_shared<StreamState>(device, epoch, handle);
 
-  // Streams have a count of their own, since pools hold the state for longer.
+  // Copies of the `Stream` share a second reference count, since pools keep the state for longer.
   std::shared_ptr<StreamState> streams(state.get(),
                                        [state, owner = std::move(owner)](StreamState*) mutable {
                                          state->end();

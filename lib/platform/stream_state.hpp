@@ -11,8 +11,8 @@
 namespace quarry::detail {
 
 /// What the copies of a `Stream` share. Any thread can get a fence from it, even after the stream
-/// is destroyed.
-/// So a free needs no event: one is recorded only when another stream wants the memory.
+/// is destroyed. So a free needs no event: one is recorded only when another stream wants the
+/// memory.
 class StreamState : public std::enable_shared_from_this<StreamState> {
  public:
   StreamState(Device device, const Epoch& epoch, CUstream handle) noexcept;
@@ -24,11 +24,11 @@ class StreamState : public std::enable_shared_from_this<StreamState> {
   /// Opens a new CUDA stream with these `CU_STREAM_...` flags, or a stream of the host device.
   static Stream create(Device device, unsigned flags);
 
-  /// Another `Stream` over this state, of which the caller holds one.
+  /// Another `Stream` over this state. The caller must already hold one.
   [[nodiscard]] Stream share() const;
 
   /// A fence behind all the work queued so far. Null while a capture is in the way, and for ever if
-  /// the stream ended inside one: only `wait_for_device` gets behind that work.
+  /// the stream ended inside one: only `wait_for_device` can wait for that work.
   /// It records `spare`, if that is given, in place of a new event.
   [[nodiscard]] std::shared_ptr<const Fence> fence(std::shared_ptr<Fence> spare = nullptr);
 
@@ -62,7 +62,7 @@ class StreamState : public std::enable_shared_from_this<StreamState> {
   std::shared_ptr<const Fence> last_fence_;
 };
 
-/// Tells a bare stream from every other there has been, although its handle may be a reused one.
+/// A number that no other bare stream has ever had, even one with the same handle.
 /// The stream must not be capturing.
 [[nodiscard]] std::uint64_t bare_stream_key(const Epoch& epoch, CUstream stream);
 

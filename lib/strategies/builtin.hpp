@@ -22,7 +22,7 @@ const char* best_spec_for(Device device);
 /// The option `initial`, which the strategies that can reserve ahead share.
 Option initial_option();
 
-/// Its value, checked against the limit; 0 without it.
+/// The value of `initial`, or 0 if it is not given. Throws if it is more than the limit.
 std::size_t initial_bytes(const Spec& spec);
 
 [[noreturn]] void fail_to_reserve(Device device, std::size_t initial);

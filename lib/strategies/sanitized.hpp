@@ -9,7 +9,7 @@ namespace quarry::detail {
 /// The option `sanitize`, of the strategies whose blocks compute-sanitizer cannot see by itself.
 Option sanitize_option();
 
-/// Whether `spec` asks for it or, if it is silent, whether compute-sanitizer runs this process.
+/// The value of `sanitize`. If it is not given, whether compute-sanitizer runs this process.
 bool wants_sanitizing(Device device, const Spec& spec);
 
 /// A pool that tells compute-sanitizer about each block, and leaves a margin around it.

@@ -14,7 +14,7 @@ struct alignas(thread_spacing) ThreadSlot {
   /// Threads beyond this many at a time get no slot, and take the paths that lock.
   static constexpr std::size_t capacity = 256;
 
-  /// The calling thread's, or null.
+  /// The calling thread's slot, or null if all are taken.
   static ThreadSlot* mine() noexcept { return current != nullptr ? current : claim(); }
 
   /// One more than the highest index ever given out.

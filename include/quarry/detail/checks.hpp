@@ -1,6 +1,6 @@
 #pragma once
 
-// The checks, out of line with their messages. Those of sizes and shapes throw `InvalidArgument`.
+// Checks that are compiled into the library. Those of sizes and shapes throw `InvalidArgument`.
 
 #include <cstddef>
 
@@ -9,7 +9,7 @@
 
 namespace quarry::detail {
 
-/// `count * each`, unless that overflows.
+/// `count * each`. Throws if that overflows.
 [[nodiscard]] QUARRY_API std::size_t checked_bytes(std::size_t count, std::size_t each);
 
 /// The least multiple of both `element_bytes` and `alignment` that holds `width` elements.
@@ -18,12 +18,12 @@ namespace quarry::detail {
 
 QUARRY_API void check_pitch(std::size_t pitch, std::size_t least, std::size_t multiple_of);
 
-/// That the `count` items from `offset` on are among `size`.
+/// Throws unless the `count` items from `offset` on lie within `size` items.
 QUARRY_API void check_range(std::size_t offset, std::size_t count, std::size_t size);
 
 QUARRY_API void check_pointer(const void* data, std::size_t count, std::size_t alignment);
 
-/// That `bytes` make a whole number of elements.
+/// Throws unless `bytes` make a whole number of elements.
 QUARRY_API void check_whole_elements(std::size_t bytes, std::size_t element_bytes);
 
 QUARRY_API void check_same_count(std::size_t target, std::size_t source, const char* things);

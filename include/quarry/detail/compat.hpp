@@ -21,7 +21,7 @@ namespace quarry::detail {
 /// The standard context of the raw block at `pointer`, or else the current one.
 [[nodiscard]] QUARRY_API Context context_of(const void* pointer);
 
-/// Throws `InvalidArgument` if `pointer` is null, or starts a raw block, and has fewer `bytes`.
+/// Throws `InvalidArgument` if `bytes` do not fit at `pointer`: it is null, or a smaller raw block.
 QUARRY_API void check_holds(const void* pointer, std::size_t bytes);
 
 /// Like `cudaMemcpy`, but checks both ends with `check_holds`, and has always finished on return.

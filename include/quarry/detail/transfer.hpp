@@ -18,7 +18,7 @@ namespace quarry::detail {
 enum class Until : std::uint8_t {
   queued,          ///< It is in the stream. Pageable memory has been read or written already.
   source_is_free,  ///< The source may change, whatever kind of memory it is.
-  finished,        ///< It is over.
+  finished,        ///< The target has been written.
 };
 
 enum class Direction : std::uint8_t { from_host, to_host };

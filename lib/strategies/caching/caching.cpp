@@ -14,9 +14,8 @@
 #include "support/arithmetic.hpp"
 #include "support/log.hpp"
 
-// This copy of CUB has a namespace of its own, and reaches CUDA through `CubCalls`. It is
-// kept from `cudaGetLastError`, with which it would swallow the caller's pending error and fail on
-// it.
+// This copy of CUB has a namespace of its own, and reaches CUDA through `CubCalls`. Its
+// `cudaGetLastError` is disabled, or it would take the caller's pending error for its own.
 #define CUB_WRAPPED_NAMESPACE quarry_cub
 #define CubDebug(status) (status)  // NOLINT(readability-identifier-naming)
 #include <cub/util_debug.cuh>
@@ -62,7 +61,7 @@ class Caching final : public BuiltinAllocator {
  private:
   using Block = Cub::BlockDescriptor;
 
-  /// Every call into CUB is made under this.
+  /// Locks the mutex and points CUB at `calls_`. Do this before every call into CUB.
   [[nodiscard]] std::unique_lock<std::mutex> enter() noexcept {
     CubCalls::current = &calls_;
     return std::unique_lock(mutex_);

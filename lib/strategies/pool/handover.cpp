@@ -55,6 +55,7 @@ std::uintptr_t Handover::take_finished(Request& request, Threads threads) {
     if (found == Found::nothing) return std::nullopt;
     const std::uintptr_t start = cut_block(request, shared_);
     if (found == Found::busy) ++busy;
+    request.found_busy_stream = request.found_busy_stream || busy != 0;
     return start != 0 || busy == policy.busy_streams ? std::optional(start) : std::nullopt;
   });
 }

@@ -190,7 +190,9 @@ std::uintptr_t Pool::take_with_mapping(Request& request) {
     reserved_at_gaps_ = reserved;
     if (const auto start = handover_.take_finished(request, Threads::all)) return start;
   }
-  if (rules_.grows_before_waiting(reserved, site.missing, streams)) {
+  // Idle streams do not overlap, so they need no memory of their own.
+  const std::size_t overlapping = request.found_busy_stream ? streams : 1;
+  if (rules_.grows_before_waiting(reserved, site.missing, overlapping)) {
     if (const auto start = take_rearranged(request, true)) return start;
   }
 
@@ -199,7 +201,7 @@ std::uintptr_t Pool::take_with_mapping(Request& request) {
        left != 0 && handover_.gather_busy(request); --left) {
     if (const auto start = take_rearranged(request, false)) return start;
   }
-  if (rules_.grows_before_merging(reserved, site.missing, streams)) {
+  if (rules_.grows_before_merging(reserved, site.missing, overlapping)) {
     if (const auto start = take_rearranged(request, true)) return start;
   }
 

@@ -117,6 +117,7 @@ class Request {
   CUstream stream;
   const std::size_t size;
   const unsigned size_class = policy.class_of(size);
+  bool found_busy_stream = false;
 
  private:
   std::unique_lock<std::mutex> pool_lock_;

@@ -10,10 +10,12 @@
 namespace quarry::detail {
 namespace {
 
-/// An event must not cross into or out of a capture, where the order is the user's to keep.
-bool needs_ordering(const Region& target, const Stream& stream) {
-  return target.bytes() != 0 && target.own_stream != nullptr && *target.own_stream != stream &&
-         !stream.capturing() && !target.own_stream->capturing();
+/// The target's own stream, if it has to be ordered with `stream`; or else null. An event must not
+/// cross into or out of a capture, where the order is the user's to keep.
+const Stream* stream_to_order(const Region& target, const Stream& stream) {
+  const Stream* own = target.own_stream;
+  if (target.bytes() == 0 || own == nullptr || *own == stream) return nullptr;
+  return stream.capturing() || own->capturing() ? nullptr : own;
 }
 
 }  // namespace
@@ -40,11 +42,11 @@ void order_before_write(const Region& target, const Stream& stream) {
                                : ""));
   }
   require_present(target);
-  if (needs_ordering(target, stream)) stream.wait(Event(*target.own_stream));
+  if (const Stream* own = stream_to_order(target, stream)) stream.wait(Event(*own));
 }
 
 void order_after_write(const Region& target, const Stream& stream) {
-  if (needs_ordering(target, stream)) target.own_stream->wait(Event(stream));
+  if (const Stream* own = stream_to_order(target, stream)) own->wait(Event(stream));
 }
 
 }  // namespace quarry::detail

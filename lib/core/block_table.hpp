@@ -14,6 +14,7 @@
 
 #include "core/label.hpp"
 #include "support/arithmetic.hpp"
+#include "support/mutex.hpp"
 
 namespace quarry::detail {
 
@@ -65,7 +66,7 @@ class BlockTable {
 
   std::atomic<std::size_t> size_{0};
   std::array<std::atomic<std::uint32_t>, std::size_t{1} << hash_bits> counts_by_hash_{};
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::unordered_map<const void*, BlockRecord> records_;
 };
 

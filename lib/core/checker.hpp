@@ -8,6 +8,7 @@
 
 #include "core/block_table.hpp"
 #include "platform/epoch.hpp"
+#include "support/mutex.hpp"
 
 namespace quarry::detail {
 
@@ -45,7 +46,7 @@ class Checker {
               const std::string& what) const;
 
   Epoch epoch_;
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   Allocator::MisuseHandler handler_;
   // The latest frees. When the newer map is full, the older is forgotten.
   std::unordered_map<const void*, Freed> freed_;

@@ -14,6 +14,7 @@
 
 #include "core/block_table.hpp"
 #include "platform/stream_state.hpp"
+#include "support/mutex.hpp"
 
 namespace quarry::detail {
 
@@ -67,7 +68,7 @@ class GraphBlocks {
   using ReuseKey = std::tuple<std::uint64_t, std::uint64_t, std::size_t>;  // Capture, stream, size.
 
   Allocator& allocator_;
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::map<std::uint64_t, std::shared_ptr<const Capture>> captures_;
   std::list<DeferredBlock> blocks_;
   std::multimap<ReuseKey, std::list<DeferredBlock>::iterator> reusable_;

@@ -1,7 +1,7 @@
 #include "core/live_counter.hpp"
 
 #include <algorithm>
-#include <span>
+#include <new>
 
 namespace quarry::detail {
 namespace {
@@ -18,10 +18,28 @@ constexpr double share_left_to_others = 0.75;
 
 }  // namespace
 
-void LiveCounter::count_without_slot(std::int64_t bytes) noexcept {
+LiveCounter::~LiveCounter() {
+  for (const auto& group : groups_) delete group.load(std::memory_order_relaxed);
+}
+
+template <class Visit>
+void LiveCounter::for_each_thread(const Visit& visit) const {
+  const std::size_t used = ThreadSlot::used().size();
+  for (std::size_t index = 0; index < used; ++index) {
+    if (Group* group = groups_[index / group_size]) visit((*group)[index % group_size]);
+  }
+  visit(slotless_);
+}
+
+void LiveCounter::count_slowly(std::int64_t bytes) noexcept {
   const std::scoped_lock lock(mutex_);
-  increase(bytes > 0 ? slotless_.allocations : slotless_.deallocations, 1);
-  if (increase(slotless_.live, bytes) > read(slotless_.ceiling)) rebalance(slotless_);
+  if (const ThreadSlot* slot = ThreadSlot::mine(); slot != nullptr && find_mine() == nullptr) {
+    groups_[slot->index / group_size] = new (std::nothrow) Group{};
+  }
+  ThreadCounts* const mine = find_mine();
+  ThreadCounts& counts = mine != nullptr ? *mine : slotless_;
+  increase(bytes > 0 ? counts.allocations : counts.deallocations, 1);
+  if (increase(counts.live, bytes) > read(counts.ceiling)) rebalance(counts);
 }
 
 void LiveCounter::raise_ceiling(ThreadCounts& mine) noexcept {
@@ -35,16 +53,13 @@ void LiveCounter::raise_ceiling(ThreadCounts& mine) noexcept {
 }
 
 void LiveCounter::rebalance(ThreadCounts& mine) noexcept {
-  const std::span threads(threads_.data(), ThreadSlot::used());
   const auto each_other = [&](const auto& visit) {
-    const auto visit_other = [&](ThreadCounts& counts) {
+    for_each_thread([&](ThreadCounts& counts) {
       const std::int64_t live = read(counts.live);
       if (&counts != &mine) {
         visit(counts, live, std::max<std::int64_t>(read(counts.ceiling) - live, 0));
       }
-    };
-    std::ranges::for_each(threads, visit_other);
-    visit_other(slotless_);
+    });
   };
 
   std::int64_t total = read(mine.live);
@@ -53,10 +68,11 @@ void LiveCounter::rebalance(ThreadCounts& mine) noexcept {
     total += live;
     unused += room;
   });
+  if (total > highest_seen_) ++peak_version_;
   highest_seen_ = std::max(highest_seen_, total);
   std::int64_t allowed = highest_seen_;
   if (conflicts_ > conflicts_before_slack) {
-    allowed += highest_seen_ / slack_divisor + slack_per_thread * std::ssize(threads);
+    allowed += highest_seen_ / slack_divisor + slack_per_thread * std::ssize(ThreadSlot::used());
   }
 
   if (total + unused > allowed) {
@@ -86,17 +102,34 @@ void LiveCounter::count_conflict() noexcept {
   ++conflicts_;
 }
 
+void LiveCounter::reset_peak() noexcept {
+  const std::scoped_lock lock(mutex_);
+  peak_ = 0;
+  for_each_thread([&](ThreadCounts& counts) {
+    const std::int64_t live = read(counts.live);
+    counts.ceiling.store(live, std::memory_order_relaxed);
+    peak_ += live;
+  });
+  highest_seen_ = peak_;
+  conflicts_ = 0;
+  ++peak_version_;
+}
+
+void LiveCounter::clear() noexcept {
+  for_each_thread(
+      [](ThreadCounts& counts) { counts.live = counts.allocations = counts.deallocations = 0; });
+  reset_peak();
+}
+
 Stats LiveCounter::stats() const {
   const std::scoped_lock lock(mutex_);
   std::int64_t live = 0;
   Stats stats;
-  const auto count = [&](const ThreadCounts& counts) {
+  for_each_thread([&](const ThreadCounts& counts) {
     live += read(counts.live);
     stats.allocations += read(counts.allocations);
     stats.deallocations += read(counts.deallocations);
-  };
-  std::ranges::for_each(std::span(threads_.data(), ThreadSlot::used()), count);
-  count(slotless_);
+  });
   // Read while threads are at work, a block's free can be seen without its allocation.
   stats.live_bytes = std::max<std::int64_t>(live, 0);
   stats.peak_live_bytes = std::max(peak_, live);

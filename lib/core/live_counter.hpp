@@ -9,6 +9,7 @@
 
 #include <quarry/allocator.hpp>
 
+#include "support/mutex.hpp"
 #include "support/thread_slot.hpp"
 
 namespace quarry::detail {
@@ -19,12 +20,15 @@ namespace quarry::detail {
 /// peak, so a thread that is below its ceiling cannot have set a new peak, and takes no lock.
 class LiveCounter {
  public:
+  LiveCounter() = default;
+  ~LiveCounter();
+
   void add(std::size_t bytes) noexcept {
-    const ThreadSlot* slot = ThreadSlot::mine();
-    if (slot == nullptr) [[unlikely]] {
-      return count_without_slot(static_cast<std::int64_t>(bytes));
+    ThreadCounts* const mine = find_mine();
+    if (mine == nullptr) [[unlikely]] {
+      return count_slowly(static_cast<std::int64_t>(bytes));
     }
-    ThreadCounts& counts = threads_[slot->index];
+    ThreadCounts& counts = *mine;
     increase(counts.allocations, 1);
     if (increase(counts.live, static_cast<std::int64_t>(bytes)) > read(counts.ceiling))
         [[unlikely]] {
@@ -33,11 +37,11 @@ class LiveCounter {
   }
 
   void remove(std::size_t bytes) noexcept {
-    const ThreadSlot* slot = ThreadSlot::mine();
-    if (slot == nullptr) [[unlikely]] {
-      return count_without_slot(-static_cast<std::int64_t>(bytes));
+    ThreadCounts* const mine = find_mine();
+    if (mine == nullptr) [[unlikely]] {
+      return count_slowly(-static_cast<std::int64_t>(bytes));
     }
-    ThreadCounts& counts = threads_[slot->index];
+    ThreadCounts& counts = *mine;
     if (read(counts.live) > read(counts.ceiling)) [[unlikely]] {
       raise_ceiling(counts);  // The ceiling was lowered just as the last block was added.
     }
@@ -47,6 +51,15 @@ class LiveCounter {
 
   /// The counters of `Stats` that are about live blocks.
   [[nodiscard]] Stats stats() const;
+
+  /// Changes whenever the peak does.
+  [[nodiscard]] std::uint64_t peak_version() const noexcept { return peak_version_; }
+
+  /// Lowers the peak to what is live now.
+  void reset_peak() noexcept;
+
+  /// Starts again from zero. No other thread may be counting.
+  void clear() noexcept;
 
  private:
   using Counter = std::atomic<std::int64_t>;
@@ -69,17 +82,33 @@ class LiveCounter {
     return value;
   }
 
-  void count_without_slot(std::int64_t bytes) noexcept;
+  // Counts are made a group at a time, so that an allocator that few threads use is quick to make.
+  static constexpr std::size_t group_size = 16;
+  using Group = std::array<ThreadCounts, group_size>;
+
+  ThreadCounts* find_mine() const noexcept {
+    const ThreadSlot* slot = ThreadSlot::mine();
+    if (slot == nullptr) [[unlikely]] {
+      return nullptr;
+    }
+    Group* group = groups_[slot->index / group_size].load(std::memory_order_acquire);
+    return group != nullptr ? &(*group)[slot->index % group_size] : nullptr;
+  }
+
+  template <class Visit>
+  void for_each_thread(const Visit& visit) const;
+  void count_slowly(std::int64_t bytes) noexcept;
   void raise_ceiling(ThreadCounts& mine) noexcept;
   void rebalance(ThreadCounts& mine) noexcept;
   void count_conflict() noexcept;
 
-  std::array<ThreadCounts, ThreadSlot::capacity> threads_{};
-  ThreadCounts slotless_{};
+  std::array<std::atomic<Group*>, ThreadSlot::capacity / group_size> groups_{};
+  mutable ThreadCounts slotless_{};
 
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::int64_t highest_seen_ = 0;
   std::int64_t peak_ = 0;
+  std::atomic<std::uint64_t> peak_version_{0};
   unsigned conflicts_ = 0;
   std::chrono::steady_clock::time_point window_start_;
 };

@@ -5,6 +5,7 @@
 
 #include "core/live_counter.hpp"
 #include "core/strategy_calls.hpp"
+#include "support/mutex.hpp"
 
 namespace quarry::detail {
 
@@ -30,7 +31,7 @@ class Recovery {
   StrategyCalls& strategy_;
   const Budget& budget_;
   const LiveCounter& live_;
-  std::mutex mutex_;
+  Mutex mutex_;
   Allocator::OutOfMemoryHandler handler_;
 };
 

@@ -9,7 +9,7 @@ namespace detail {
 namespace {
 
 struct Process {
-  std::mutex mutex;
+  Mutex mutex;
   std::recursive_mutex creation_mutex;
   Registry registry;
 };
@@ -21,13 +21,14 @@ Process& process() {
 
 [[gnu::constructor]] void install_fork_handler() {
   process();  // Made now, so that a free never has to allocate it.
-  pthread_atfork([] { process().mutex.lock(); }, [] { process().mutex.unlock(); },
-                 [] {
-                   forked = cuda_started.load();
-                   // The thread that may hold this mutex does not exist in the child.
-                   std::construct_at(&process().creation_mutex);
-                   process().mutex.unlock();
-                 });
+  pthread_atfork(
+      ForkGate::close, [] { ForkGate::open(false); },
+      [] {
+        forked = cuda_started.load();
+        // A user's code runs under this mutex, so a fork does not wait for it.
+        std::construct_at(&process().creation_mutex);
+        ForkGate::open(true);
+      });
 }
 
 }  // namespace

@@ -10,6 +10,8 @@
 
 #include <quarry/strategy.hpp>
 
+#include "support/mutex.hpp"
+
 namespace quarry {
 class Context;
 }
@@ -45,14 +47,14 @@ struct Registry {
 };
 
 /// Locks the registry until the end of the scope. Take no other lock meanwhile, and neither call
-/// nor destroy an allocator. A `fork` waits for this lock, so a child never finds it held.
+/// nor destroy an allocator.
 class LockedRegistry {
  public:
   LockedRegistry();
   Registry* operator->() const noexcept { return registry_; }
 
  private:
-  std::unique_lock<std::mutex> lock_;
+  std::unique_lock<Mutex> lock_;
   Registry* registry_;
 };
 

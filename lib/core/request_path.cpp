@@ -55,7 +55,8 @@ void* RequestPath::allocate_slowly(std::size_t bytes, StreamRef stream, std::siz
     obtain_block(record, alignment, parts_.strategy.side_stream(), true);
   }
   parts_.live.add(bytes);
-  if (parts_.debug.tracer) parts_.debug.tracer->write("allocate", record.pointer, bytes, stream);
+  if (parts_.debug.tracer)
+    parts_.debug.tracer->write("allocate", record.pointer, bytes, stream, record.label.get());
   return record.pointer;
 }
 
@@ -88,7 +89,8 @@ void RequestPath::obtain_block(BlockRecord& record, std::size_t alignment, Strea
     underlying.pointer = parts_.recovery.allocate(underlying.bytes, record.bytes, stream);
   }
   if (underlying.pointer == nullptr) {
-    if (debug.tracer) debug.tracer->write("allocate failure", nullptr, record.bytes, stream);
+    if (debug.tracer)
+      debug.tracer->write("allocate failure", nullptr, record.bytes, stream, record.label.get());
     throw OutOfMemory(record.bytes, out_of_memory_message(strategy.allocator(), record.bytes));
   }
   Rollback rollback([&] {

@@ -8,6 +8,7 @@
 
 #include "core/block_table.hpp"
 #include "core/builtin_allocator.hpp"
+#include "support/mutex.hpp"
 
 namespace quarry::detail {
 
@@ -62,7 +63,7 @@ class StrategyCalls {
   const Epoch epoch_;
   Budget& budget_;
 
-  alignas(thread_spacing) std::mutex side_stream_mutex_;
+  alignas(thread_spacing) Mutex side_stream_mutex_;
   std::optional<Stream> side_stream_;
 };
 

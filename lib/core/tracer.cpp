@@ -35,7 +35,7 @@ std::uint64_t stream_column(StreamRef stream, const StreamState* host_legacy) no
 
 }  // namespace
 
-Tracer::Tracer(std::string pattern)
+Tracer::Tracer(std::string pattern, Device /*device*/)
     : path_(std::move(pattern)), host_legacy_(StreamAccess::state(Stream::legacy(Device::host()))) {
   for (auto at = path_.find("%p"); at != std::string::npos; at = path_.find("%p", at)) {
     path_.replace(at, 2, std::to_string(getpid()));
@@ -57,8 +57,8 @@ Tracer::Tracer(std::string pattern)
 
 Tracer::~Tracer() { close(file_); }
 
-void Tracer::write(const char* action, const void* pointer, std::size_t bytes,
-                   StreamRef stream) noexcept {
+void Tracer::write(const char* action, const void* pointer, std::size_t bytes, StreamRef stream,
+                   const std::string* /*label*/) noexcept {
   if (has_failed_) return;
   const auto now = std::chrono::system_clock::now();
   const std::chrono::hh_mm_ss time(std::chrono::floor<std::chrono::microseconds>(now) -

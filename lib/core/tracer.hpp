@@ -16,10 +16,12 @@ class Tracer {
  public:
   /// Opens `pattern` with each "%p" replaced by the process ID. The process's first use of a file
   /// empties it. Throws `InvalidArgument` if it cannot be written.
-  explicit Tracer(std::string pattern);
+  Tracer(std::string pattern, Device device);
   ~Tracer();
 
-  void write(const char* action, const void* pointer, std::size_t bytes, StreamRef stream) noexcept;
+  /// `label` is that of an allocation, or null.
+  void write(const char* action, const void* pointer, std::size_t bytes, StreamRef stream,
+             const std::string* label = nullptr) noexcept;
 
  private:
   std::string path_;

@@ -7,6 +7,7 @@
 #include <quarry/stream.hpp>
 
 #include "platform/fence.hpp"
+#include "support/mutex.hpp"
 
 namespace quarry::detail {
 
@@ -57,7 +58,7 @@ class StreamState : public std::enable_shared_from_this<StreamState> {
   CUstream handle_;
   std::weak_ptr<StreamState> streams_;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   bool ended_ = false;
   std::shared_ptr<const Fence> last_fence_;
 };

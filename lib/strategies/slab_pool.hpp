@@ -10,6 +10,7 @@
 #include "core/builtin_allocator.hpp"
 #include "platform/fence.hpp"
 #include "strategies/pool/placement/free_set.hpp"
+#include "support/mutex.hpp"
 
 namespace quarry::detail {
 
@@ -70,7 +71,7 @@ class SlabPool final : public BuiltinAllocator {
   std::map<std::uintptr_t, Slab>::value_type& slab_of(std::uintptr_t address) noexcept;
 
   std::unique_ptr<SlabSource> source_;
-  std::mutex mutex_;
+  Mutex mutex_;
   NodeStore store_;
   std::map<std::uintptr_t, Slab> slabs_;
   std::list<Pending> pending_;

@@ -4,6 +4,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <cstdio>
+#include <cstdlib>
 #include <thread>
 
 namespace quarry::detail {
@@ -17,7 +19,18 @@ bool membarrier(int command) noexcept { return syscall(SYS_membarrier, command, 
 // Registering takes microseconds before a process has threads, and up to 20 ms afterwards.
 const bool can_revoke = membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
 
+std::atomic<bool> was_ever_biased{false};
+
 }  // namespace
+
+void BiasedLock::interrupt_all_threads() noexcept {
+  if (!was_ever_biased || membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) return;
+  // Going on could hand one block to two threads.
+  std::perror(
+      "quarry: stopping, because membarrier(2) worked at start-up and now fails; "
+      "a seccomp filter must allow it");
+  std::abort();
+}
 
 void BiasedLock::lock() noexcept {
   mutex_.lock();
@@ -26,7 +39,7 @@ void BiasedLock::lock() noexcept {
   owner_.store(nullptr);
   streak_ = 0;
   // After this, either the owner's entry is visible here or the revocation is visible there.
-  membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED);
+  interrupt_all_threads();
   while (owner->inside.load(std::memory_order_acquire) == this) std::this_thread::yield();
 }
 
@@ -34,7 +47,9 @@ void BiasedLock::lock_and_count_streak(ThreadSlot* slot) noexcept {
   lock();
   streak_ = slot == last_ ? streak_ + 1 : 0;
   last_ = slot;
-  if (streak_ >= streak_for_bias && can_revoke) owner_.store(slot, std::memory_order_release);
+  if (streak_ < streak_for_bias || !can_revoke || slot == nullptr) return;
+  was_ever_biased = true;
+  owner_.store(slot, std::memory_order_release);
 }
 
 }  // namespace quarry::detail

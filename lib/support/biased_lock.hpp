@@ -3,6 +3,7 @@
 #include <atomic>
 #include <mutex>
 
+#include "support/mutex.hpp"
 #include "support/thread_slot.hpp"
 
 namespace quarry::detail {
@@ -22,7 +23,8 @@ class BiasedLock {
       if (slot_ != nullptr) [[likely]] {
         slot_->inside.store(&lock, std::memory_order_relaxed);
         std::atomic_signal_fence(std::memory_order_seq_cst);
-        if (lock.owner_.load(std::memory_order_acquire) == slot_) [[likely]] {
+        if (lock.owner_.load(std::memory_order_acquire) == slot_ && !ForkGate::is_closed())
+            [[likely]] {
           return;
         }
         slot_->inside.store(nullptr, std::memory_order_release);
@@ -51,11 +53,14 @@ class BiasedLock {
   void lock() noexcept;
   void unlock() noexcept { mutex_.unlock(); }
 
+  /// Has every running thread execute the memory fence that entering by bias leaves out.
+  static void interrupt_all_threads() noexcept;
+
  private:
   void lock_and_count_streak(ThreadSlot* slot) noexcept;
 
   std::atomic<ThreadSlot*> owner_{nullptr};
-  std::mutex mutex_;
+  Mutex mutex_;
   ThreadSlot* last_ = nullptr;
   unsigned streak_ = 0;
 };

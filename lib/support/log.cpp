@@ -15,6 +15,7 @@
 #include <quarry/diagnostics.hpp>
 #include <quarry/error.hpp>
 
+#include "support/mutex.hpp"
 #include "support/text.hpp"
 
 namespace quarry {
@@ -49,10 +50,12 @@ void log_errors_by_default() {
 }
 
 void write_log(Level level, std::string_view message) {
+  static Mutex mutex;
+  const std::scoped_lock lock(mutex);
   // Never destroyed, and outside spdlog's registry: frees may log while the process exits.
   static spdlog::logger* const logger = [] {
     auto made = std::make_unique<spdlog::logger>("quarry",
-                                                 std::make_shared<spdlog::sinks::stderr_sink_mt>());
+                                                 std::make_shared<spdlog::sinks::stderr_sink_st>());
     made->set_level(spdlog::level::trace);
     return made.release();
   }();

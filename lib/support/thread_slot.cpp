@@ -10,10 +10,11 @@ namespace {
 
 std::array<ThreadSlot, ThreadSlot::capacity> slots;
 std::atomic<std::size_t> slots_used{0};
+std::atomic<std::size_t> slots_taken{0};
 
 }  // namespace
 
-std::size_t ThreadSlot::used() noexcept { return slots_used; }
+std::span<ThreadSlot> ThreadSlot::used() noexcept { return {slots.data(), slots_used}; }
 
 ThreadSlot* ThreadSlot::claim() noexcept {
   // A key's destructor runs after those of thread_local objects, which may well free buffers.
@@ -21,16 +22,18 @@ ThreadSlot* ThreadSlot::claim() noexcept {
     const auto release = [](void* slot) {
       current = nullptr;
       static_cast<ThreadSlot*>(slot)->taken = false;
+      --slots_taken;
     };
     pthread_key_t key{};
     return pthread_key_create(&key, release) == 0 ? std::optional(key) : std::nullopt;
   }();
-  if (!on_exit) return nullptr;
+  if (!on_exit || slots_taken == capacity) return nullptr;
 
   for (std::size_t index = 0; index < capacity; ++index) {
     ThreadSlot& slot = slots.at(index);
     if (slot.taken.load(std::memory_order_relaxed) || slot.taken.exchange(true)) continue;
     slot.index = index;
+    ++slots_taken;
     std::size_t used = slots_used;
     while (used <= index && !slots_used.compare_exchange_weak(used, index + 1)) {
     }

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <span>
 
 namespace quarry::detail {
 
@@ -12,16 +13,17 @@ inline constexpr std::size_t thread_spacing = 128;
 /// by slot can be updated with plain stores, where an atomic update would cost 10 ns.
 struct alignas(thread_spacing) ThreadSlot {
   /// Threads beyond this many at a time get no slot, and take the paths that lock.
-  static constexpr std::size_t capacity = 256;
+  static constexpr std::size_t capacity = 4096;
 
   /// The calling thread's slot, or null if all are taken.
   static ThreadSlot* mine() noexcept { return current != nullptr ? current : claim(); }
 
-  /// One more than the highest index ever given out.
-  static std::size_t used() noexcept;
+  /// The slots up to the highest that was ever given out.
+  static std::span<ThreadSlot> used() noexcept;
 
   std::size_t index = 0;
   std::atomic<const void*> inside{nullptr};  ///< The `BiasedLock` that the thread holds by bias.
+  std::atomic<unsigned> lock_holders{0};     ///< For `ForkGate`.
   std::atomic<bool> taken{false};
 
  private:

@@ -212,7 +212,7 @@ void Aliases::list_fences(std::vector<std::shared_ptr<const Fence>>& fences) con
   }
 }
 
-void Aliases::unmap_unused(std::unique_lock<std::mutex>& lock) {
+void Aliases::unmap_unused(std::unique_lock<Mutex>& lock) {
   for (const Alias& alias : aliases_) wait_for(alias);
   std::vector<std::pair<Range, Range>> unused;
   unused.reserve(aliases_.size());

@@ -7,6 +7,7 @@
 #include "strategies/pool/mapper.hpp"
 #include "strategies/pool/placement/waste_rules.hpp"
 #include "strategies/pool/stream_cache.hpp"
+#include "support/mutex.hpp"
 
 namespace quarry::detail {
 
@@ -41,7 +42,7 @@ class Aliases {
 
   /// Unmaps all that no block covers, since a chunk stays on the device while it is mapped
   /// anywhere. It unlocks `lock` meanwhile.
-  void unmap_unused(std::unique_lock<std::mutex>& lock);
+  void unmap_unused(std::unique_lock<Mutex>& lock);
 
   /// Adds the addresses that are mapped.
   void list_mapped(std::vector<Range>& mapped) const;

@@ -97,7 +97,7 @@ Range Growth::grow(Request& request, const AddressMap::Site& site) {
   return {added.start - left.size, left.size + added.size + right.size};
 }
 
-void Growth::shrink(std::unique_lock<std::mutex>& lock) {
+void Growth::shrink(std::unique_lock<Mutex>& lock) {
   Chunks removed;
   std::size_t bytes = 0;
   for (const Range range : shared_.large_ranges()) {

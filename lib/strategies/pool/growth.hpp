@@ -6,6 +6,7 @@
 #include "core/budget.hpp"
 #include "strategies/pool/mapper.hpp"
 #include "strategies/pool/stream_cache.hpp"
+#include "support/mutex.hpp"
 
 namespace quarry::detail {
 
@@ -30,7 +31,7 @@ class Growth {
 
   /// Takes every whole chunk out of the shared heap, which is idle, and unlocks `lock` to give them
   /// back to the device.
-  void shrink(std::unique_lock<std::mutex>& lock);
+  void shrink(std::unique_lock<Mutex>& lock);
 
   std::uint64_t chunks_created = 0;
   bool is_at_limit = false;  ///< Whether the last attempt to grow failed.

@@ -7,6 +7,7 @@
 #include "strategies/pool/growth.hpp"
 #include "strategies/pool/handover.hpp"
 #include "support/fair_mutex.hpp"
+#include "support/mutex.hpp"
 
 namespace quarry::detail {
 
@@ -74,8 +75,9 @@ class Pool final : public BuiltinAllocator {
   std::unordered_map<std::uint64_t, Stream> lasting_;  // Over the bare streams, by key.
   std::size_t reserved_at_gaps_ = 0;  // When streams began to take each other's gaps.
   std::uint64_t slow_requests_ = 0;
-  FairMutex mapping_mutex_;  // Taken before `mutex_`, and held while the device maps or unmaps.
-  std::mutex mutex_;
+  ForkSafe<FairMutex>
+      mapping_mutex_;  // Taken before `mutex_`, and held while the device maps or unmaps.
+  Mutex mutex_;
 };
 
 }  // namespace quarry::detail

@@ -10,6 +10,7 @@
 #include "strategies/pool/placement/heap.hpp"
 #include "support/biased_lock.hpp"
 #include "support/log.hpp"
+#include "support/mutex.hpp"
 #include "support/rollback.hpp"
 
 namespace quarry::detail {
@@ -79,7 +80,7 @@ struct alignas(thread_spacing) StreamCache {
 /// An allocation or a free on the slow path. It holds the pool's mutex and its stream's cache.
 class Request {
  public:
-  Request(std::unique_lock<std::mutex> pool_lock, StreamCache& cache, CUstream stream,
+  Request(std::unique_lock<Mutex> pool_lock, StreamCache& cache, CUstream stream,
           std::size_t size) noexcept
       : cache(cache), stream(stream), size(size), pool_lock_(std::move(pool_lock)) {
     cache.lock.lock();
@@ -120,7 +121,7 @@ class Request {
   bool found_busy_stream = false;
 
  private:
-  std::unique_lock<std::mutex> pool_lock_;
+  std::unique_lock<Mutex> pool_lock_;
 };
 
 }  // namespace quarry::detail

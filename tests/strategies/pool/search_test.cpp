@@ -55,7 +55,8 @@ TEST_P(PoolSearch, FindsNoProgramThatBreaksTheBounds) {
 // Many streams that are always busy, blocks that are a little smaller than a page, and phases in
 // which small blocks take over the chunks of larger ones.
 TEST_P(PoolSearch, HoldsTheBoundsOnTheHardestProgramsKnown) {
-  for (const std::uint32_t seed : {12, 74, 82, 118, 121, 175, 301, 371, 676}) expect_within_bounds(seed);
+  for (const std::uint32_t seed : {12, 74, 82, 118, 121, 175, 301, 371, 676})
+    expect_within_bounds(seed);
 }
 
 }  // namespace

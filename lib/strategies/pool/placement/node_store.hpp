@@ -7,6 +7,8 @@
 #include <mutex>
 #include <vector>
 
+#include "support/mutex.hpp"
+
 namespace quarry::detail {
 
 /// One free range, in the three lists of its `FreeSet`.
@@ -43,7 +45,7 @@ class NodeStore {
 
   void add_slab(std::size_t count);
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::vector<std::unique_ptr<Node, Unmap>> slabs_;
   std::size_t slab_ = 0;  // The first with nodes that were never used, and how many of its were.
   std::size_t used_ = 0;

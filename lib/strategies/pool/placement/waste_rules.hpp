@@ -68,7 +68,8 @@ class WasteRules {
 
  private:
   static double price_of(std::size_t bytes) noexcept {
-    return policy.chunk_ns * static_cast<double>(1 + bytes / policy.extra_bytes);
+    const std::size_t chunks = 1 + bytes / policy.extra_bytes;
+    return policy.chunk_ns * static_cast<double>(chunks);
   }
 
   void repay(double ns) noexcept {

@@ -1,4 +1,5 @@
 gtest_dep = dependency('gtest', include_type: 'system')
+gtest_main_dep = dependency('gtest_main', include_type: 'system')
 gmock_dep = dependency('gmock', include_type: 'system')
 test_dep = declare_dependency(
   include_directories: [include_directories('.'), private_includes],

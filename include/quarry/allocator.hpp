@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include <quarry/detail/export.hpp>
 #include <quarry/device.hpp>
@@ -32,6 +33,14 @@ struct Stats {
   std::uint64_t allocations = 0;        ///< Blocks handed out.
   std::uint64_t deallocations = 0;      ///< Blocks given back.
   std::uint64_t moved_bytes = 0;        ///< Idle memory that `pool` mapped at a new address.
+};
+
+/// The memory that was allocated under one `Label`.
+struct Holder {
+  std::string label;              ///< Empty for the memory that has none.
+  std::size_t live_bytes = 0;     ///< Requested and not yet freed.
+  std::size_t live_blocks = 0;    ///< The number of those blocks.
+  std::size_t bytes_at_peak = 0;  ///< What it had when the allocator's live bytes were highest.
 };
 
 /// A source of stream-ordered memory on one device. Every method is thread-safe.
@@ -76,10 +85,16 @@ class QUARRY_API Allocator : public std::enable_shared_from_this<Allocator> {
   /// The counters as they stand.
   [[nodiscard]] Stats stats() const;
 
+  /// Lowers both peaks to the present values, so that one phase of a program can be measured.
+  void reset_peaks();
+
+  /// Who holds the live memory, or held it at the peak, from the largest holder down.
+  [[nodiscard]] std::vector<Holder> holders() const;
+
   /// The device whose memory this is.
   [[nodiscard]] Device device() const noexcept;
 
-  /// The spec it was made from, or "custom" if it was constructed directly.
+  /// The spec it was made from; or else "budget", or "custom" if it was constructed directly.
   [[nodiscard]] const std::string& spec() const noexcept;
 
   /// The cap on reserved bytes, if there is one.

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -101,3 +104,5 @@ class Batch {
 };
 
 }  // namespace quarry
+
+#endif

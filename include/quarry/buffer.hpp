@@ -1,11 +1,18 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 #include <cstddef>
+#include <functional>
+#include <initializer_list>
 #include <memory>
+#include <ranges>
 #include <utility>
 #include <vector>
 
 #include <quarry/allocator.hpp>
+#include <quarry/copy.hpp>
 #include <quarry/detail/binding.hpp>
 #include <quarry/detail/checks.hpp>
 #include <quarry/detail/ownership.hpp>
@@ -97,6 +104,13 @@ class Buffer {
     return view().subview(offset, count);
   }
 
+  /// Lets it be passed as a `View<T>` or a `View<const T>`.
+  template <class U>
+    requires std::is_same_v<std::remove_const_t<U>, T>
+  operator View<U>() const {  // NOLINT(*-explicit-*)
+    return view();
+  }
+
   /// Converts to a `cuda::std::span` or a `std::span`.
   template <template <class, std::size_t> class Span, class U>
     requires detail::SpanOver<Span<U, detail::dynamic_extent>, T>
@@ -109,9 +123,13 @@ class Buffer {
     if (block_.pointer != nullptr) allocator()->use_on(block_.pointer, stream);
   }
 
-  /// Makes room for exactly `count` elements if there is less, keeping the present ones.
+  /// Makes room for exactly `count` elements if there is less, keeping the present ones. On `pool`,
+  /// more than 4 MiB grow by mapping pages, with no copy. Either way `data()` may change.
   void reserve(std::size_t count) {
-    if (count > capacity_) copy_with_capacity(count).swap(*this);
+    if (count <= capacity_) return;
+    if (!grows_in_place()) return copy_with_capacity(count).swap(*this);
+    detail::grow(block_, capacity_ * sizeof(T), detail::checked_bytes(count, sizeof(T)));
+    capacity_ = count;
   }
 
   /// Changes the size, keeping the elements that fit. New ones are uninitialised.
@@ -119,6 +137,37 @@ class Buffer {
     reserve(count);
     size_ = count;
   }
+
+  /// Changes the size, keeping the elements that fit. New ones are `value`.
+  void resize(std::size_t count, T value)
+    requires Copyable<T>
+  {
+    reserve(count);
+    if (count > size_)
+      detail::fill_in_place(spare(count - size_), std::addressof(value), sizeof(T));
+    size_ = count;
+  }
+
+  /// Adds the elements of a buffer, a view or a range in host memory at the end. The capacity grows
+  /// in proportion to itself, so that many appends take time in proportion to their total.
+  template <class Source>
+    requires Viewable<Source> || std::ranges::forward_range<const Source>
+  void append(const Source& source) {
+    if constexpr (Viewable<Source>) {
+      append_view(detail::view_of(source));
+    } else if constexpr (detail::ArrayOf<const Source, T>) {
+      append_view(detail::view_of_array(source));
+    } else {
+      const std::vector<T> values(std::ranges::begin(source), std::ranges::end(source));
+      append_view(detail::view_of_array(values));
+    }
+  }
+
+  /// Adds the listed values at the end.
+  void append(std::initializer_list<T> values) { append_view(detail::view_of_array(values)); }
+
+  /// Removes every element, and keeps the memory.
+  void clear() noexcept { size_ = 0; }
 
   /// Changes the size, and leaves every element uninitialised. Memory that is too small is freed
   /// before more is taken, so after `OutOfMemory` the buffer is empty.
@@ -161,6 +210,13 @@ class Buffer {
     return detail::download<T>(region());
   }
 
+  /// The same for one element. Throws `InvalidArgument` if `index` is out of range.
+  [[nodiscard]] T element(std::size_t index) const
+    requires Copyable<T>
+  {
+    return view().element(index);
+  }
+
  private:
   friend class Context;
 
@@ -174,6 +230,57 @@ class Buffer {
   }
 
   [[nodiscard]] detail::Region region() const { return detail::region_of(view()); }
+
+  /// The `count` elements after the last.
+  [[nodiscard]] detail::Region spare(std::size_t count) const {
+    return detail::Region::flat(data() + size_, count * sizeof(T), &stream());
+  }
+
+  [[nodiscard]] bool grows_in_place() const {
+    return detail::can_grow(block_, capacity_ * sizeof(T));
+  }
+
+  /// Growing in place costs by the step and not by the byte, so its steps can be small.
+  void reserve_with_room(std::size_t count) {
+    if (count <= capacity_) return;
+    constexpr std::size_t steps_to_double_in_place = 32;
+    const std::size_t roomy =
+        capacity_ + capacity_ / (grows_in_place() ? steps_to_double_in_place : 1);
+    try {
+      if (roomy > count) return reserve(roomy);
+    } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): the exact size may still fit.
+    }
+    reserve(count);
+  }
+
+  template <class U, std::size_t N>
+  void append_view(const View<U, N>& source) {
+    static_assert(std::is_same_v<std::remove_const_t<U>, T> && Copyable<T>,
+                  "only elements of the buffer's own trivially copyable type can be appended");
+    if (source.empty()) return;
+    const std::size_t count = size_ + source.size();
+    const bool is_own = std::less_equal<const T*>()(data(), source.data()) &&
+                        std::less<const T*>()(source.data(), data() + capacity_);
+    if (is_own && count > capacity_) {
+      Buffer copy = with_capacity(source.size());
+      copy.clear();
+      copy.append_view(source);
+      return append_view(copy.view());
+    }
+    reserve_with_room(count);
+    const detail::Region from = detail::region_of(source);
+    const bool has_gpu_stream = detail::gpu_stream(from.own_stream, nullptr) != nullptr;
+    if (has_gpu_stream && stream().device().is_host()) {
+      detail::transfer(spare(source.size()), from, nullptr, detail::Until::finished);
+    } else if (has_gpu_stream) {
+      detail::order_before_read(from, stream());
+      detail::transfer(spare(source.size()), from, &stream(), detail::Until::queued);
+      detail::order_after_write(from, stream());
+    } else {
+      detail::transfer(spare(source.size()), from, &stream(), detail::Until::source_is_free);
+    }
+    size_ = count;
+  }
 
   [[nodiscard]] Buffer with_capacity(std::size_t count) const {
     void* memory =
@@ -205,3 +312,5 @@ class Buffer {
 using ByteBuffer = Buffer<std::byte>;
 
 }  // namespace quarry
+
+#endif

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
@@ -12,6 +15,7 @@
 #include <quarry/allocator.hpp>
 #include <quarry/batch.hpp>
 #include <quarry/buffer.hpp>
+#include <quarry/detail/alignment.hpp>
 #include <quarry/detail/export.hpp>
 #include <quarry/device.hpp>
 #include <quarry/element.hpp>
@@ -22,7 +26,8 @@
 
 namespace quarry {
 
-/// A random factory's seed. Without one, the context's own reproducible sequence supplies it.
+/// A random factory's seed. Without one, the context's own sequence supplies it. Each context gets
+/// the process's next sequence when it first draws, so they differ, and are the same in every run.
 using Seed = std::optional<std::uint64_t>;
 
 /// A device, a stream and an allocator: the place where buffers are made.
@@ -64,6 +69,9 @@ class QUARRY_API Context {
   /// Takes new buffers from a new allocator made from `spec`, such as "pool:limit=8GiB".
   void set_allocator(std::string_view spec) const;
 
+  /// Restarts the sequence that supplies the seeds of random factories that are given none.
+  void set_seed(std::uint64_t seed) const noexcept;
+
   /// `count` uninitialised elements, aligned to `alignment` or to 256 bytes, whichever is more.
   template <class T>
   [[nodiscard]] Buffer<T> allocate(std::size_t count, std::size_t alignment = alignof(T)) const {
@@ -77,7 +85,8 @@ class QUARRY_API Context {
     return allocate(Layout<T, N>::padded(extent));
   }
 
-  /// An uninitialised array in a layout of the caller's choice. Its start is aligned as a buffer's.
+  /// An uninitialised array in a layout of the caller's choice. On a GPU it starts at a multiple of
+  /// 512 bytes, as a texture needs.
   template <class T, std::size_t N>
   [[nodiscard]] PitchedBuffer<T, N> allocate(const Layout<T, N>& layout,
                                              std::size_t alignment = alignof(T)) const;
@@ -124,13 +133,16 @@ class QUARRY_API Context {
                                     T step = static_cast<T>(1)) const;
 
   /// Uniform values: integers in [min, max], reals in [min, max). An element depends only on the
-  /// seed and its index, and has the same bits on every device.
+  /// seed and its index, and has the same bits on every device. Indices count from `first`, so that
+  /// each rank of a job can draw its own slice of one array.
   template <Number T>
-  [[nodiscard]] Buffer<T> random(std::size_t count, T min, T max, Seed seed = {}) const;
+  [[nodiscard]] Buffer<T> random(std::size_t count, T min, T max, Seed seed = {},
+                                 std::size_t first = 0) const;
 
   /// Normally distributed values. Those of a GPU and of the host differ in their last digits.
   template <Real T>
-  [[nodiscard]] Buffer<T> normal(std::size_t count, T mean, T stddev, Seed seed = {}) const;
+  [[nodiscard]] Buffer<T> normal(std::size_t count, T mean, T stddev, Seed seed = {},
+                                 std::size_t first = 0) const;
 
   /// Values distributed as those of `random` would be after a sort. They depend only on the seed
   /// and the count, and have the same bits on every device.
@@ -168,14 +180,14 @@ class QUARRY_API Context {
   /// Draws uniform values.
   template <Writable Target>
     requires Number<ElementOf<Target>>
-  void random(const Target& target, ElementOf<Target> min, ElementOf<Target> max,
-              Seed seed = {}) const;
+  void random(const Target& target, ElementOf<Target> min, ElementOf<Target> max, Seed seed = {},
+              std::size_t first = 0) const;
 
   /// Draws normally distributed values.
   template <Writable Target>
     requires Real<ElementOf<Target>>
   void normal(const Target& target, ElementOf<Target> mean, ElementOf<Target> stddev,
-              Seed seed = {}) const;
+              Seed seed = {}, std::size_t first = 0) const;
 
   /// Draws uniform values in order.
   template <Writable Target>
@@ -198,13 +210,14 @@ class QUARRY_API Context {
 
  private:
   class State;
+  friend std::shared_ptr<const detail::Binding> detail::binding_of(const Context& context);
 
   explicit Context(std::shared_ptr<State> state) noexcept : state_(std::move(state)) {}
 
   [[nodiscard]] detail::Block allocate_block(std::size_t count, std::size_t element_bytes,
                                              std::size_t alignment) const;
 
-  /// The next seed of this context's own sequence, which is the same in every run.
+  /// The next seed of this context's own sequence.
   [[nodiscard]] std::uint64_t next_seed() const noexcept;
 
   [[nodiscard]] std::uint64_t seed_or_next(Seed seed) const noexcept {
@@ -220,3 +233,5 @@ class QUARRY_API Context {
 }  // namespace quarry
 
 #include <quarry/detail/context_templates.hpp>
+
+#endif

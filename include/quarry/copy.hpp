@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 #include <cstddef>
 #include <ranges>
 #include <type_traits>
@@ -182,3 +185,5 @@ void prefetch(const Storage& storage, Device device) {
 }
 
 }  // namespace quarry
+
+#endif

@@ -58,7 +58,10 @@ class QUARRY_API Device {
   [[nodiscard]] MemoryInfo memory() const;
 
   /// Whether both name the same device.
-  friend constexpr bool operator==(Device, Device) noexcept = default;
+  friend constexpr bool operator==(Device a, Device b) noexcept { return a.ordinal_ == b.ordinal_; }
+
+  /// Whether they name different devices.
+  friend constexpr bool operator!=(Device a, Device b) noexcept { return !(a == b); }
 
  private:
   static constexpr int host_ordinal = std::numeric_limits<int>::min();

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 #include <type_traits>
 
 struct __half;
@@ -21,3 +24,5 @@ template <class T>
 concept Number = Real<T> || (std::is_integral_v<T> && !std::is_same_v<T, bool> && sizeof(T) <= 8);
 
 }  // namespace quarry
+
+#endif

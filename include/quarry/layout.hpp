@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 #include <concepts>
 #include <cstddef>
 
@@ -142,3 +145,5 @@ class Layout {
 };
 
 }  // namespace quarry
+
+#endif

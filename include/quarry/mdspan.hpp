@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 // Not included by quarry.hpp, because CCCL's header takes longer to compile than all of Quarry's.
 
 #include <cuda/std/array>
@@ -36,3 +39,5 @@ template <Viewable Storage>
 }
 
 }  // namespace quarry
+
+#endif

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 #include <cstddef>
 #include <memory>
 #include <utility>
@@ -53,6 +56,13 @@ class PitchedBuffer {
   /// All the elements.
   [[nodiscard]] View<T, N> view() const noexcept { return view_; }
 
+  /// Lets it be passed as a `View<T, N>` or a `View<const T, N>`.
+  template <class U>
+    requires std::is_same_v<std::remove_const_t<U>, T>
+  operator View<U, N>() const noexcept {  // NOLINT(*-explicit-*)
+    return view_;
+  }
+
   /// The box of `extent` elements from `offset` on. Throws `InvalidArgument` if it is out of range.
   [[nodiscard]] View<T, N> view(const Extent<N>& offset, const Extent<N>& extent) const {
     return view_.subview(offset, extent);
@@ -93,3 +103,5 @@ class PitchedBuffer {
 };
 
 }  // namespace quarry
+
+#endif

@@ -48,7 +48,8 @@ typedef struct quarry_stats {
 QUARRY_API const char* quarry_last_error(void);
 
 /// Sets `*pointer` to `bytes` of memory for work queued on `stream` from now on, or to null for
-/// zero bytes. GPUs that allocate this way can reach each other's blocks, where they have a link.
+/// zero bytes. On a GPU it is aligned to 512 bytes. GPUs that allocate this way can reach each
+/// other's blocks, where they have a link.
 QUARRY_API quarry_status quarry_allocate(int device, size_t bytes, cudaStream_t stream,
                                          void** pointer);
 
@@ -69,6 +70,22 @@ QUARRY_API quarry_status quarry_get_allocator(int device, const char** spec);
 
 /// Sets `*stats` to the present allocator's counters.
 QUARRY_API quarry_status quarry_get_stats(int device, quarry_stats* stats);
+
+/// Lowers the present allocator's two peaks to the present values.
+QUARRY_API quarry_status quarry_reset_peaks(int device);
+
+/// Names the blocks that this thread allocates until the matching pop, as `quarry::Label` does.
+QUARRY_API quarry_status quarry_push_label(const char* name);
+
+/// Ends this thread's innermost pushed label.
+QUARRY_API quarry_status quarry_pop_label(void);
+
+/// Is given the fields of one `quarry::Holder`. `label` lasts until it returns.
+typedef void (*quarry_holder_visitor)(void* data, const char* label, uint64_t live_bytes,
+                                      uint64_t live_blocks, uint64_t bytes_at_peak);
+
+/// Calls `visit` with `data` for each holder of the present allocator's memory, the largest first.
+QUARRY_API quarry_status quarry_visit_holders(int device, quarry_holder_visitor visit, void* data);
 
 /// Gives unused memory back to the device, after waiting for the work that last used it.
 QUARRY_API quarry_status quarry_trim(int device);

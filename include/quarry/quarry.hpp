@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 #include <quarry/allocator.hpp>
 #include <quarry/batch.hpp>
 #include <quarry/buffer.hpp>
@@ -12,8 +15,11 @@
 #include <quarry/event.hpp>
 #include <quarry/layout.hpp>
 #include <quarry/pitched_buffer.hpp>
+#include <quarry/sharing.hpp>
 #include <quarry/spec.hpp>
 #include <quarry/staging.hpp>
 #include <quarry/strategy.hpp>
 #include <quarry/stream.hpp>
 #include <quarry/view.hpp>
+
+#endif

@@ -12,6 +12,8 @@
 // Memory for code that frees by pointer alone. Quarry remembers each block's size, allocator and
 // stream, so the block may be freed from any thread, after `set_allocator`, or without its context.
 //
+// On a GPU a block is aligned to at least 512 bytes, as a texture needs.
+//
 // `cudaDeviceReset` invalidates a device's raw blocks, like those from `cudaMalloc`. Their memory
 // is released by the device's next `allocate_raw`, and their addresses may be handed out again.
 
@@ -36,6 +38,14 @@ struct RawBlock {
 [[nodiscard]] QUARRY_API void* allocate_raw(const Context& context, std::size_t bytes,
                                             StreamRef stream);
 
+/// \{
+/// The same from `device`'s standard context. These need no context.hpp, and so no C++20.
+[[nodiscard]] QUARRY_API void* allocate_raw(Device device, std::size_t bytes,
+                                            std::align_val_t alignment = std::align_val_t{
+                                                default_alignment});
+[[nodiscard]] QUARRY_API void* allocate_raw(Device device, std::size_t bytes, StreamRef stream);
+/// \}
+
 /// Frees a block from `allocate_raw`, and ignores null. Returns false, having done nothing, for any
 /// other pointer, such as one that is already freed.
 QUARRY_API bool free_raw(const void* pointer) noexcept;
@@ -45,5 +55,12 @@ QUARRY_API bool free_raw(const void* pointer, StreamRef stream) noexcept;
 
 /// Describes the block from `allocate_raw` that starts at `pointer`, if there is one.
 [[nodiscard]] QUARRY_API std::optional<RawBlock> find_raw(const void* pointer) noexcept;
+
+namespace detail {
+
+/// Like `free_raw`, but holds the block back in place of waiting, and waits once for many.
+QUARRY_API bool free_raw_later(const void* pointer) noexcept;
+
+}  // namespace detail
 
 }  // namespace quarry

@@ -43,8 +43,14 @@ QUARRY_API void register_strategy(Strategy strategy);
 [[nodiscard]] QUARRY_API std::shared_ptr<Allocator> make_allocator(Device device,
                                                                    std::string_view spec);
 
+/// Makes an allocator that takes its memory from `parent`, with statistics of its own and a `limit`
+/// on its live bytes. It costs under a microsecond, so each request, query or tenant can have one.
+[[nodiscard]] QUARRY_API std::shared_ptr<Allocator> make_budget(std::shared_ptr<Allocator> parent,
+                                                                std::size_t limit);
+
 /// The allocator that the device's contexts share until they are given another. On a GPU it
-/// follows `QUARRY_ALLOCATOR`. It is made on demand and lasts as long as something holds it.
+/// follows `QUARRY_ALLOCATOR`. It is made on demand and lasts as long as something holds it. A
+/// plain `pool` then leaves up to 128 MiB of its memory to the next one.
 [[nodiscard]] QUARRY_API std::shared_ptr<Allocator> default_allocator(Device device);
 
 }  // namespace quarry

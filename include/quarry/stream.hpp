@@ -56,6 +56,9 @@ class QUARRY_API Stream {
            (a.device_.is_host() ? a.state_ == b.state_ : a.handle_ == b.handle_);
   }
 
+  /// Whether they are different streams.
+  friend bool operator!=(const Stream& a, const Stream& b) noexcept { return !(a == b); }
+
   /// The CUDA handle; null on the host device.
   [[nodiscard]] cudaStream_t get() const noexcept { return handle_; }
 

@@ -1,18 +1,29 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 #include <concepts>
 #include <cstddef>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include <quarry/detail/checks.hpp>
 #include <quarry/detail/region.hpp>
+#include <quarry/detail/transfer.hpp>
 #include <quarry/layout.hpp>
 #include <quarry/stream.hpp>
 
 namespace quarry {
 
+template <class T, std::size_t N = 1>
+class View;
+
 namespace detail {
+
+template <class T, std::size_t N>
+Region region_of(const View<T, N>& view) noexcept;
 
 inline constexpr auto dynamic_extent = static_cast<std::size_t>(-1);
 
@@ -24,7 +35,7 @@ concept SpanOver = std::is_convertible_v<T (*)[], typename Span::element_type (*
 
 /// Elements that something else owns, in `N` dimensions. It is cheap to copy, and a kernel can take
 /// it by value. Narrowing or recasting it throws `InvalidArgument` if the result does not fit.
-template <class T, std::size_t N = 1>
+template <class T, std::size_t N>
 class View {
   using Byte = std::conditional_t<std::is_const_v<T>, const std::byte, std::byte>;
 
@@ -89,6 +100,22 @@ class View {
     requires(N == 1)
   {
     return data_[index];
+  }
+
+  /// Waits for the work queued on its stream, and returns the elements without padding.
+  [[nodiscard]] std::vector<value_type> to_host() const
+    requires std::is_trivially_copyable_v<T>
+  {
+    return detail::download<value_type>(detail::region_of(*this));
+  }
+
+  /// The same for the element at x, y and z. Throws `InvalidArgument` if that is out of range.
+  template <std::integral... Indices>
+    requires(sizeof...(Indices) == N && std::is_trivially_copyable_v<T>)
+  [[nodiscard]] value_type element(Indices... position) const {
+    const Extent<N> place(position...);
+    for (std::size_t i = 0; i < N; ++i) detail::check_range(place[i], 1, extent()[i]);
+    return detail::download<value_type>(detail::Region::flat(at(place), sizeof(T), stream_))[0];
   }
 
   /// The box of `extent` elements whose first is at `offset`.
@@ -199,3 +226,5 @@ concept Writable = Viewable<Storage> && !std::is_const_v<ElementOf<Storage>> &&
                    std::is_trivially_copyable_v<ElementOf<Storage>>;
 
 }  // namespace quarry
+
+#endif

@@ -4,6 +4,10 @@ lib_sources += files(
   'copy_threads.cpp',
   'ownership.cpp',
   'raw.cpp',
+  'sharing/opener.cpp',
+  'sharing/owner.cpp',
+  'sharing/socket.cpp',
+  'snapshots.cpp',
   'staging.cpp',
   'transfer.cpp',
 )

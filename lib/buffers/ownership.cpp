@@ -6,6 +6,8 @@
 #include <quarry/event.hpp>
 
 #include "buffers/copy_engine.hpp"
+#include "core/allocator_core.hpp"
+#include "platform/capture.hpp"
 
 namespace quarry::detail {
 namespace {
@@ -31,6 +33,17 @@ Block adopt_block(void* pointer, std::size_t count, std::shared_ptr<Allocator> a
   return {pointer, std::make_shared<const Binding>(Binding{std::move(allocator), stream})};
 }
 
+bool can_grow(const Block& block, std::size_t bytes) {
+  return block.pointer != nullptr &&
+         AllocatorCore::of(*block.binding->allocator).requests.can_grow({block.pointer, bytes}) &&
+         mode_of(live_epoch(block.binding->stream), block.binding->stream) == StreamMode::running;
+}
+
+void grow(Block& block, std::size_t bytes, std::size_t new_bytes) {
+  RequestPath& requests = AllocatorCore::of(*block.binding->allocator).requests;
+  block.pointer = requests.grow({block.pointer, bytes}, new_bytes, block.binding->stream);
+}
+
 void order_before_write(const Region& target, const Stream& stream) {
   if (target.bytes() == 0) return;
   const Device owner = target.own_stream != nullptr ? target.own_stream->device() : Device::host();
@@ -42,7 +55,11 @@ void order_before_write(const Region& target, const Stream& stream) {
                                : ""));
   }
   require_present(target);
-  if (const Stream* own = stream_to_order(target, stream)) stream.wait(Event(*own));
+  order_before_read(target, stream);
+}
+
+void order_before_read(const Region& source, const Stream& stream) {
+  if (const Stream* own = stream_to_order(source, stream)) stream.wait(Event(*own));
 }
 
 void order_after_write(const Region& target, const Stream& stream) {

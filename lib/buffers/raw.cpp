@@ -1,149 +1,170 @@
+#include <array>
+#include <optional>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include <quarry/context.hpp>
 #include <quarry/raw.hpp>
 
+#include "buffers/raw.hpp"
 #include "core/allocator_core.hpp"
 #include "core/registry.hpp"
+#include "support/biased_lock.hpp"
 #include "support/log.hpp"
 #include "support/rollback.hpp"
 
 namespace quarry {
 namespace {
 
+using detail::AllocatorCore;
+using detail::BiasedLock;
+using detail::Binding;
 using detail::Epoch;
-using detail::LockedRegistry;
 
 struct Record {
   void* pointer = nullptr;
   std::size_t bytes = 0;
-  ByteBuffer origin;  // Empty. It ties the block to its allocator just as a buffer is tied.
+  std::shared_ptr<const Binding> binding;
   std::optional<Stream> shared_stream{};
-  cudaStream_t bare_stream = nullptr;
-  bool on_every_stream = false;
+  cudaStream_t bare_stream = nullptr;  // Null if the block is for every stream.
 
-  [[nodiscard]] StreamRef stream() const noexcept {
-    return shared_stream ? StreamRef(*shared_stream) : StreamRef(bare_stream);
+  [[nodiscard]] AllocatorCore& core() const noexcept {
+    return AllocatorCore::of(*binding->allocator);
   }
+  [[nodiscard]] const Epoch& epoch() const noexcept { return core().strategy.epoch(); }
 
-  [[nodiscard]] const Epoch& epoch() const noexcept {
-    return detail::AllocatorCore::of(*origin.allocator()).strategy.epoch();
+  void free(std::optional<StreamRef> on, bool may_hold_back) const noexcept {
+    if (!on && shared_stream) on = *shared_stream;
+    if (!on && bare_stream != nullptr) on = bare_stream;
+    if (on) return core().requests.deallocate(pointer, bytes, *on);
+    core().requests.deallocate_from_every_stream({pointer, bytes}, may_hold_back);
   }
-
-  void free(StreamRef on) const noexcept { origin.allocator()->deallocate(pointer, bytes, on); }
 };
 
 using Records = std::unordered_map<const void*, Record>;
 
-}  // namespace
+/// Part of the table of all raw blocks. Threads take their blocks from different pages, and so
+/// mostly use different parts. A record must be dropped outside the lock.
+struct alignas(detail::thread_spacing) Shard {
+  BiasedLock lock;
+  Records records;
+};
 
-/// Every raw block of the process.
-struct detail::RawBlocks : Records {};
+constexpr unsigned shard_bits = 6;
+using Shards = std::array<Shard, 1U << shard_bits>;
 
-namespace {
-
-/// Removes a block's record, for the caller to drop once the registry is unlocked.
-Records::node_type take_record(const void* pointer) noexcept {
-  const LockedRegistry registry;
-  return registry->raw_blocks ? registry->raw_blocks->extract(pointer) : Records::node_type();
+/// Never destroyed, since blocks may be freed while the process exits.
+Shards& shards() noexcept {
+  alignas(Shards) static std::array<std::byte, sizeof(Shards)> storage;
+  static auto* const all = new (storage.data()) Shards;
+  return *all;
 }
 
-void add_record(Record& record) {
-  {
-    const LockedRegistry registry;
-    std::swap(detail::get_or_make(registry->raw_blocks)[record.pointer], record);
-  }
-  // Another device's reset may have left a record at this very address.
-  if (record.pointer != nullptr && !record.epoch().alive()) record.free(record.stream());
+Shard& shard_of(const void* pointer) noexcept {
+  const std::uintptr_t page = reinterpret_cast<std::uintptr_t>(pointer) / (2 * detail::mib);
+  return shards()[detail::hash(page) >> (64 - shard_bits)];
 }
 
 void free_blocks_lost_in_reset(Device device) {
-  std::vector<Records::node_type> lost;
-  {
-    const LockedRegistry registry;
-    Records& records = detail::get_or_make(registry->raw_blocks);
-    lost.reserve(records.size());
-    for (auto next = records.begin(); next != records.end();) {
-      const auto known = next++;
-      if (known->second.origin.stream().device() == device && !known->second.epoch().alive()) {
-        lost.push_back(records.extract(known));
+  for (Shard& shard : shards()) {
+    std::vector<Records::node_type> lost;
+    {
+      const std::scoped_lock lock(shard.lock);
+      lost.reserve(shard.records.size());
+      for (auto next = shard.records.begin(); next != shard.records.end();) {
+        const auto known = next++;
+        if (known->second.binding->stream.device() == device && !known->second.epoch().alive()) {
+          lost.push_back(shard.records.extract(known));
+        }
       }
     }
+    for (const Records::node_type& node : lost) node.mapped().free(std::nullopt, false);
   }
-  for (const Records::node_type& node : lost) node.mapped().free(node.mapped().stream());
 }
 
-/// A stream that has no work but raw allocations. The first call after a reset cleans up.
-Stream raw_stream(Device device) {
-  const Epoch epoch = Epoch::current(device);
-  const std::optional<Stream> known = LockedRegistry()->on(device).raw_stream;
-  if (known && detail::StreamAccess::state(*known)->created_in(epoch)) return *known;
-  free_blocks_lost_in_reset(device);
-  std::optional<Stream> stream = Stream::create(device);
-  const LockedRegistry registry;
-  registry->on(device).raw_stream.swap(stream);
-  return *registry->on(device).raw_stream;
-}
-
-void* allocate(const Context& context, std::size_t bytes, std::size_t alignment,
-               std::optional<StreamRef> stream) {
-  if (bytes == 0) return nullptr;
-  // A block for every stream is ready once its stream is synchronised, so use one with no work.
-  const Stream own = raw_stream(context.device());
-  const StreamRef on = stream.value_or(own);
-  std::ignore = context.allocator();  // Replaces one that a reset has ended.
-
-  Record record{.bytes = bytes,
-                .origin = context.allocate<std::byte>(0),
-                .bare_stream = on.get(),
-                .on_every_stream = !stream};
-  if (const auto* state = detail::StreamAccess::state(on)) {
-    record.shared_stream = state->share();
-  }
-  void* const pointer = record.pointer = record.origin.allocator()->allocate(bytes, on, alignment);
-  detail::Rollback rollback([&] { record.free(on); });
-  if (!stream) own.synchronize();
-  add_record(record);
-  rollback.commit();
-  return pointer;
-}
-
-bool free(const void* pointer, std::optional<StreamRef> stream) noexcept {
+bool free(const void* pointer, std::optional<StreamRef> stream, bool may_hold_back) noexcept {
   if (pointer == nullptr) return true;
-  const auto node = take_record(pointer);
+  Records::node_type node;
+  {
+    Shard& shard = shard_of(pointer);
+    const BiasedLock::Guard guard(shard.lock);
+    node = shard.records.extract(pointer);
+  }
   if (!node) {
     detail::log(detail::Level::warn, "ignored a free of ", pointer, ", which is no raw block");
     return false;
   }
-  const Record& record = node.mapped();
-  if (!stream && record.on_every_stream && record.epoch().alive()) {
-    detail::attempt("wait for a block's users", [&] { detail::wait_for_device(record.epoch()); });
-  }
-  record.free(stream.value_or(record.stream()));
+  node.mapped().free(stream, may_hold_back);
   return true;
 }
 
 }  // namespace
 
+void* detail::allocate_raw(std::shared_ptr<const Binding> binding, std::size_t bytes,
+                           std::size_t alignment, std::optional<StreamRef> stream) {
+  if (bytes == 0) return nullptr;
+  const Device device = binding->stream.device();
+  Record record{.bytes = bytes, .binding = std::move(binding)};
+  auto& known_epoch = unlocked_state(device).epoch_of_raw_blocks;
+  if (known_epoch.load(std::memory_order_relaxed) != record.epoch().id()) {
+    free_blocks_lost_in_reset(device);
+    known_epoch = record.epoch().id();
+  }
+
+  alignment = alignment_like_cuda_malloc(device, alignment);
+  RequestPath& requests = record.core().requests;
+  if (stream) {
+    record.bare_stream = stream->get();
+    if (const auto* state = StreamAccess::state(*stream)) record.shared_stream = state->share();
+  }
+  void* const pointer = record.pointer = stream
+                                             ? requests.allocate(bytes, *stream, alignment)
+                                             : requests.allocate_for_every_stream(bytes, alignment);
+  Rollback rollback([&] { record.free(std::nullopt, false); });
+  {
+    Shard& shard = shard_of(pointer);
+    const BiasedLock::Guard guard(shard.lock);
+    std::swap(shard.records[pointer], record);
+  }
+  // Another device's reset may have left a record at this very address.
+  if (record.pointer == nullptr || record.epoch().alive()) rollback.commit();
+  return pointer;
+}
+
+bool detail::free_raw_later(const void* pointer) noexcept {
+  return free(pointer, std::nullopt, true);
+}
+
 void* allocate_raw(const Context& context, std::size_t bytes, std::align_val_t alignment) {
-  return allocate(context, bytes, static_cast<std::size_t>(alignment), std::nullopt);
+  return detail::allocate_raw(detail::binding_of(context), bytes,
+                              static_cast<std::size_t>(alignment), std::nullopt);
 }
 
 void* allocate_raw(const Context& context, std::size_t bytes, StreamRef stream) {
-  return allocate(context, bytes, default_alignment, stream);
+  return detail::allocate_raw(detail::binding_of(context), bytes, default_alignment, stream);
 }
 
-bool free_raw(const void* pointer) noexcept { return free(pointer, std::nullopt); }
+void* allocate_raw(Device device, std::size_t bytes, std::align_val_t alignment) {
+  return allocate_raw(detail::standard_context(device), bytes, alignment);
+}
 
-bool free_raw(const void* pointer, StreamRef stream) noexcept { return free(pointer, stream); }
+void* allocate_raw(Device device, std::size_t bytes, StreamRef stream) {
+  return allocate_raw(detail::standard_context(device), bytes, stream);
+}
+
+bool free_raw(const void* pointer) noexcept { return free(pointer, std::nullopt, false); }
+
+bool free_raw(const void* pointer, StreamRef stream) noexcept {
+  return free(pointer, stream, false);
+}
 
 std::optional<RawBlock> find_raw(const void* pointer) noexcept {
-  const LockedRegistry registry;
-  if (registry->raw_blocks == nullptr) return std::nullopt;
-  const auto known = registry->raw_blocks->find(pointer);
-  if (known == registry->raw_blocks->end() || !known->second.epoch().alive()) return std::nullopt;
-  return RawBlock{known->second.bytes, known->second.origin.allocator()};
+  Shard& shard = shard_of(pointer);
+  const BiasedLock::Guard guard(shard.lock);
+  const auto known = shard.records.find(pointer);
+  if (known == shard.records.end() || !known->second.epoch().alive()) return std::nullopt;
+  return RawBlock{known->second.bytes, known->second.binding->allocator};
 }
 
 }  // namespace quarry

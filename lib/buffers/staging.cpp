@@ -17,6 +17,7 @@
 
 #include "buffers/copy_engine.hpp"
 #include "buffers/copy_threads.hpp"
+#include "buffers/snapshots.hpp"
 #include "core/registry.hpp"
 #include "platform/capture.hpp"
 #include "platform/stream_state.hpp"
@@ -231,9 +232,12 @@ void set_staging_options(const StagingOptions& options) {
   detail::threshold_bytes = options.threshold_bytes;
   if (detail::forked) return;  // The threads stayed in the parent.
   std::vector<std::shared_ptr<detail::StagingState>> states;
+  std::vector<Device> with_snapshots;
   for (const detail::LockedRegistry registry; const auto& [ordinal, device] : registry->devices) {
     if (device.staging != nullptr) states.push_back(device.staging);
+    if (device.snapshots != nullptr) with_snapshots.emplace_back(ordinal);
   }
+  for (const Device device : with_snapshots) detail::drop_snapshots(device);
   for (const auto& state : states) {
     const std::scoped_lock lock(state->mutex);
     state->pipeline.reset();

@@ -1,3 +1,5 @@
+#include <sys/mman.h>
+
 #include <cstring>
 #include <memory>
 #include <optional>
@@ -9,9 +11,11 @@
 
 #include "buffers/copy_engine.hpp"
 #include "buffers/host_rows.hpp"
+#include "buffers/snapshots.hpp"
 #include "buffers/staging.hpp"
 #include "platform/capture.hpp"
 #include "platform/stream_state.hpp"
+#include "support/arithmetic.hpp"
 
 namespace quarry::detail {
 namespace {
@@ -110,17 +114,17 @@ void copy_on_gpu(const Region& target, const Region& source, const Stream& strea
       try_staged_copy(source, HostRows(target), Direction::to_host, stream)) {
     return;
   }
+  if (from.kind == MemoryKind::pageable && to.kind != MemoryKind::pageable &&
+      until != Until::finished) {
+    return upload_pageable(target, source, stream.device(), epoch, stream);
+  }
   if (to.kind == MemoryKind::device && from.kind == MemoryKind::device &&
       to.ordinal != from.ordinal) {
     enqueue_peer_copy(target, to.ordinal, source, from.ordinal, stream);
   } else {
     enqueue_copy(target, source, stream);
   }
-  // CUDA has read a pageable source by now, but does not promise to have written such a target.
-  if (until == Until::finished || to.kind == MemoryKind::pageable ||
-      (until == Until::source_is_free && from.kind != MemoryKind::pageable)) {
-    wait_for_stream(epoch, stream);
-  }
+  if (until != Until::queued || to.kind == MemoryKind::pageable) wait_for_stream(epoch, stream);
 }
 
 void copy_on_host(const Region& target, const Region& source) {
@@ -150,6 +154,14 @@ void transfer(Region target, Region source, const Stream* stream, Until until) {
   stream = choose_stream(stream, target.own_stream, source.own_stream);
   if (stream == nullptr) return copy_on_host(target, source);
   copy_on_gpu(target, source, *stream, until);
+}
+
+void prefer_huge_pages(void* start, std::size_t bytes) noexcept {
+  constexpr std::size_t huge_page = 2 * mib;
+  const auto address = reinterpret_cast<std::uintptr_t>(start);
+  const std::uintptr_t first = round_up(address, huge_page);
+  const std::uintptr_t end = (address + bytes) / huge_page * huge_page;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
 }
 
 void transfer_rows(const Region& region, std::byte* const* table, Direction direction,

@@ -6,7 +6,7 @@
 #include <quarry/error.hpp>
 
 #include "buffers/copy_engine.hpp"
-#include "platform/stream_state.hpp"
+#include "core/allocator_core.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {
@@ -76,9 +76,11 @@ RawDeleter::RawDeleter(const void* pointer) noexcept
     : allocator_(find_raw(pointer).value_or(RawBlock()).allocator) {}
 
 bool RawDeleter::is_outdated(const void* pointer) const noexcept {
+  const std::shared_ptr<Allocator> own = allocator_.lock();
+  if (own != nullptr && AllocatorCore::of(*own).strategy.epoch().alive()) return false;
   const bool knows_its_block = std::weak_ptr<Allocator>().owner_before(allocator_);
   const std::optional<RawBlock> block = find_raw(pointer);
-  return knows_its_block && block && block->allocator != allocator_.lock();
+  return knows_its_block && block && block->allocator != own;
 }
 
 }  // namespace quarry::detail

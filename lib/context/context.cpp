@@ -16,20 +16,55 @@ namespace {
 using detail::AllocatorCore;
 using detail::Binding;
 
-void trim_if_unused(const std::shared_ptr<Allocator>& allocator) noexcept {
-  const AllocatorCore& core = AllocatorCore::of(*allocator);
-  if (core.contexts != 0 || !core.strategy.can_trim()) return;
-  detail::attempt("trim an allocator that no context uses", [&] { allocator->trim(); });
-}
-
 /// Trims its allocator when its last buffer is freed, if no context uses that allocator any more.
 struct alignas(detail::thread_spacing) TrimmingBinding : Binding {
   TrimmingBinding(std::shared_ptr<Allocator> allocator, const Stream& stream) noexcept
       : Binding{std::move(allocator), stream} {}
-  ~TrimmingBinding() { trim_if_unused(allocator); }
+
+  ~TrimmingBinding() {
+    AllocatorCore::of(*allocator).batched_frees.flush();
+    trim_if_unused();
+  }
 
   TrimmingBinding(const TrimmingBinding&) = delete;
   TrimmingBinding& operator=(const TrimmingBinding&) = delete;
+
+  void trim_if_unused() const noexcept {
+    AllocatorCore& core = AllocatorCore::of(*allocator);
+    if (core.contexts != 0 || !core.strategy.can_trim()) return;
+    detail::attempt("trim an allocator that no context uses",
+                    [&] { core.trim(was_swapped_out ? 0 : core.kept_when_unused.load()); });
+  }
+
+  std::atomic<bool> was_swapped_out{false};
+};
+
+/// SplitMix64's scrambler, so that neighbouring numbers have nothing in common. It keeps 0 as 0.
+std::uint64_t scrambled(std::uint64_t bits) noexcept {
+  bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9U;
+  bits = (bits ^ (bits >> 27U)) * 0x94D049BB133111EBU;
+  return bits ^ (bits >> 31U);
+}
+
+/// The seeds for a context's random factories. Thread-safe.
+class SeedSequence {
+ public:
+  void restart(std::uint64_t seed) noexcept {
+    const std::scoped_lock lock(mutex_);
+    position_ = scrambled(seed);
+  }
+
+  std::uint64_t next() noexcept {
+    // They count down from 0, and so meet none of the small seeds that users choose.
+    static std::atomic<std::uint64_t> next_unseeded{0};
+    const std::scoped_lock lock(mutex_);
+    if (!position_) position_ = scrambled(next_unseeded--);
+    return scrambled(*position_ += detail::hash(1));
+  }
+
+ private:
+  detail::Mutex mutex_;
+  std::optional<std::uint64_t> position_;
 };
 
 }  // namespace
@@ -45,7 +80,6 @@ class alignas(detail::thread_spacing) Context::State {
   [[nodiscard]] const Stream& stream() const noexcept { return stream_; }
 
   [[nodiscard]] std::shared_ptr<const Binding> binding() {
-    // In a forked child the lock may be held for ever, by a thread that only the parent has.
     if (detail::forked.load(std::memory_order_relaxed) && !stream_.device().is_host())
         [[unlikely]] {
       detail::require_no_fork();
@@ -59,9 +93,9 @@ class alignas(detail::thread_spacing) Context::State {
     std::shared_ptr<const Binding> current = binding();
     if (AllocatorCore::of(*current->allocator).strategy.epoch().alive()) return current;
     std::ignore = detail::live_epoch(stream_);  // Only a default stream outlasts a reset.
-    const std::string& spec = current->allocator->spec();
-    bind(spec == "custom" || !has_own_allocator_ ? default_allocator(stream_.device())
-                                                 : make_allocator(stream_.device(), spec));
+    const AllocatorCore& old = AllocatorCore::of(*current->allocator);
+    bind(old.is_from_spec && has_own_allocator_ ? make_allocator(stream_.device(), old.spec)
+                                                : default_allocator(stream_.device()));
     return binding();
   }
 
@@ -70,38 +104,31 @@ class alignas(detail::thread_spacing) Context::State {
     has_own_allocator_ = true;
   }
 
-  /// SplitMix64, so that neighbouring seeds have nothing in common.
-  [[nodiscard]] std::uint64_t next_seed() noexcept {
-    std::uint64_t seed = ++seeds_drawn_ * 0x9E3779B97F4A7C15U;
-    seed = (seed ^ (seed >> 30U)) * 0xBF58476D1CE4E5B9U;
-    seed = (seed ^ (seed >> 27U)) * 0x94D049BB133111EBU;
-    return seed ^ (seed >> 31U);
-  }
+  SeedSequence seeds;
 
  private:
   void bind(std::shared_ptr<Allocator> allocator) {
-    std::shared_ptr<const Binding> binding =
-        std::make_shared<TrimmingBinding>(std::move(allocator), stream_);
+    auto binding = std::make_shared<TrimmingBinding>(std::move(allocator), stream_);
     ++AllocatorCore::of(*binding->allocator).contexts;
     {
       const std::scoped_lock lock(lock_);
       binding_.swap(binding);
     }
+    if (binding == nullptr) return;
+    binding->was_swapped_out = true;
     unbind(std::move(binding));
   }
 
-  static void unbind(std::shared_ptr<const Binding> binding) noexcept {
-    if (binding == nullptr) return;
+  static void unbind(std::shared_ptr<TrimmingBinding> binding) noexcept {
     --AllocatorCore::of(*binding->allocator).contexts;
     // With no buffer left, the binding's destructor is about to do the same.
-    if (binding.use_count() > 1) trim_if_unused(binding->allocator);
+    if (binding.use_count() > 1) binding->trim_if_unused();
   }
 
   const Stream stream_;
   detail::BiasedLock lock_;
-  std::shared_ptr<const Binding> binding_;
+  std::shared_ptr<TrimmingBinding> binding_;
   std::atomic<bool> has_own_allocator_{false};
-  std::atomic<std::uint64_t> seeds_drawn_{0};
 };
 
 Context Context::create(Device device) {
@@ -112,16 +139,20 @@ Context Context::create(Device device, StreamRef stream) {
   return Context(std::make_shared<State>(Stream::borrow(device, stream)));
 }
 
-Context Context::for_device(Device device) {
-  const Stream stream = Stream::legacy(device);
-  const auto known = [&] { return detail::LockedRegistry()->on(device).standard_context.get(); };
-  if (const Context* context = known()) return *context;
-  const auto lock = detail::lock_for_creation();
-  if (const Context* context = known()) return *context;
-  const auto context = std::make_shared<const Context>(create(device, stream));
-  detail::LockedRegistry()->on(device).standard_context = context;
+const Context& detail::standard_context(Device device) {
+  std::ignore = Epoch::current(device);
+  auto& context = unlocked_state(device).standard_context;
+  if (const Context* known = context) return *known;
+  const auto lock = lock_for_creation();
+  if (context == nullptr) context = new Context(Context::create(device, Stream::legacy(device)));
   return *context;
 }
+
+std::shared_ptr<const Binding> detail::binding_of(const Context& context) {
+  return context.state_->live_binding();
+}
+
+Context Context::for_device(Device device) { return detail::standard_context(device); }
 
 const Stream& Context::stream() const noexcept { return state_->stream(); }
 
@@ -160,6 +191,8 @@ detail::Block Context::allocate_block(std::size_t count, std::size_t element_byt
   }
 }
 
-std::uint64_t Context::next_seed() const noexcept { return state_->next_seed(); }
+std::uint64_t Context::next_seed() const noexcept { return state_->seeds.next(); }
+
+void Context::set_seed(std::uint64_t seed) const noexcept { state_->seeds.restart(seed); }
 
 }  // namespace quarry

@@ -2,12 +2,15 @@
 #include <quarry/error.hpp>
 
 #include "core/allocator_core.hpp"
+#include "support/log.hpp"
 
 namespace quarry {
 
 Allocator::Allocator(Device device, Accounting accounting)
     : core_(std::make_unique<detail::AllocatorCore>(*this, device,
-                                                    accounting == Accounting::per_block)) {}
+                                                    accounting == Accounting::per_block)) {
+  detail::configure_logging();
+}
 
 Allocator::~Allocator() = default;
 
@@ -24,32 +27,38 @@ void Allocator::use_on(void* pointer, const Stream& stream) {
   core_->requests.use_on(pointer, stream);
 }
 
-void Allocator::trim() {
-  if (!core_->strategy.can_trim()) core_->strategy.epoch().require("allocator");
-  detail::DeferredFrees::collect_everywhere();
-  core_->deferred_frees.collect(true);
-  core_->strategy.trim();
-}
+void Allocator::trim() { core_->trim(0); }
 
 void Allocator::enable_peer_access(Device peer) { core_->strategy.enable_peer_access(peer); }
 
 Stats Allocator::stats() const {
   if (!device().is_host()) detail::require_no_fork();
   Stats stats = core_->live.stats();
-  stats.reserved_bytes = core_->budget.reserved();
-  stats.peak_reserved_bytes = std::max(core_->budget.peak(), stats.reserved_bytes);
+  stats.reserved_bytes = core_->reserved.bytes();
+  stats.peak_reserved_bytes = core_->reserved.peak();
   do_complete_stats(stats);
+  stats.reserved_bytes += core_->reserved.foreign_bytes();
+  stats.peak_reserved_bytes = std::max(stats.peak_reserved_bytes, stats.reserved_bytes);
   return stats;
 }
+
+void Allocator::reset_peaks() {
+  if (auto* builtin = core_->strategy.builtin()) builtin->reset_own_peaks();
+  core_->live.reset_peak();
+  core_->reserved.reset_peak();
+}
+
+std::vector<Holder> Allocator::holders() const { return core_->labels.holders(); }
 
 Device Allocator::device() const noexcept { return core_->strategy.device(); }
 
 const std::string& Allocator::spec() const noexcept { return core_->spec; }
 
-std::optional<std::size_t> Allocator::limit() const noexcept { return core_->budget.limit(); }
+std::optional<std::size_t> Allocator::limit() const noexcept { return core_->reserved.limit(); }
 
 void Allocator::set_limit(std::optional<std::size_t> bytes) noexcept {
-  core_->budget.set_limit(bytes);
+  core_->reserved.set_limit(bytes);
+  if (core_->strategy.traits().has_parent) core_->live.set_limit(bytes);
 }
 
 void Allocator::set_out_of_memory_handler(OutOfMemoryHandler handler) {
@@ -63,10 +72,10 @@ void Allocator::set_misuse_handler(MisuseHandler handler) {
 }
 
 bool Allocator::try_reserve(std::size_t bytes) noexcept {
-  return core_->budget.obtain(bytes, [] { return true; });
+  return core_->reserved.obtain(bytes, [] { return true; });
 }
 
-void Allocator::unreserve(std::size_t bytes) noexcept { core_->budget.unreserve(bytes); }
+void Allocator::unreserve(std::size_t bytes) noexcept { core_->reserved.unreserve(bytes); }
 
 void Allocator::do_enable_peer_access(Device peer) {
   const DeviceGuard guard(peer);
@@ -81,8 +90,8 @@ detail::BuiltinAllocator::BuiltinAllocator(Device device, Accounting accounting,
                                            const StrategyTraits& traits)
     : Allocator(device, accounting),
       epoch_(AllocatorCore::of(*this).strategy.epoch()),
-      budget_(AllocatorCore::of(*this).budget) {
-  AllocatorCore::of(*this).strategy.set_traits(traits);
+      reserved_(AllocatorCore::of(*this).reserved) {
+  AllocatorCore::of(*this).strategy.set_builtin(*this, traits);
 }
 
 }  // namespace quarry

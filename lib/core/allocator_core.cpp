@@ -24,19 +24,18 @@ void report_leaks(const AllocatorCore& core) noexcept {
 }  // namespace
 
 AllocatorCore::AllocatorCore(Allocator& allocator, Device device, bool counts_blocks)
-    : strategy(allocator, device, budget, counts_blocks), graph_blocks(allocator) {
-  configure_logging();
-}
+    : strategy(allocator, device, reserved, counts_blocks), held_blocks(allocator) {}
 
 AllocatorCore::~AllocatorCore() { report_leaks(*this); }
 
-void AllocatorCore::configure(const Spec& options) {
+void AllocatorCore::configure(const Spec& options, std::optional<std::size_t> limit) {
   if (live.stats().allocations != 0) {
     throw InvalidArgument("the strategy " + options.name() +
                           " must make a new allocator, not one in use");
   }
   spec = options.to_string();
-  if (const auto limit = options.size("limit")) budget.set_limit(limit);
+  is_from_spec = true;
+  if (limit) strategy.allocator().set_limit(limit);
   debug.poisons = options.flag("poison").value_or(debug.poisons);
   if (options.flag("check").value_or(false) && !debug.checker) {
     debug.checker.emplace(strategy.epoch());
@@ -46,6 +45,14 @@ void AllocatorCore::configure(const Spec& options) {
   requests.close_fast_path();
   add_to_registry();
   log(Level::info, "made the allocator ", spec, " on ", strategy.device().to_string());
+}
+
+void AllocatorCore::trim(std::size_t kept_bytes) {
+  if (!strategy.can_trim()) strategy.epoch().require("allocator");
+  DeferredFrees::collect_everywhere();
+  deferred_frees.collect(true);
+  batched_frees.trim();
+  strategy.trim(kept_bytes);
 }
 
 void AllocatorCore::add_to_registry() {

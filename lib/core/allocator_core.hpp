@@ -19,26 +19,34 @@ struct AllocatorCore {
   static AllocatorCore& of(Allocator& allocator) noexcept { return *allocator.core_; }
 
   /// Applies the options that every strategy takes, before the first request.
-  void configure(const Spec& options);
+  void configure(const Spec& options, std::optional<std::size_t> limit);
+
+  /// As `Allocator::trim`, but the strategy may keep `kept_bytes` of unused memory.
+  void trim(std::size_t kept_bytes);
 
   /// Lets `all_allocators` find it. A second call does nothing.
   void add_to_registry();
 
-  Budget budget;
+  ReservedCounter reserved;
   StrategyCalls strategy;
   LiveCounter live;
+  LabelCounter labels{live};
   BlockTable blocks;
-  GraphBlocks graph_blocks;
+  HeldBlocks held_blocks;
   DebugOptions debug;
-  DeferredFrees deferred_frees{strategy, graph_blocks, debug};
-  Recovery recovery{strategy, budget, live};
-  alignas(thread_spacing) RequestPath requests{
-      {strategy, live, blocks, graph_blocks, deferred_frees, recovery, debug}};
+  DeferredFrees deferred_frees{strategy, held_blocks, debug};
+  BatchedFrees batched_frees{strategy};
+  Recovery recovery{strategy, reserved, live};
+  alignas(thread_spacing) RequestPath requests{{strategy, live, labels, blocks, held_blocks,
+                                                deferred_frees, batched_frees, recovery, debug}};
 
   alignas(thread_spacing) std::string spec = "custom";
+  bool is_from_spec = false;
+  std::atomic<std::size_t> kept_when_unused{
+      0};  ///< What it keeps cached when its last context ends.
   std::atomic<bool> in_registry{false};
   std::atomic<bool> serves_frameworks{false};  ///< Whether C, PyTorch or CuPy has used it.
-  std::atomic<std::size_t> contexts{0};        ///< How many contexts allocate from it.
+  std::atomic<std::size_t> contexts{0};        ///< How many contexts and budgets allocate from it.
 };
 
 }  // namespace quarry::detail

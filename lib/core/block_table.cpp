@@ -1,37 +1,24 @@
 #include "core/block_table.hpp"
 
-#include <algorithm>
-
-#include "platform/stream_state.hpp"
+#include <utility>
 
 namespace quarry::detail {
 
-BlockRecord& BlockTable::find_or_add(const BlockRecord& record) {
-  const auto [place, is_new] = records_.try_emplace(record.pointer, record);
+BlockRecord& BlockTable::find_or_add(void* pointer) {
+  if (counts_by_hash_ == nullptr) counts_by_hash_ = std::make_unique<Counts>();
+  const auto [place, is_new] = records_.try_emplace(pointer, BlockRecord{.pointer = pointer});
   if (is_new) {
-    ++counts_by_hash_[hash_of(record.pointer)];
+    ++(*counts_by_hash_)[hash_of(pointer)];
     ++size_;
   }
   return place->second;
 }
 
-void BlockTable::add(const BlockRecord& record) {
+std::optional<BlockRecord> BlockTable::find(const void* pointer) const {
+  if (!may_have(pointer)) return std::nullopt;
   const std::scoped_lock lock(mutex_);
-  find_or_add(record) = record;
-}
-
-void BlockTable::add_stream(void* pointer, const Stream& stream) {
-  const std::scoped_lock lock(mutex_);
-  std::vector<Stream>& streams = find_or_add({.pointer = pointer}).other_streams;
-  const auto is_same = [&](const Stream& other) {
-    return StreamAccess::state(other) == StreamAccess::state(stream);
-  };
-  if (std::ranges::none_of(streams, is_same)) streams.push_back(stream);
-}
-
-bool BlockTable::has(const void* pointer) const {
-  const std::scoped_lock lock(mutex_);
-  return records_.contains(pointer);
+  const auto found = records_.find(pointer);
+  return found != records_.end() ? std::optional(found->second) : std::nullopt;
 }
 
 std::optional<BlockRecord> BlockTable::remove(const void* pointer) noexcept {
@@ -39,7 +26,7 @@ std::optional<BlockRecord> BlockTable::remove(const void* pointer) noexcept {
   const std::scoped_lock lock(mutex_);
   auto node = records_.extract(pointer);
   if (node.empty()) return std::nullopt;
-  --counts_by_hash_[hash_of(pointer)];
+  --(*counts_by_hash_)[hash_of(pointer)];
   --size_;
   return std::move(node.mapped());
 }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <new>
 
+#include "support/thread_fence.hpp"
+
 namespace quarry::detail {
 namespace {
 
@@ -19,7 +21,9 @@ constexpr double share_left_to_others = 0.75;
 }  // namespace
 
 LiveCounter::~LiveCounter() {
-  for (const auto& group : groups_) delete group.load(std::memory_order_relaxed);
+  for (std::size_t index = 0; index < ThreadSlot::used().size(); index += group_size) {
+    delete groups_[index / group_size].load(std::memory_order_relaxed);
+  }
 }
 
 template <class Visit>
@@ -31,65 +35,120 @@ void LiveCounter::for_each_thread(const Visit& visit) const {
   visit(slotless_);
 }
 
-void LiveCounter::count_slowly(std::int64_t bytes) noexcept {
-  const std::scoped_lock lock(mutex_);
+std::unique_lock<Mutex> LiveCounter::lock() const noexcept {
+  // Spin first: the lock is held for a microsecond, and going to sleep takes fifty.
+  std::unique_lock lock(mutex_, std::defer_lock);
+  for (int tries = 0; tries < spins; ++tries) {
+    if (lock.try_lock()) return lock;
+  }
+  lock.lock();
+  return lock;
+}
+
+LiveCounter::ThreadCounts& LiveCounter::find_or_make_mine() noexcept {
   if (const ThreadSlot* slot = ThreadSlot::mine(); slot != nullptr && find_mine() == nullptr) {
     groups_[slot->index / group_size] = new (std::nothrow) Group{};
   }
   ThreadCounts* const mine = find_mine();
-  ThreadCounts& counts = mine != nullptr ? *mine : slotless_;
-  increase(bytes > 0 ? counts.allocations : counts.deallocations, 1);
-  if (increase(counts.live, bytes) > read(counts.ceiling)) rebalance(counts);
+  return mine != nullptr ? *mine : slotless_;
 }
 
-void LiveCounter::raise_ceiling(ThreadCounts& mine) noexcept {
-  // Spin first: the lock is held for a microsecond, and going to sleep takes fifty.
-  std::unique_lock lock(mutex_, std::defer_lock);
-  for (int tries = 0; tries < spins; ++tries) {
-    if (lock.try_lock()) return rebalance(mine);
+LiveCounter::Sums LiveCounter::sum(const ThreadCounts* mine) const noexcept {
+  Sums sums;
+  for_each_thread([&](const ThreadCounts& counts) {
+    const std::int64_t live = read(counts.live);
+    sums.live += live;
+    if (&counts != mine) sums.unused += std::max<std::int64_t>(read(counts.ceiling) - live, 0);
+  });
+  return sums;
+}
+
+bool LiveCounter::has_room_in_total(std::int64_t bytes) const noexcept {
+  const auto locked = lock();
+  return sum(nullptr).live + bytes <= limit_;
+}
+
+bool LiveCounter::add_slowly(std::int64_t bytes) noexcept {
+  const auto locked = lock();
+  ThreadCounts& mine = find_or_make_mine();
+  if (!fits(mine, bytes) && limit_ != std::numeric_limits<std::int64_t>::max()) {
+    if (const Sums sums = sum(&mine); sums.live + sums.unused + bytes > limit_) {
+      lower_other_ceilings(&mine, 0);
+      if (const Sums now = sum(&mine); now.live + now.unused + bytes > limit_) return false;
+    }
   }
-  lock.lock();
-  rebalance(mine);
+  increase(mine.allocations, 1);
+  increase(mine.live, bytes);
+  if (!fits(mine, 0)) rebalance(mine);
+  return true;
+}
+
+void LiveCounter::add_past_limit(std::size_t bytes) noexcept {
+  if (add(bytes)) return;
+  const auto locked = lock();
+  ThreadCounts& mine = find_or_make_mine();
+  increase(mine.allocations, 1);
+  increase(mine.live, static_cast<std::int64_t>(bytes));
+}
+
+void LiveCounter::remove_slowly(std::int64_t bytes) noexcept {
+  const auto locked = lock();
+  ThreadCounts& mine = find_or_make_mine();
+  // The ceiling may have been lowered just as the last block was added, which may have set a peak.
+  if (!fits(mine, 0)) rebalance(mine);
+  increase(mine.deallocations, 1);
+  increase(mine.live, -bytes);
+}
+
+void LiveCounter::lower_other_ceilings(const ThreadCounts* mine, double share_kept) noexcept {
+  std::int64_t promised = 0;
+  bool lowered = false;
+  for_each_thread([&](ThreadCounts& counts) {
+    const std::int64_t live = read(counts.live);
+    const std::int64_t room = std::max<std::int64_t>(read(counts.ceiling) - live, 0);
+    promised += live + room;
+    if (&counts == mine || room == 0) return;
+    const auto left = static_cast<std::int64_t>(static_cast<double>(room) * share_kept);
+    counts.ceiling.store(live + left, std::memory_order_relaxed);
+    lowered = true;
+  });
+  // A thread may be using its old room just now. Near the limit, `sum` must be sure to see that.
+  if (lowered && promised + peak_ > limit_ / 2) fence_all_threads();
 }
 
 void LiveCounter::rebalance(ThreadCounts& mine) noexcept {
-  const auto each_other = [&](const auto& visit) {
-    for_each_thread([&](ThreadCounts& counts) {
-      const std::int64_t live = read(counts.live);
-      if (&counts != &mine) {
-        visit(counts, live, std::max<std::int64_t>(read(counts.ceiling) - live, 0));
-      }
-    });
-  };
-
-  std::int64_t total = read(mine.live);
-  std::int64_t unused = 0;
-  each_other([&](ThreadCounts& /*counts*/, std::int64_t live, std::int64_t room) {
-    total += live;
-    unused += room;
-  });
-  if (total > highest_seen_) ++peak_version_;
-  highest_seen_ = std::max(highest_seen_, total);
+  Sums sums = sum(&mine);
+  if (sums.live > highest_seen_) ++peak_version_;
+  highest_seen_ = std::max(highest_seen_, sums.live);
   std::int64_t allowed = highest_seen_;
   if (conflicts_ > conflicts_before_slack) {
     allowed += highest_seen_ / slack_divisor + slack_per_thread * std::ssize(ThreadSlot::used());
   }
-
-  if (total + unused > allowed) {
+  allowed = std::max(std::min(allowed, limit_), sums.live);
+  if (sums.live + sums.unused > allowed) {
     // Take more room than needed, so that this thread need not come back for its next block.
-    const double kept =
-        share_left_to_others * static_cast<double>(allowed - total) / static_cast<double>(unused);
-    unused = 0;
-    each_other([&](ThreadCounts& counts, std::int64_t live, std::int64_t room) {
-      const auto left = static_cast<std::int64_t>(static_cast<double>(room) * kept);
-      counts.ceiling.store(live + left, std::memory_order_relaxed);
-      unused += left;
-    });
+    lower_other_ceilings(&mine, share_left_to_others * static_cast<double>(allowed - sums.live) /
+                                    static_cast<double>(sums.unused));
+    sums = sum(&mine);
     count_conflict();
     peak_ = std::max(peak_, allowed);
   }
-  peak_ = std::max(peak_, total + unused);
-  mine.ceiling.store(read(mine.live) + peak_ - total - unused, std::memory_order_relaxed);
+  const std::int64_t promised = sums.live + sums.unused;
+  peak_ = std::max(peak_, promised);
+  const std::int64_t room = std::max<std::int64_t>(std::min(peak_, limit_) - promised, 0);
+  mine.ceiling.store(read(mine.live) + room, std::memory_order_relaxed);
+}
+
+void LiveCounter::set_limit(std::optional<std::size_t> bytes) noexcept {
+  const std::scoped_lock lock(mutex_);
+  constexpr std::size_t none = std::numeric_limits<std::int64_t>::max();
+  limit_ = static_cast<std::int64_t>(std::min(bytes.value_or(none), none));
+  if (limit_ < peak_) lower_other_ceilings(nullptr, 0);
+}
+
+std::size_t LiveCounter::highest_seen() const noexcept {
+  const std::scoped_lock lock(mutex_);
+  return highest_seen_;
 }
 
 void LiveCounter::count_conflict() noexcept {

@@ -5,7 +5,9 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <mutex>
+#include <optional>
 
 #include <quarry/allocator.hpp>
 
@@ -23,36 +25,50 @@ class LiveCounter {
   LiveCounter() = default;
   ~LiveCounter();
 
-  void add(std::size_t bytes) noexcept {
-    ThreadCounts* const mine = find_mine();
-    if (mine == nullptr) [[unlikely]] {
-      return count_slowly(static_cast<std::int64_t>(bytes));
+  /// Counts a block, unless that would pass the limit.
+  [[nodiscard]] bool add(std::size_t bytes) noexcept {
+    const auto amount = static_cast<std::int64_t>(bytes);
+    if (ThreadCounts* const mine = find_mine(); mine != nullptr && fits(*mine, amount)) [[likely]] {
+      increase(mine->live, amount);
+      // Another thread may just have lowered the ceiling, and then calls `fence_all_threads`.
+      std::atomic_signal_fence(std::memory_order_seq_cst);
+      if (fits(*mine, 0)) [[likely]] {
+        increase(mine->allocations, 1);
+        return true;
+      }
+      increase(mine->live, -amount);
     }
-    ThreadCounts& counts = *mine;
-    increase(counts.allocations, 1);
-    if (increase(counts.live, static_cast<std::int64_t>(bytes)) > read(counts.ceiling))
-        [[unlikely]] {
-      raise_ceiling(counts);
-    }
+    return add_slowly(amount);
   }
+
+  void add_past_limit(std::size_t bytes) noexcept;
 
   void remove(std::size_t bytes) noexcept {
     ThreadCounts* const mine = find_mine();
-    if (mine == nullptr) [[unlikely]] {
-      return count_slowly(-static_cast<std::int64_t>(bytes));
+    if (mine == nullptr || !fits(*mine, 0)) [[unlikely]] {
+      return remove_slowly(static_cast<std::int64_t>(bytes));
     }
-    ThreadCounts& counts = *mine;
-    if (read(counts.live) > read(counts.ceiling)) [[unlikely]] {
-      raise_ceiling(counts);  // The ceiling was lowered just as the last block was added.
-    }
-    increase(counts.deallocations, 1);
-    increase(counts.live, -static_cast<std::int64_t>(bytes));
+    increase(mine->deallocations, 1);
+    increase(mine->live, -static_cast<std::int64_t>(bytes));
   }
+
+  /// Whether `add` would succeed as things stand.
+  [[nodiscard]] bool has_room_for(std::size_t bytes) const noexcept {
+    const ThreadCounts* const mine = find_mine();
+    return (mine != nullptr && fits(*mine, static_cast<std::int64_t>(bytes))) ||
+           has_room_in_total(static_cast<std::int64_t>(bytes));
+  }
+
+  /// Caps the live bytes from now on. The ceilings then never add up to more.
+  void set_limit(std::optional<std::size_t> bytes) noexcept;
 
   /// The counters of `Stats` that are about live blocks.
   [[nodiscard]] Stats stats() const;
 
-  /// Changes whenever the peak does.
+  /// The most that was ever seen live, which with several threads may be below the peak.
+  [[nodiscard]] std::size_t highest_seen() const noexcept;
+
+  /// Changes whenever `highest_seen` does.
   [[nodiscard]] std::uint64_t peak_version() const noexcept { return peak_version_; }
 
   /// Lowers the peak to what is live now.
@@ -73,6 +89,10 @@ class LiveCounter {
 
   static std::int64_t read(const Counter& counter) noexcept {
     return counter.load(std::memory_order_relaxed);
+  }
+
+  static bool fits(const ThreadCounts& counts, std::int64_t bytes) noexcept {
+    return read(counts.live) + bytes <= read(counts.ceiling);
   }
 
   // A counter has one writer, so it needs no atomic addition.
@@ -97,8 +117,18 @@ class LiveCounter {
 
   template <class Visit>
   void for_each_thread(const Visit& visit) const;
-  void count_slowly(std::int64_t bytes) noexcept;
-  void raise_ceiling(ThreadCounts& mine) noexcept;
+  struct Sums {
+    std::int64_t live = 0;    ///< Of all threads.
+    std::int64_t unused = 0;  ///< The room under the other threads' ceilings.
+  };
+
+  [[nodiscard]] std::unique_lock<Mutex> lock() const noexcept;
+  ThreadCounts& find_or_make_mine() noexcept;
+  [[nodiscard]] Sums sum(const ThreadCounts* mine) const noexcept;
+  [[nodiscard]] bool has_room_in_total(std::int64_t bytes) const noexcept;
+  bool add_slowly(std::int64_t bytes) noexcept;
+  void remove_slowly(std::int64_t bytes) noexcept;
+  void lower_other_ceilings(const ThreadCounts* mine, double share_kept) noexcept;
   void rebalance(ThreadCounts& mine) noexcept;
   void count_conflict() noexcept;
 
@@ -108,6 +138,7 @@ class LiveCounter {
   mutable Mutex mutex_;
   std::int64_t highest_seen_ = 0;
   std::int64_t peak_ = 0;
+  std::int64_t limit_ = std::numeric_limits<std::int64_t>::max();
   std::atomic<std::uint64_t> peak_version_{0};
   unsigned conflicts_ = 0;
   std::chrono::steady_clock::time_point window_start_;

@@ -1,11 +1,13 @@
 lib_sources += files(
   'allocator.cpp',
   'allocator_core.cpp',
+  'batched_frees.cpp',
   'block_table.cpp',
   'checker.cpp',
   'deferred_frees.cpp',
-  'graph_blocks.cpp',
+  'held_blocks.cpp',
   'label.cpp',
+  'label_counter.cpp',
   'live_counter.cpp',
   'out_of_memory_message.cpp',
   'recovery.cpp',
@@ -13,5 +15,6 @@ lib_sources += files(
   'request_path.cpp',
   'spec.cpp',
   'strategy_calls.cpp',
+  'trace_file.cpp',
   'tracer.cpp',
 )

@@ -13,34 +13,24 @@ namespace {
 
 constexpr std::size_t holders_named = 5;
 
-void describe_largest_holders(const BlockTable& blocks, std::ostream& out) {
-  struct Holder {
-    std::string label;
-    std::size_t bytes = 0;
-    std::size_t blocks = 0;
-  };
-  std::map<std::string, Holder> by_label;
-  for (const BlockRecord& record : blocks.records()) {
-    if (record.label == nullptr) continue;
-    Holder& holder = by_label.try_emplace(*record.label, Holder{*record.label}).first->second;
-    holder.bytes += record.bytes;
-    ++holder.blocks;
+void describe_largest_holders(const Allocator& allocator, std::ostream& out) {
+  std::size_t named = 0;
+  for (const Holder& holder : allocator.holders()) {
+    if (holder.label.empty() || holder.live_blocks == 0 || named == holders_named) continue;
+    out << (named++ == 0 ? " Largest holders: \"" : ", \"") << holder.label << "\" "
+        << format_size(holder.live_bytes) << " in " << holder.live_blocks
+        << (holder.live_blocks == 1 ? " block" : " blocks");
   }
-  std::vector<Holder> largest(std::min<std::size_t>(by_label.size(), holders_named));
-  std::ranges::partial_sort_copy(by_label | std::views::values, largest, std::greater(),
-                                 &Holder::bytes, &Holder::bytes);
-  const char* separator = " Largest holders: ";
-  for (const Holder& holder : largest) {
-    out << std::exchange(separator, ", ") << '"' << holder.label << "\" "
-        << format_size(holder.bytes) << " in " << holder.blocks
-        << (holder.blocks == 1 ? " block" : " blocks");
-  }
-  if (!largest.empty()) out << '.';
+  if (named != 0) out << '.';
 }
 
 }  // namespace
 
-std::string out_of_memory_message(Allocator& allocator, std::size_t requested) {
+std::string out_of_memory_message(Allocator& allocator, std::size_t requested,
+                                  const std::string& cause) {
+  if (!cause.empty()) {
+    return cause + " That request was made by " + allocator.spec() + ", which is built on it.";
+  }
   const AllocatorCore& core = AllocatorCore::of(allocator);
   const Stats now = allocator.stats();
   const MemoryInfo device = core.strategy.memory_device().memory();
@@ -53,16 +43,19 @@ std::string out_of_memory_message(Allocator& allocator, std::size_t requested) {
       << " blocks, " << format_size(now.reserved_bytes) << " reserved, and "
       << (limit ? "a limit of " + format_size(*limit) : "no limit") << ". The " << place << " has "
       << format_size(device.free_bytes) << " free of " << format_size(device.total_bytes) << '.';
-  describe_largest_holders(core.blocks, out);
+  describe_largest_holders(allocator, out);
 
   if (requested > device.total_bytes) {
     out << " That is more than the whole " << place << ": check the size, or split the work.";
     return out.str();
   }
-  if (const std::size_t held = core.graph_blocks.bytes()) {
+  if (const std::size_t held = core.held_blocks.bytes(true)) {
     out << " CUDA graphs hold " << format_size(held) << " until they are destroyed.";
   }
-  if (auto* builtin = dynamic_cast<BuiltinAllocator*>(&allocator)) {
+  if (const std::size_t held = core.held_blocks.bytes(false)) {
+    out << " Other processes still have " << format_size(held) << " of freed blocks open.";
+  }
+  if (auto* builtin = core.strategy.builtin()) {
     out << builtin->describe_unusable_memory(requested);
   }
   if (limit && *limit - std::min(*limit, now.reserved_bytes) < device.free_bytes) {

@@ -11,26 +11,31 @@ void Recovery::set_handler(Allocator::OutOfMemoryHandler handler) {
   handler_.swap(handler);
 }
 
-void* Recovery::allocate(std::size_t bytes, std::size_t requested, StreamRef stream) {
-  if (bytes > largest_request) return nullptr;
+void* Recovery::retry(std::size_t bytes, std::size_t requested, const std::function<void*()>& ask) {
+  while (true) {
+    if (void* pointer = retry_after_trimming(bytes, ask)) return pointer;
+    if (!ask_handler(requested)) return nullptr;
+    if (void* pointer = ask()) return pointer;
+  }
+}
+
+void* Recovery::retry_after_trimming(std::size_t bytes, const std::function<void*()>& ask) const {
+  // Emptying the caches for a request that can never fit would only slow the program down.
+  const std::size_t needed = live_.stats().live_bytes + bytes;
+  if (needed > reserved_.limit().value_or(needed) ||
+      bytes > strategy_.memory_device().memory().total_bytes) {
+    return nullptr;
+  }
   Allocator& allocator = strategy_.allocator();
-  do {
-    if (void* pointer = strategy_.allocate(bytes, stream)) return pointer;
-    // Emptying the caches for a request that can never fit would only slow the program down.
-    const std::size_t needed = live_.stats().live_bytes + bytes;
-    if (needed > budget_.limit().value_or(needed) ||
-        bytes > strategy_.memory_device().memory().total_bytes) {
-      continue;
-    }
-    log(Level::info, allocator.spec(), " is out of memory for ", requested,
-        " bytes, and empties the caches");
-    allocator.trim();
-    if (void* pointer = strategy_.allocate(bytes, stream)) return pointer;
-    if (!budget_.has_room_for(bytes)) continue;
-    trim_other_allocators();
-    if (void* pointer = strategy_.allocate(bytes, stream)) return pointer;
-  } while (ask_handler(requested));
-  return nullptr;
+  log(Level::info, allocator.spec(), " is out of memory for ", bytes,
+      " bytes, and empties the caches");
+  allocator.trim();
+  if (reserved_.foreign_bytes() != 0) trim_foreign_allocator(strategy_.device());
+  if (void* pointer = ask()) return pointer;
+  if (bytes > reserved_.room() || strategy_.traits().has_parent) return nullptr;
+  trim_other_allocators();
+  trim_foreign_allocator(strategy_.memory_device());
+  return ask();
 }
 
 void Recovery::trim_other_allocators() const {

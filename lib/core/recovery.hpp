@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstddef>
-#include <mutex>
+#include <functional>
 
 #include "core/live_counter.hpp"
 #include "core/strategy_calls.hpp"
@@ -16,20 +16,23 @@ inline constexpr std::size_t largest_request = std::size_t{1} << 47U;
 /// other allocators, and at last through the user's handler. Thread-safe.
 class Recovery {
  public:
-  Recovery(StrategyCalls& strategy, const Budget& budget, const LiveCounter& live)
-      : strategy_(strategy), budget_(budget), live_(live) {}
+  Recovery(StrategyCalls& strategy, const ReservedCounter& reserved, const LiveCounter& live)
+      : strategy_(strategy), reserved_(reserved), live_(live) {}
 
   void set_handler(Allocator::OutOfMemoryHandler handler);
 
-  /// A block of `bytes`, or null if all of that fails. `requested` is the size that the user named.
-  [[nodiscard]] void* allocate(std::size_t bytes, std::size_t requested, StreamRef stream);
+  /// Calls `ask`, which has just failed to get `bytes` more from the strategy, after each of those
+  /// steps. Null if it never succeeds. `requested` is the size that the user named.
+  [[nodiscard]] void* retry(std::size_t bytes, std::size_t requested,
+                            const std::function<void*()>& ask);
 
  private:
+  void* retry_after_trimming(std::size_t bytes, const std::function<void*()>& ask) const;
   void trim_other_allocators() const;
   bool ask_handler(std::size_t requested);
 
   StrategyCalls& strategy_;
-  const Budget& budget_;
+  const ReservedCounter& reserved_;
   const LiveCounter& live_;
   Mutex mutex_;
   Allocator::OutOfMemoryHandler handler_;

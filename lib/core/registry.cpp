@@ -1,8 +1,13 @@
 #include "core/registry.hpp"
 
 #include <pthread.h>
+#include <unistd.h>
+
+#include <array>
+#include <utility>
 
 #include "platform/stream_state.hpp"
+#include "support/log.hpp"
 
 namespace quarry {
 namespace detail {
@@ -12,6 +17,7 @@ struct Process {
   Mutex mutex;
   std::recursive_mutex creation_mutex;
   Registry registry;
+  std::array<UnlockedDeviceState, max_gpus + 1> unlocked;  // The host's is the last.
 };
 
 Process& process() {
@@ -25,6 +31,8 @@ Process& process() {
       ForkGate::close, [] { ForkGate::open(false); },
       [] {
         forked = cuda_started.load();
+        ++fork_count;
+        for (const int file : std::exchange(process().registry.closed_in_child, {})) close(file);
         // A user's code runs under this mutex, so a fork does not wait for it.
         std::construct_at(&process().creation_mutex);
         ForkGate::open(true);
@@ -37,6 +45,16 @@ Process& process() {
 std::atomic<bool> forked{false};
 
 LockedRegistry::LockedRegistry() : lock_(process().mutex), registry_(&process().registry) {}
+
+UnlockedDeviceState& unlocked_state(Device device) noexcept {
+  return process().unlocked[device.is_host() ? max_gpus : device.ordinal()];
+}
+
+void trim_foreign_allocator(Device device) noexcept {
+  if (const auto trim = unlocked_state(device).trim_foreign.load()) {
+    attempt("trim a framework's own allocator", [&] { trim(device.ordinal()); });
+  }
+}
 
 std::unique_lock<std::recursive_mutex> lock_for_creation() {
   return std::unique_lock(process().creation_mutex);
@@ -59,10 +77,12 @@ std::vector<std::shared_ptr<Allocator>> all_allocators() {
 
 Stream Stream::legacy(Device device) {
   const detail::Epoch epoch = detail::Epoch::current(device);
+  auto& stream = detail::unlocked_state(device).legacy_stream;
+  if (const Stream* known = stream) return *known;
   const detail::LockedRegistry registry;
-  std::optional<Stream>& stream = registry->on(device).legacy_stream;
   CUstream handle = device.is_host() ? nullptr : CU_STREAM_LEGACY;
-  if (!stream) stream = detail::StreamState::open(device, epoch, handle, false);
+  if (stream == nullptr)
+    stream = new Stream(detail::StreamState::open(device, epoch, handle, false));
   return *stream;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -19,19 +21,36 @@ class Context;
 namespace quarry::detail {
 
 // State that belongs to a higher layer, which defines it and makes it on first use.
-struct RawBlocks;
+struct SharingState;
+struct Snapshots;
 struct StagingState;
 struct TorchState;
+class TraceFile;
 
 /// What the whole process shares on one device.
 struct DeviceState {
-  std::optional<Stream> legacy_stream;
-  std::optional<Stream> raw_stream;  ///< Where `allocate_raw` takes blocks for every stream.
   std::vector<std::weak_ptr<Allocator>> allocators;
   std::weak_ptr<Allocator> default_allocator;
-  std::shared_ptr<const Context> standard_context;
+  std::shared_ptr<Allocator> idle_default_pool;  ///< Kept for its cache while nobody uses it.
+  std::string idle_default_spec;  ///< What `QUARRY_ALLOCATOR` said when that was made.
   std::shared_ptr<StagingState> staging;
+  std::shared_ptr<Snapshots> snapshots;
 };
+
+/// The part of a device's state that requests read, and which therefore needs no lock. What it
+/// points to is set once and never destroyed.
+struct UnlockedDeviceState {
+  std::atomic<const Stream*> legacy_stream{nullptr};
+  std::atomic<const Context*> standard_context{nullptr};
+  std::atomic<std::uint64_t> epoch_of_raw_blocks{0};
+  std::atomic<void (*)(int ordinal)> trim_foreign{nullptr};
+};
+
+/// `device` must exist.
+[[nodiscard]] UnlockedDeviceState& unlocked_state(Device device) noexcept;
+
+/// Empties the cache of a framework's own allocator, if that has been tied to Quarry's.
+void trim_foreign_allocator(Device device) noexcept;
 
 /// All that the whole process shares. It is never destroyed, since static and thread-local buffers
 /// may be freed while the process exits.
@@ -41,8 +60,9 @@ struct Registry {
 
   std::map<int, DeviceState> devices;
   std::vector<Strategy> user_strategies;
-  std::set<std::string> trace_files;
-  std::shared_ptr<RawBlocks> raw_blocks;
+  std::map<std::string, std::weak_ptr<TraceFile>> trace_files;  ///< All that were ever opened.
+  std::set<int> closed_in_child;  ///< File descriptors that a forked child must not keep.
+  std::shared_ptr<SharingState> sharing;
   std::shared_ptr<TorchState> torch;
 };
 

@@ -1,5 +1,6 @@
 #include "core/request_path.hpp"
 
+#include <algorithm>
 #include <limits>
 
 #include <quarry/error.hpp>
@@ -46,17 +47,16 @@ void* RequestPath::allocate_slowly(std::size_t bytes, StreamRef stream, std::siz
     // A graph may be launched at any time and on any stream, so its memory must be idle from now.
     const ContextGuard guard(epoch);
     const RelaxedCapture relaxed(epoch);
-    if (mode == StreamMode::capturing) record.capture = parts_.graph_blocks.capture_on(stream);
+    if (mode == StreamMode::capturing) record.capture = parts_.held_blocks.capture_on(stream);
     const StreamState* state = StreamAccess::state(stream);
     if (record.capture != nullptr && state != nullptr) {
-      record.underlying = parts_.graph_blocks.reuse(*record.capture, *state, bytes + padding)
+      record.underlying = parts_.held_blocks.reuse(*record.capture, *state, bytes + padding)
                               .value_or(record.underlying);
     }
     obtain_block(record, alignment, parts_.strategy.side_stream(), true);
   }
-  parts_.live.add(bytes);
-  if (parts_.debug.tracer)
-    parts_.debug.tracer->write("allocate", record.pointer, bytes, stream, record.label.get());
+  if (tracer_ != nullptr)
+    tracer_->write("allocate", record.pointer, bytes, stream, record.label.get());
   return record.pointer;
 }
 
@@ -71,33 +71,58 @@ void RequestPath::prepare(StreamRef stream) {
     state->epoch().require("stream");
   }
   if (!fast_path_open_) {
-    // This cannot be done in the constructor, when no `shared_ptr` owns the allocator yet.
-    AllocatorCore::of(strategy.allocator()).add_to_registry();
-    if (!parts_.debug.any()) fast_path_open_ = true;
+    // This cannot be done in the constructor, when no `shared_ptr` owns the allocator yet. A budget
+    // has no cache for others to trim.
+    if (!strategy.traits().has_parent) AllocatorCore::of(strategy.allocator()).add_to_registry();
+    if (!parts_.debug.touches_blocks()) fast_path_open_ = true;
   }
   parts_.deferred_frees.prepare_for(stream);
   DeferredFrees::collect_everywhere();
+}
+
+void RequestPath::ask_strategy(BlockRecord& record, std::size_t alignment, StreamRef stream) {
+  StrategyCalls& strategy = parts_.strategy;
+  const std::size_t padded = record.underlying.bytes;
+  const bool may_skip_padding = alignment == texture_alignment && !parts_.debug.checker;
+  std::string cause;
+  const auto ask = [&]() -> void* {
+    if (may_skip_padding) {
+      record.underlying.bytes = record.bytes;
+      void* pointer = strategy.allocate_for_texture(record.bytes, stream, &cause);
+      if (!strategy.needs_padding() || pointer != nullptr) return pointer;
+    }
+    record.underlying.bytes = padded;
+    return strategy.allocate(padded, stream, &cause);
+  };
+  if (padded > largest_request) refuse(record, stream, cause);
+  void* pointer = ask();
+  if (pointer == nullptr)
+    pointer = parts_.recovery.retry(record.underlying.bytes, record.bytes, ask);
+  if (pointer == nullptr) refuse(record, stream, cause);
+  record.underlying.pointer = pointer;
+}
+
+void RequestPath::refuse(const BlockRecord& record, StreamRef stream,
+                         const std::string& cause) const {
+  if (tracer_ != nullptr) {
+    tracer_->write("allocate failure", nullptr, record.bytes, stream, record.label.get());
+  }
+  throw OutOfMemory(record.bytes,
+                    out_of_memory_message(parts_.strategy.allocator(), record.bytes, cause));
 }
 
 void RequestPath::obtain_block(BlockRecord& record, std::size_t alignment, StreamRef stream,
                                bool must_be_idle) {
   StrategyCalls& strategy = parts_.strategy;
   DebugOptions& debug = parts_.debug;
-  StrategyBlock& underlying = record.underlying;
+  const StrategyBlock& underlying = record.underlying;
   const bool is_reused = underlying.pointer != nullptr;
-  if (!is_reused) {
-    underlying.pointer = parts_.recovery.allocate(underlying.bytes, record.bytes, stream);
-  }
-  if (underlying.pointer == nullptr) {
-    if (debug.tracer)
-      debug.tracer->write("allocate failure", nullptr, record.bytes, stream, record.label.get());
-    throw OutOfMemory(record.bytes, out_of_memory_message(strategy.allocator(), record.bytes));
-  }
+  if (!is_reused) ask_strategy(record, alignment, stream);
   Rollback rollback([&] {
     if (!is_reused) return strategy.deallocate(underlying, stream);
     attempt("return a graph's temporary", [&] {
-      DeferredBlock block{.record = record, .graphs = {record.capture}};
-      parts_.graph_blocks.add(block, nullptr);
+      DeferredBlock block{.record = record, .holds = {record.capture}};
+      parts_.held_blocks.add(block, nullptr);
     });
   });
 
@@ -111,17 +136,30 @@ void RequestPath::obtain_block(BlockRecord& record, std::size_t alignment, Strea
   record.pointer = static_cast<std::byte*>(underlying.pointer) + offset;
   if (debug.checker) debug.checker->guard(record, stream);
   if (debug.poisons) poison(strategy.epoch(), record, stream);
-  if (must_be_idle || (debug.poisons && strategy.traits().host_visible)) {
+  if (must_be_idle ||
+      (debug.poisons && !strategy.epoch().is_host() && is_host_visible(record.pointer))) {
     wait_for_stream(strategy.epoch(), stream);
   }
-  if (underlying.bytes != record.bytes || record.label != nullptr || record.capture != nullptr ||
-      record.per_thread_key) {
-    parts_.blocks.add(record);
-  }
+  count(record, stream);
   rollback.commit();
 }
 
-void RequestPath::deallocate_slowly(void* pointer, std::size_t bytes, StreamRef stream) noexcept {
+void RequestPath::count(const BlockRecord& record, StreamRef stream) {
+  Rollback forget_record([&] { std::ignore = parts_.blocks.remove(record.pointer); });
+  if (record.is_special() || record.label != nullptr) {
+    parts_.blocks.edit(record.pointer, [&](BlockRecord& added) { added = record; });
+  }
+  if (record.label != nullptr) parts_.labels.add(*record.label, record.bytes);
+  if (!parts_.live.add(record.bytes)) {
+    // Other threads have used up the budget meanwhile.
+    if (record.label != nullptr) parts_.labels.remove(*record.label, record.bytes);
+    refuse(record, stream, "");
+  }
+  forget_record.commit();
+}
+
+void RequestPath::deallocate_slowly(void* pointer, std::size_t bytes, StreamRef stream,
+                                    bool on_every_stream) noexcept {
   if (pointer == nullptr || (forked && !parts_.strategy.epoch().is_host())) return;
   std::optional<BlockRecord> known = parts_.blocks.remove(pointer);
   if (auto& checker = parts_.debug.checker) {
@@ -137,20 +175,96 @@ void RequestPath::deallocate_slowly(void* pointer, std::size_t bytes, StreamRef 
     record.underlying = {pointer, bytes};
   }
   parts_.live.remove(record.bytes);
-  if (parts_.debug.tracer) parts_.debug.tracer->write("free", pointer, record.bytes, stream);
-  parts_.deferred_frees.free(std::move(record), stream);
+  if (record.label != nullptr) parts_.labels.remove(*record.label, record.bytes);
+  if (tracer_ != nullptr) tracer_->write("free", pointer, record.bytes, stream);
+  parts_.deferred_frees.free(std::move(record), stream, on_every_stream);
   DeferredFrees::collect_everywhere();
+}
+
+void* RequestPath::allocate_for_every_stream(std::size_t bytes, std::size_t alignment) {
+  StrategyCalls& strategy = parts_.strategy;
+  const Stream& stream = strategy.side_stream();
+  void* pointer = allocate(bytes, stream, alignment);
+  Rollback rollback([&] { deallocate(pointer, bytes, stream); });
+  parts_.debug.touches_blocks() ? stream.synchronize() : strategy.wait_for_side_stream();
+  rollback.commit();
+  return pointer;
+}
+
+void RequestPath::deallocate_from_every_stream(StrategyBlock block, bool may_hold_back) noexcept {
+  StrategyCalls& strategy = parts_.strategy;
+  const Stream& stream = strategy.side_stream();
+  if (may_hold_back && strategy.keeps_a_cache() && !parts_.debug.any() &&
+      !parts_.blocks.may_have(block.pointer) && parts_.batched_frees.add(block)) {
+    return parts_.live.remove(block.bytes);
+  }
+  if (!strategy.epoch().alive()) return deallocate_slowly(block.pointer, block.bytes, stream, true);
+  attempt("wait for a block's users", [&] { parts_.batched_frees.wait_for_device(); });
+  deallocate(block.pointer, block.bytes, stream);
+}
+
+bool RequestPath::can_grow(StrategyBlock block) const {
+  BuiltinAllocator* builtin = parts_.strategy.builtin();
+  if (builtin == nullptr || !builtin->can_grow(block) || parts_.debug.touches_blocks())
+    return false;
+  const std::optional<BlockRecord> record = parts_.blocks.find(block.pointer);
+  return !(record && record->is_special());
+}
+
+// To the counters and the trace, it is a free and then an allocation.
+void* RequestPath::grow(StrategyBlock block, std::size_t bytes, const Stream& stream) {
+  prepare(stream);
+  const std::size_t added = bytes - block.bytes;
+  if (bytes > largest_request) refuse({.bytes = bytes}, stream, "");
+  // The old address may be another thread's as soon as the strategy has moved the block.
+  const LabelText label = parts_.blocks.remove(block.pointer).value_or(BlockRecord{}).label;
+  if (tracer_ != nullptr) tracer_->write("free", block.pointer, block.bytes, stream);
+  const Rollback record_the_result([&] {
+    if (tracer_ != nullptr)
+      tracer_->write("allocate", block.pointer, block.bytes, stream, label.get());
+    if (label == nullptr) return;
+    const bool keeps_label = attempt("keep a block's label", [&] {
+      parts_.blocks.edit(block.pointer, [&](BlockRecord& record) {
+        record = {
+            .pointer = block.pointer, .bytes = block.bytes, .underlying = block, .label = label};
+      });
+    });
+    if (!keeps_label) parts_.labels.remove(*label, block.bytes);
+  });
+
+  const bool counts_first = parts_.strategy.traits().has_parent;  // Counting is a budget's check.
+  const auto ask = [&]() -> void* {
+    if (counts_first && !parts_.live.add(added)) return nullptr;
+    Rollback uncount([&] { counts_first ? parts_.live.remove(added) : void(); });
+    void* pointer = parts_.strategy.builtin()->grow(block, bytes, stream);
+    if (pointer != nullptr) uncount.commit();
+    return pointer;
+  };
+  void* pointer = ask();
+  if (pointer == nullptr) pointer = parts_.recovery.retry(added, bytes, ask);
+  if (pointer == nullptr) refuse({.bytes = bytes, .label = label}, stream, "");
+  if (label != nullptr) parts_.labels.enlarge(*label, added);
+  if (!counts_first) parts_.live.add_past_limit(added);
+  parts_.live.remove(0);
+  block = {pointer, bytes};
+  return pointer;
 }
 
 void RequestPath::use_on(void* pointer, const Stream& stream) {
   if (pointer == nullptr || stream.device().is_host()) return;
   parts_.strategy.epoch().require("allocator");
-  if (parts_.debug.checker && !parts_.blocks.has(pointer)) {
+  if (parts_.debug.checker && !parts_.blocks.find(pointer)) {
     throw InvalidArgument("use_on was given a pointer that is not a live block of this allocator");
   }
   // The freeing thread cannot name this thread's default stream, but the legacy one waits for it.
-  parts_.blocks.add_stream(
-      pointer, stream.get() == CU_STREAM_PER_THREAD ? Stream::legacy(stream.device()) : stream);
+  const Stream user =
+      stream.get() == CU_STREAM_PER_THREAD ? Stream::legacy(stream.device()) : stream;
+  const auto is_user = [&](const Stream& other) {
+    return StreamAccess::state(other) == StreamAccess::state(user);
+  };
+  parts_.blocks.edit(pointer, [&](BlockRecord& record) {
+    if (std::ranges::none_of(record.other_streams, is_user)) record.other_streams.push_back(user);
+  });
 }
 
 }  // namespace quarry::detail

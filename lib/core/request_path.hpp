@@ -3,7 +3,9 @@
 #include <atomic>
 #include <cstddef>
 
+#include "core/batched_frees.hpp"
 #include "core/deferred_frees.hpp"
+#include "core/label_counter.hpp"
 #include "core/live_counter.hpp"
 #include "core/recovery.hpp"
 #include "support/arithmetic.hpp"
@@ -20,52 +22,82 @@ class RequestPath {
   struct Parts {
     StrategyCalls& strategy;
     LiveCounter& live;
+    LabelCounter& labels;
     BlockTable& blocks;
-    GraphBlocks& graph_blocks;
+    HeldBlocks& held_blocks;
     DeferredFrees& deferred_frees;
+    BatchedFrees& batched_frees;
     Recovery& recovery;
     DebugOptions& debug;
   };
 
+  /// Whether a budget has just found the request's stream to be running, on this device.
+  enum class Checked : bool { no, yes };
+
   explicit RequestPath(const Parts& parts) noexcept : parts_(parts) {}
 
   // These take the stream by reference, as GCC copies it in a way that stalls for 4 ns.
-  void* allocate(std::size_t bytes, const StreamRef& stream, std::size_t alignment) {
-    if (bytes - 1 < largest_request && alignment <= default_alignment &&
-        is_power_of_two(alignment) && current_label == nullptr && allows_fast_path(stream))
+  void* allocate(std::size_t bytes, const StreamRef& stream, std::size_t alignment,
+                 Checked checked = Checked::no) {
+    if (bytes - 1 < largest_request && alignment <= texture_alignment &&
+        is_power_of_two(alignment) && current_label == nullptr && allows_fast_path(stream, checked))
         [[likely]] {
-      if (void* pointer = parts_.strategy.allocate(bytes, stream)) [[likely]] {
-        parts_.live.add(bytes);
+      StrategyCalls& strategy = parts_.strategy;
+      void* pointer = alignment == texture_alignment ? strategy.allocate_for_texture(bytes, stream)
+                                                     : strategy.allocate(bytes, stream);
+      if (pointer != nullptr && parts_.live.add(bytes)) [[likely]] {
+        if (tracer_ != nullptr) tracer_->write("allocate", pointer, bytes, stream);
         return pointer;
       }
+      if (pointer != nullptr) strategy.deallocate({pointer, bytes}, stream);
     }
     return allocate_slowly(bytes, stream, alignment);
   }
 
-  void deallocate(void* pointer, std::size_t bytes, const StreamRef& stream) noexcept {
+  void deallocate(void* pointer, std::size_t bytes, const StreamRef& stream,
+                  Checked checked = Checked::no) noexcept {
     if (pointer != nullptr && bytes != 0 && !parts_.blocks.may_have(pointer) &&
-        allows_fast_path(stream)) [[likely]] {
+        allows_fast_path(stream, checked)) [[likely]] {
       parts_.live.remove(bytes);
+      if (tracer_ != nullptr) tracer_->write("free", pointer, bytes, stream);
       return parts_.strategy.deallocate({pointer, bytes}, stream);
     }
-    deallocate_slowly(pointer, bytes, stream);
+    deallocate_slowly(pointer, bytes, stream, false);
   }
+
+  /// A block that is ready on every stream on return.
+  [[nodiscard]] void* allocate_for_every_stream(std::size_t bytes, std::size_t alignment);
+
+  /// Frees such a block behind all the device's work so far. It waits for that work, unless it
+  /// `may_hold_back` the block until a later wait.
+  void deallocate_from_every_stream(StrategyBlock block, bool may_hold_back) noexcept;
+
+  /// Whether `grow` works for a block. If not, it has to be copied.
+  [[nodiscard]] bool can_grow(StrategyBlock block) const;
+
+  /// Enlarges a block to `bytes` on a running stream, and returns its address from now on. Throws
+  /// `OutOfMemory`.
+  [[nodiscard]] void* grow(StrategyBlock block, std::size_t bytes, const Stream& stream);
 
   void use_on(void* pointer, const Stream& stream);
 
   /// Sends the next request down the slow path, which looks at the options again.
-  void close_fast_path() noexcept { fast_path_open_ = false; }
+  void close_fast_path() noexcept {
+    fast_path_open_ = false;
+    tracer_ = parts_.debug.tracer ? &*parts_.debug.tracer : nullptr;
+  }
 
  private:
   /// Costs two driver calls, 32 ns: a capture or a reset can begin without Quarry's knowledge.
-  [[nodiscard]] bool allows_fast_path(const StreamRef& stream) const noexcept {
+  [[nodiscard]] bool allows_fast_path(const StreamRef& stream, Checked checked) const noexcept {
     if (!fast_path_open_.load(std::memory_order_relaxed)) return false;
+    if (checked == Checked::yes) return true;
     const StrategyCalls& strategy = parts_.strategy;
     const Epoch& epoch = strategy.epoch();
     const StreamState* state = StreamAccess::state(stream);
     if (state != nullptr && state->device() != strategy.device()) return false;
     if (epoch.is_host()) return true;
-    if (a_graph_was_destroyed.load(std::memory_order_relaxed)) return false;
+    if (a_hold_has_ended.load(std::memory_order_relaxed)) return false;
     if (stream.get() == CU_STREAM_LEGACY) {
       return strategy.traits().guards_itself ? !forked.load(std::memory_order_relaxed)
                                              : legacy_stream_is_usable();
@@ -81,12 +113,18 @@ class RequestPath {
   [[nodiscard]] bool legacy_stream_is_usable() const noexcept;
   void* allocate_slowly(std::size_t bytes, StreamRef stream, std::size_t alignment);
   void prepare(StreamRef stream);
+  void ask_strategy(BlockRecord& record, std::size_t alignment, StreamRef stream);
   void obtain_block(BlockRecord& record, std::size_t alignment, StreamRef stream,
                     bool must_be_idle);
-  void deallocate_slowly(void* pointer, std::size_t bytes, StreamRef stream) noexcept;
+  void count(const BlockRecord& record, StreamRef stream);
+  [[noreturn]] void refuse(const BlockRecord& record, StreamRef stream,
+                           const std::string& cause) const;
+  void deallocate_slowly(void* pointer, std::size_t bytes, StreamRef stream,
+                         bool on_every_stream) noexcept;
 
-  const Parts parts_;
   std::atomic<bool> fast_path_open_{false};
+  Tracer* tracer_ = nullptr;
+  const Parts parts_;
 };
 
 }  // namespace quarry::detail

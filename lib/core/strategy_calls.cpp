@@ -3,51 +3,61 @@
 #include <quarry/error.hpp>
 
 #include "platform/capture.hpp"
+#include "platform/fence.hpp"
 #include "support/arithmetic.hpp"
 
 namespace quarry::detail {
 
-StrategyCalls::StrategyCalls(Allocator& strategy, Device device, Budget& budget, bool counts_blocks)
+StrategyCalls::StrategyCalls(Allocator& strategy, Device device, ReservedCounter& reserved,
+                             bool counts_blocks)
     : strategy_(strategy),
       device_(device),
       counts_blocks_(counts_blocks),
       epoch_(Epoch::current(device)),
-      budget_(budget) {}
+      reserved_(reserved) {}
 
-void* StrategyCalls::allocate_guarded(std::size_t bytes, StreamRef stream) {
+void* StrategyCalls::allocate_guarded(std::size_t bytes, StreamRef stream, std::string* cause) {
   const ContextGuard guard(epoch_);
   const RelaxedCapture relaxed(epoch_);
   const auto call = [&]() -> void* {
     try {
       return strategy_.do_allocate(bytes, stream);
-    } catch (const OutOfMemory&) {
-      return nullptr;  // From another allocator that the strategy is built on.
+    } catch (const OutOfMemory& error) {
+      if (cause != nullptr) *cause = error.what();
+      return nullptr;
     }
   };
-  return counts_blocks_ ? budget_.obtain(round_up(bytes, default_alignment), call) : call();
+  return counts_blocks_ ? reserved_.obtain(round_up(bytes, default_alignment), call) : call();
+}
+
+void* StrategyCalls::allocate_if_aligned(std::size_t bytes, StreamRef stream, std::string* cause) {
+  void* pointer = needs_padding_ ? nullptr : allocate(bytes, stream, cause);
+  if (reinterpret_cast<std::uintptr_t>(pointer) % texture_alignment == 0) return pointer;
+  deallocate({pointer, bytes}, stream);
+  needs_padding_ = true;
+  return nullptr;
 }
 
 void StrategyCalls::deallocate_guarded(StrategyBlock block, StreamRef stream) noexcept {
   const ContextGuard guard(epoch_);
   const RelaxedCapture relaxed(epoch_);
   strategy_.do_deallocate(block.pointer, block.bytes, stream);
-  if (counts_blocks_) budget_.unreserve(round_up(block.bytes, default_alignment));
+  if (counts_blocks_) reserved_.unreserve(round_up(block.bytes, default_alignment));
 }
 
 void StrategyCalls::deallocate_after_reset(StrategyBlock block) noexcept {
-  // Any other strategy's block has gone with the reset, or goes when the strategy is destroyed.
-  if (traits_.free_after_reset != nullptr) traits_.free_after_reset(device_, block.pointer);
-  if (counts_blocks_) budget_.unreserve(round_up(block.bytes, default_alignment));
+  if (builtin_ != nullptr) builtin_->free_after_reset(block);
+  if (counts_blocks_) reserved_.unreserve(round_up(block.bytes, default_alignment));
 }
 
 bool StrategyCalls::can_trim() const noexcept {
   return epoch_.alive() || (traits_.cache_survives_reset && Epoch::running(device_));
 }
 
-void StrategyCalls::trim() {
+void StrategyCalls::trim(std::size_t kept_bytes) {
   const ContextGuard guard(epoch_);
   const RelaxedCapture relaxed(epoch_);
-  strategy_.do_trim();
+  builtin_ != nullptr ? builtin_->trim_to(kept_bytes) : strategy_.do_trim();
 }
 
 void StrategyCalls::enable_peer_access(Device peer) {
@@ -65,10 +75,18 @@ void StrategyCalls::enable_peer_access(Device peer) {
   strategy_.do_enable_peer_access(peer);
 }
 
-Stream StrategyCalls::side_stream() {
+const Stream& StrategyCalls::make_side_stream() {
   const std::scoped_lock lock(side_stream_mutex_);
   if (!side_stream_) side_stream_ = Stream::create(device_);
+  has_side_stream_ = true;
   return *side_stream_;
+}
+
+void StrategyCalls::wait_for_side_stream() {
+  const std::uint64_t waits = Fence::waits_queued;
+  if (traits_.queues_only_waits && waits == waits_at_side_stream_sync_) return;
+  wait_for_stream(epoch_, side_stream());
+  waits_at_side_stream_sync_ = waits;
 }
 
 }  // namespace quarry::detail

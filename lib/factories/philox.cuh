@@ -61,6 +61,7 @@ struct FromPacks {
   using MakesPacks = void;
 
   __host__ __device__ T operator()(std::size_t index) const {
+    index += first_index;
     const Pack drawn = draw(index / lanes<T>);
     // A conditional keeps the pack in registers, which a variable index would not.
     const unsigned offset = index % lanes<T> * sizeof(T);
@@ -70,6 +71,7 @@ struct FromPacks {
 
   /// Needs two draws if the view does not start on a pack's boundary.
   [[nodiscard]] __host__ __device__ Pack pack(std::size_t first) const {
+    first += first_index;
     const Pack low = draw(first / lanes<T>);
     const unsigned offset = first % lanes<T> * sizeof(T);
     if (offset == 0) return low;
@@ -81,6 +83,7 @@ struct FromPacks {
   }
 
   Draw draw;
+  std::size_t first_index = 0;
 };
 
 }  // namespace quarry::detail

@@ -6,10 +6,13 @@
 
 #include <quarry/quarry.h>
 #include <quarry/context.hpp>
+#include <quarry/detail/frameworks.hpp>
+#include <quarry/diagnostics.hpp>
 #include <quarry/error.hpp>
 #include <quarry/raw.hpp>
 
-#include "interop/frameworks.hpp"
+#include "buffers/raw.hpp"
+#include "core/registry.hpp"
 
 namespace quarry {
 namespace {
@@ -85,6 +88,13 @@ void require(const void* argument, const char* name) {
   if (argument == nullptr) throw InvalidArgument(std::string("the argument ") + name + " is null");
 }
 
+struct PushedLabel {
+  Label label;
+  PushedLabel* outer;
+};
+
+thread_local PushedLabel* innermost_label = nullptr;
+
 [[noreturn]] void refuse_pointer() {
   throw InvalidArgument("the pointer is not the start of a live block from quarry_allocate");
 }
@@ -99,8 +109,8 @@ QUARRY_API quarry_status quarry_allocate(int device, size_t bytes, cudaStream_t 
                                          void** pointer) {
   return status_of([&] {
     require(pointer, "pointer");
-    const Context context = detail::framework_context(device_of(device));
-    *pointer = allocate_raw(context, bytes, stream);
+    *pointer = detail::allocate_raw(detail::framework_binding(device_of(device)), bytes,
+                                    default_alignment, stream);
   });
 }
 
@@ -150,10 +160,38 @@ QUARRY_API quarry_status quarry_get_stats(int device, quarry_stats* stats) {
   });
 }
 
+QUARRY_API quarry_status quarry_reset_peaks(int device) {
+  return status_of([&] { allocator_of(device)->reset_peaks(); });
+}
+
+QUARRY_API quarry_status quarry_push_label(const char* name) {
+  return status_of([&] {
+    require(name, "name");
+    innermost_label = new PushedLabel{Label(name), innermost_label};
+  });
+}
+
+QUARRY_API quarry_status quarry_pop_label() {
+  return status_of([&] {
+    if (innermost_label == nullptr) throw InvalidArgument("this thread has no label to pop");
+    delete std::exchange(innermost_label, innermost_label->outer);
+  });
+}
+
+QUARRY_API quarry_status quarry_visit_holders(int device, quarry_holder_visitor visit, void* data) {
+  return status_of([&] {
+    if (visit == nullptr) require(nullptr, "visit");
+    for (const Holder& each : allocator_of(device)->holders()) {
+      visit(data, each.label.c_str(), each.live_bytes, each.live_blocks, each.bytes_at_peak);
+    }
+  });
+}
+
 QUARRY_API quarry_status quarry_trim(int device) {
   return status_of([&] {
     const std::shared_ptr<Allocator> present = allocator_of(device);
     present->trim();
+    detail::trim_foreign_allocator(present->device());
     for (const auto& other : detail::framework_allocators()) {
       if (other != present && other->device() == present->device()) other->trim();
     }

@@ -1,4 +1,4 @@
-#include "interop/frameworks.hpp"
+#include <quarry/detail/frameworks.hpp>
 
 #include "core/allocator_core.hpp"
 #include "core/registry.hpp"
@@ -14,11 +14,11 @@ void open_to(Allocator& allocator, Device peer) noexcept {
 
 }  // namespace
 
-Context framework_context(Device device) {
-  Context context = Context::for_device(device);
-  const std::shared_ptr<Allocator> allocator = context.allocator();
+std::shared_ptr<const Binding> framework_binding(Device device) {
+  std::shared_ptr<const Binding> binding = binding_of(standard_context(device));
+  const std::shared_ptr<Allocator>& allocator = binding->allocator;
   AllocatorCore& core = AllocatorCore::of(*allocator);
-  if (core.serves_frameworks) return context;
+  if (core.serves_frameworks) return binding;
 
   const auto lock = lock_for_creation();
   core.add_to_registry();
@@ -27,13 +27,31 @@ Context framework_context(Device device) {
     open_to(*other, device);
   }
   core.serves_frameworks = true;
-  return context;
+  return binding;
 }
 
 std::vector<std::shared_ptr<Allocator>> framework_allocators() {
   std::vector<std::shared_ptr<Allocator>> allocators = all_allocators();
   std::erase_if(allocators, [](auto& each) { return !AllocatorCore::of(*each).serves_frameworks; });
   return allocators;
+}
+
+void trim_framework_allocators() {
+  for (const auto& allocator : framework_allocators()) allocator->trim();
+}
+
+void count_foreign_block(Allocator& allocator, std::int64_t bytes) noexcept {
+  LiveCounter& live = AllocatorCore::of(allocator).live;
+  if (bytes < 0) return live.remove(-bytes);
+  live.add_past_limit(bytes);
+}
+
+void set_foreign_bytes(Allocator& allocator, std::size_t bytes) noexcept {
+  AllocatorCore::of(allocator).reserved.set_foreign_bytes(bytes);
+}
+
+void set_foreign_trim(Device device, void (*trim)(int ordinal)) noexcept {
+  unlocked_state(device).trim_foreign = trim;
 }
 
 }  // namespace quarry::detail

@@ -3,12 +3,13 @@
 #include <unordered_set>
 
 #include <quarry/context.hpp>
+#include <quarry/detail/frameworks.hpp>
 #include <quarry/error.hpp>
 #include <quarry/interop/pytorch.hpp>
 #include <quarry/raw.hpp>
 
+#include "buffers/raw.hpp"
 #include "core/registry.hpp"
-#include "interop/frameworks.hpp"
 #include "interop/libtorch.hpp"
 #include "support/log.hpp"
 
@@ -73,11 +74,10 @@ extern "C" {
 QUARRY_API void* quarry_torch_allocate(std::size_t bytes, int device, cudaStream_t stream) {
   if (bytes == 0) return nullptr;
   try {
-    const Context context = detail::framework_context(device);
-    if (const Stream* own = find_own_stream(device, stream)) {
-      return allocate_raw(context, bytes, *own);
-    }
-    return allocate_raw(context, bytes, stream);
+    auto binding = detail::framework_binding(device);
+    const Stream* own = find_own_stream(device, stream);
+    return detail::allocate_raw(std::move(binding), bytes, default_alignment,
+                                own != nullptr ? StreamRef(*own) : StreamRef(stream));
   } catch (const OutOfMemory& error) {
     // Libraries that search for the largest batch know the error by its first words.
     detail::libtorch::try_throw_out_of_memory(std::string("CUDA out of memory. Quarry is ") +
@@ -101,9 +101,7 @@ QUARRY_API void quarry_torch_record_stream(void* pointer, cudaStream_t stream) {
   get_or_make(LockedRegistry()->torch).recorded_blocks.insert(pointer);
 }
 
-QUARRY_API void quarry_torch_empty_cache() {
-  for (const auto& allocator : detail::framework_allocators()) allocator->trim();
-}
+QUARRY_API void quarry_torch_empty_cache() { detail::trim_framework_allocators(); }
 
 QUARRY_API void quarry_torch_set_memory_fraction(double fraction, int device) {
   if (!(fraction >= 0 && fraction <= 1)) {

@@ -64,8 +64,10 @@ DeviceProperties Device::properties() const {
       .compute_major = cuda.major,
       .compute_minor = cuda.minor,
       .multiprocessors = cuda.multiProcessorCount,
-      .virtual_memory = supports(*this, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED),
-      .memory_pools = supports(*this, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED),
+      .virtual_memory = driver.has_virtual_memory &&
+                        supports(*this, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED),
+      .memory_pools =
+          driver.has_memory_pools && supports(*this, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED),
       .managed_memory = cuda.managedMemory != 0,
   };
 }

@@ -2,22 +2,38 @@
 
 #include <cuda_runtime_api.h>
 
+#include <array>
 #include <string>
+#include <type_traits>
+#include <utility>
 
 #include <quarry/error.hpp>
 
 #include "support/log.hpp"
+#include "support/mutex.hpp"
 
 namespace quarry::detail {
 namespace {
 
-void* look_up(const char* name, unsigned version) {
+[[noreturn]] void fail_for_lack_of(const char* name) {
+  throw Unsupported(std::string("the CUDA driver has no ") + name + "; it needs an update");
+}
+
+/// Sets `slot` to the driver's function, or else to `stand_in`. Returns whether it found one.
+template <class Function>
+bool look_up(Function& slot, const char* name, unsigned version,
+             std::type_identity_t<Function> stand_in) {
   void* function = nullptr;
-  check_cuda(cudaGetDriverEntryPointByVersion(name, &function, version, cudaEnableLegacyStream),
-             "loading the CUDA driver");
-  // A missing function is reported as a success.
-  if (function == nullptr) throw Unsupported(std::string("the CUDA driver has no ") + name);
-  return function;
+  const cudaError_t status =
+      cudaGetDriverEntryPointByVersion(name, &function, version, cudaEnableLegacyStream);
+  // A missing function is reported as a success, and a version past the driver's as invalid.
+  if (status == cudaErrorInvalidValue) {
+    cudaGetLastError();
+  } else {
+    check_cuda(status, "loading the CUDA driver");
+  }
+  slot = function != nullptr ? reinterpret_cast<Function>(function) : stand_in;
+  return function != nullptr;
 }
 
 }  // namespace
@@ -25,19 +41,40 @@ void* look_up(const char* name, unsigned version) {
 Driver driver;
 
 void load_driver() {
-  [[maybe_unused]] static const bool loaded = [] {
-#define QUARRY_LOAD(name, version) \
-  driver.name = reinterpret_cast<PFN_##name##_v##version>(look_up(#name, version));
-    QUARRY_DRIVER_FUNCTIONS(QUARRY_LOAD)
+  static Mutex mutex;
+  static bool is_loaded = false;
+  const std::scoped_lock lock(mutex);
+  if (is_loaded) return;
+  const char* missing = nullptr;
+#define QUARRY_LOAD(name, version)                                                                 \
+  if (!look_up(driver.name, #name, version, [](auto...) -> CUresult { fail_for_lack_of(#name); })) \
+    missing = #name;
+  QUARRY_REQUIRED_FUNCTIONS(QUARRY_LOAD)
+  if (missing != nullptr) fail_for_lack_of(missing);
+  QUARRY_VIRTUAL_MEMORY_FUNCTIONS(QUARRY_LOAD)
+  driver.has_virtual_memory = std::exchange(missing, nullptr) == nullptr;
+  QUARRY_MEMORY_POOL_FUNCTIONS(QUARRY_LOAD)
+  driver.has_memory_pools = missing == nullptr;
+  QUARRY_OTHER_FUNCTIONS(QUARRY_LOAD)
 #undef QUARRY_LOAD
-    return true;
-  }();
+  is_loaded = true;
 }
 
 bool supports(Device device, CUdevice_attribute feature) {
   int value = 0;
   check(driver.cuDeviceGetAttribute(&value, feature, device.ordinal()), "querying the device");
   return value != 0;
+}
+
+bool is_host_visible(const void* pointer) {
+  std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED};
+  unsigned type = 0;
+  unsigned managed = 0;
+  std::array<void*, attributes.size()> results{&type, &managed};
+  check(driver.cuPointerGetAttributes(attributes.size(), attributes.data(), results.data(),
+                                      address_of(pointer)),
+        "looking up a pointer");
+  return type != CU_MEMORYTYPE_DEVICE || managed != 0;
 }
 
 void prefetch_managed(const void* pointer, std::size_t bytes, Device owner, Device destination,

@@ -10,8 +10,7 @@ namespace quarry::detail {
 
 // Each driver function that Quarry calls, with the CUDA version whose signature it expects.
 // clang-format off
-#define QUARRY_DRIVER_FUNCTIONS(X)              \
-  X(cuCtxEnablePeerAccess, 4000)                \
+#define QUARRY_REQUIRED_FUNCTIONS(X)            \
   X(cuCtxGetCurrent, 4000)                      \
   X(cuCtxGetId, 12000)                          \
   X(cuCtxSetCurrent, 4000)                      \
@@ -21,45 +20,56 @@ namespace quarry::detail {
   X(cuDevicePrimaryCtxRetain, 7000)             \
   X(cuEventCreate, 2000)                        \
   X(cuEventDestroy, 4000)                       \
-  X(cuEventElapsedTime, 12080)                  \
   X(cuEventQuery, 2000)                         \
   X(cuEventRecord, 2000)                        \
   X(cuEventSynchronize, 2000)                   \
-  X(cuGraphRetainUserObject, 11030)             \
   X(cuLaunchHostFunc, 10000)                    \
-  X(cuMemAddressFree, 10020)                    \
-  X(cuMemAddressReserve, 10020)                 \
-  X(cuMemAllocFromPoolAsync, 11020)             \
-  X(cuMemAllocManaged, 6000)                    \
-  X(cuMemCreate, 10020)                         \
   X(cuMemFree, 3020)                            \
-  X(cuMemFreeAsync, 11020)                      \
   X(cuMemFreeHost, 2000)                        \
-  X(cuMemGetAllocationGranularity, 10020)       \
   X(cuMemGetInfo, 3020)                         \
   X(cuMemHostAlloc, 2020)                       \
-  X(cuMemMap, 10020)                            \
-  X(cuMemPoolCreate, 11020)                     \
-  X(cuMemPoolDestroy, 11020)                    \
-  X(cuMemPoolGetAttribute, 11020)               \
-  X(cuMemPoolSetAccess, 11020)                  \
-  X(cuMemPoolSetAttribute, 11020)               \
-  X(cuMemPoolTrimTo, 11020)                     \
-  X(cuMemPrefetchAsync, 12020)                  \
-  X(cuMemRelease, 10020)                        \
-  X(cuMemSetAccess, 10020)                      \
-  X(cuMemUnmap, 10020)                          \
   X(cuMemcpyAsync, 4000)                        \
   X(cuMemsetD8Async, 3020)                      \
   X(cuPointerGetAttributes, 7000)               \
   X(cuStreamCreate, 2000)                       \
   X(cuStreamDestroy, 4000)                      \
-  X(cuStreamGetCaptureInfo, 12030)              \
   X(cuStreamGetId, 12000)                       \
   X(cuStreamIsCapturing, 10000)                 \
+  X(cuStreamQuery, 2000)                        \
   X(cuStreamSynchronize, 2000)                  \
   X(cuStreamWaitEvent, 3020)                    \
-  X(cuThreadExchangeStreamCaptureMode, 10010)   \
+  X(cuThreadExchangeStreamCaptureMode, 10010)
+
+// A driver that lacks one of the others loses only the feature that calls it.
+#define QUARRY_VIRTUAL_MEMORY_FUNCTIONS(X)      \
+  X(cuMemAddressFree, 10020)                    \
+  X(cuMemAddressReserve, 10020)                 \
+  X(cuMemCreate, 10020)                         \
+  X(cuMemGetAllocationGranularity, 10020)       \
+  X(cuMemMap, 10020)                            \
+  X(cuMemRelease, 10020)                        \
+  X(cuMemSetAccess, 10020)                      \
+  X(cuMemUnmap, 10020)
+
+#define QUARRY_MEMORY_POOL_FUNCTIONS(X)         \
+  X(cuMemAllocFromPoolAsync, 11020)             \
+  X(cuMemFreeAsync, 11020)                      \
+  X(cuMemPoolCreate, 11020)                     \
+  X(cuMemPoolDestroy, 11020)                    \
+  X(cuMemPoolGetAttribute, 11020)               \
+  X(cuMemPoolSetAccess, 11020)                  \
+  X(cuMemPoolSetAttribute, 11020)               \
+  X(cuMemPoolTrimTo, 11020)
+
+#define QUARRY_OTHER_FUNCTIONS(X)               \
+  X(cuCtxEnablePeerAccess, 4000)                \
+  X(cuEventElapsedTime, 12080)                  \
+  X(cuGraphRetainUserObject, 11030)             \
+  X(cuMemAllocManaged, 6000)                    \
+  X(cuMemExportToShareableHandle, 10020)        \
+  X(cuMemImportFromShareableHandle, 10020)      \
+  X(cuMemPrefetchAsync, 12020)                  \
+  X(cuStreamGetCaptureInfo, 12030)              \
   X(cuUserObjectCreate, 11030)                  \
   X(cuUserObjectRelease, 11030)
 // clang-format on
@@ -70,14 +80,21 @@ namespace quarry::detail {
 /// that threads share, and leave the caller's `cudaGetLastError` alone.
 struct Driver {
 #define QUARRY_DECLARE(name, version) PFN_##name##_v##version name = nullptr;
-  QUARRY_DRIVER_FUNCTIONS(QUARRY_DECLARE)
+  QUARRY_REQUIRED_FUNCTIONS(QUARRY_DECLARE)
+  QUARRY_VIRTUAL_MEMORY_FUNCTIONS(QUARRY_DECLARE)
+  QUARRY_MEMORY_POOL_FUNCTIONS(QUARRY_DECLARE)
+  QUARRY_OTHER_FUNCTIONS(QUARRY_DECLARE)
 #undef QUARRY_DECLARE
+
+  bool has_virtual_memory = false;
+  bool has_memory_pools = false;
 };
 
 /// Filled in by `load_driver`, which has run by the time a GPU has an `Epoch`.
 extern Driver driver;
 
-/// Looks every function up, once. Throws if one is missing.
+/// Looks every function up, once. Throws if a required one is missing. Any other that is missing
+/// throws `Unsupported` when it is called.
 void load_driver();
 
 /// `pointer` as the driver takes it.
@@ -93,6 +110,9 @@ inline CUmemLocation location_of(Device device) {
 
 /// Whether a GPU has `feature`.
 [[nodiscard]] bool supports(Device device, CUdevice_attribute feature);
+
+/// Whether memory that CUDA knows is pinned or managed, so that the host may write it at any time.
+[[nodiscard]] bool is_host_visible(const void* pointer);
 
 /// Starts moving managed memory to `destination`, on a running `stream` of the current GPU `owner`.
 /// Does nothing where CUDA cannot.

@@ -28,9 +28,11 @@ void require_gpu(Device device) {
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status != cudaSuccess) {
     cudaGetLastError();
-    const char* cause = status == cudaErrorInsufficientDriver
-                            ? "there is no NVIDIA driver for CUDA 13 or later, so opening "
-                            : "no GPU is available, so opening ";
+    const std::string cause = status == cudaErrorInsufficientDriver
+                                  ? "there is no NVIDIA driver for CUDA " +
+                                        std::to_string(CUDA_VERSION / 1000) +
+                                        " or later, so opening "
+                                  : "no GPU is available, so opening ";
     throw CudaError(status, cause + device.to_string());
   }
   if (device.ordinal() < 0 || device.ordinal() >= std::min(count, max_gpus)) {
@@ -64,6 +66,9 @@ Epoch Epoch::current(Device device) {
 void Epoch::require(const char* thing) const {
   if (alive()) return;
   require_no_fork();
+  if (is_in_host_function()) {
+    throw Unsupported("CUDA cannot be called inside a host function, so only a free works there");
+  }
   throw DeviceLost(std::string("the device was reset after this ") + thing +
                    " was made; create a new context, or use Context::for_device");
 }

@@ -12,6 +12,9 @@ namespace quarry::detail {
 /// Set in the child of a process that has used CUDA. No CUDA call can work there.
 [[gnu::visibility("hidden")]] extern std::atomic<bool> forked;
 
+/// How many forks lie between the program's start and this process.
+inline std::atomic<unsigned> fork_count{0};
+
 /// Set once this process has used CUDA.
 inline std::atomic<bool> cuda_started{false};
 
@@ -38,10 +41,17 @@ class Epoch {
            driver.cuCtxGetId(context_, &id) == CUDA_SUCCESS && id == id_;
   }
 
+  /// Whether this thread is running one of CUDA's host functions, where no epoch seems alive.
+  [[nodiscard]] bool is_in_host_function() const noexcept {
+    unsigned long long id = 0;
+    return !is_host() && !forked && driver.cuCtxGetId(context_, &id) == CUDA_ERROR_NOT_PERMITTED;
+  }
+
   /// Throws a `DeviceLost` that names `thing`, such as "stream", if the epoch has ended.
   void require(const char* thing) const;
 
   [[nodiscard]] CUcontext context() const noexcept { return context_; }
+  [[nodiscard]] std::uint64_t id() const noexcept { return id_; }
 
   friend bool operator==(const Epoch&, const Epoch&) noexcept = default;
 

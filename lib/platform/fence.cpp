@@ -1,7 +1,5 @@
 #include "platform/fence.hpp"
 
-#include <cuda_runtime_api.h>
-
 #include <quarry/error.hpp>
 
 #include "platform/capture.hpp"
@@ -32,11 +30,21 @@ std::shared_ptr<const Fence> Fence::none() noexcept {
 void Fence::record(CUstream stream) {
   if (event_ == nullptr) return;
   const ContextGuard guard(epoch_, stream);
+  has_passed_.store(false, std::memory_order_relaxed);
   check(driver.cuEventRecord(event_, stream), "recording an event");
 }
 
+bool Fence::was_captured() const {
+  const RelaxedCapture relaxed(epoch_);
+  const CUresult status = driver.cuEventQuery(event_);
+  has_passed_.store(status == CUDA_SUCCESS, std::memory_order_relaxed);
+  if (status == CUDA_ERROR_INVALID_VALUE || status == CUDA_ERROR_CAPTURED_EVENT) return true;
+  if (status != CUDA_ERROR_NOT_READY) check(status, "querying an event");
+  return false;
+}
+
 bool Fence::passed() const {
-  if (event_ == nullptr) return true;
+  if (event_ == nullptr || has_passed_.load(std::memory_order_relaxed)) return true;
   const RelaxedCapture relaxed(epoch_);
   const CUresult status = driver.cuEventQuery(event_);
   if (status == CUDA_ERROR_NOT_READY) return false;
@@ -55,6 +63,7 @@ void Fence::hold_back(const Epoch& epoch, CUstream stream) const {
   if (epoch.is_host()) return wait();
   const ContextGuard guard(epoch, stream);
   check(driver.cuStreamWaitEvent(stream, event_, 0), "ordering two streams");
+  ++waits_queued;
 }
 
 void wait_for_stream(const Epoch& epoch, CUstream stream) {
@@ -70,22 +79,6 @@ void start_callback_thread(const Epoch& epoch, CUstream stream) {
   check(driver.cuLaunchHostFunc(
             stream, [](void* /*data*/) {}, nullptr),
         "starting CUDA's callback thread");
-}
-
-void wait_for_device(const Epoch& epoch) {
-  if (epoch.is_host()) return;
-  constexpr const char* action = "waiting for the device";
-  const ContextGuard guard(epoch);
-  const RelaxedCapture relaxed(epoch);
-  // Synchronising the context ruins every capture on the device, even in relaxed mode. Freeing
-  // device or pinned memory waits for the same work and does not, so that is tried first.
-  void* token = nullptr;
-  if (cudaMalloc(&token, 1) == cudaSuccess) return check_cuda(cudaFree(token), action);
-  cudaGetLastError();
-  if (driver.cuMemHostAlloc(&token, 1, 0) == CUDA_SUCCESS) {
-    return check(driver.cuMemFreeHost(token), action);
-  }
-  check(driver.cuCtxSynchronize(), action);
 }
 
 }  // namespace quarry::detail

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <driver_types.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -15,6 +17,11 @@ class Pages {
  public:
   using Address = std::uintptr_t;
   using Chunk = std::uint64_t;
+
+  struct SizedChunk {
+    std::size_t size;
+    Chunk handle;
+  };
 
   static std::unique_ptr<Pages> of(Device device);
 
@@ -40,6 +47,23 @@ class Pages {
 
   /// Lets `user` read and write a range of mapped chunks. False as for `map`.
   [[nodiscard]] virtual bool open_to(Device user, Address start, std::size_t bytes) = 0;
+
+  /// Gives a block's new addresses the contents of its old ones, in `stream`'s order. The first
+  /// `same_bytes` of both are mapped to the same chunks.
+  virtual void move_contents(Address to, Address from, std::size_t bytes, std::size_t same_bytes,
+                             cudaStream_t stream) = 0;
+
+ private:
+  static std::unique_ptr<Pages> of_host();
 };
+
+/// Whether another process can map the chunks of a GPU.
+[[nodiscard]] bool can_export_chunks(Device device);
+
+/// A new file descriptor for a GPU's chunk. Whoever has it can map the chunk.
+[[nodiscard]] int export_chunk(Pages::Chunk chunk);
+
+/// The chunk behind such a descriptor, which stays open.
+[[nodiscard]] Pages::Chunk import_chunk(int descriptor);
 
 }  // namespace quarry::detail

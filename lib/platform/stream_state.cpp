@@ -57,8 +57,8 @@ std::shared_ptr<const Fence> StreamState::record(std::shared_ptr<Fence> fence) {
   if (fence == nullptr) fence = std::make_shared<Fence>(now);
   fence->record(handle_);
   // The stream's own thread may just have begun a capture. The event then went into the graph,
-  // which is harmless as long as nobody queries it.
-  if (mode_of(now, handle_) != StreamMode::running) return nullptr;
+  // which is harmless as long as nobody queries it before that capture has ended.
+  if (mode_of(now, handle_) != StreamMode::running || fence->was_captured()) return nullptr;
   return fence;
 }
 

@@ -1,10 +1,12 @@
 #include <algorithm>
+#include <atomic>
 #include <limits>
 #include <tuple>
+#include <unordered_map>
 
 #include "core/builtin_allocator.hpp"
 #include "platform/capture.hpp"
-#include "platform/fence.hpp"
+#include "platform/stream_state.hpp"
 #include "strategies/builtin.hpp"
 #include "support/log.hpp"
 
@@ -12,7 +14,7 @@ namespace quarry::detail {
 namespace {
 
 struct DestroyPool {
-  // CUDA puts this off until the pool's pending frees are done. A reset does not destroy a pool.
+  // A reset does not destroy a pool.
   void operator()(CUmemoryPool pool) const noexcept {
     if (forked) return;
     const RelaxedCapture relaxed(epoch);
@@ -30,12 +32,24 @@ void free_without_stream(Device device, void* pointer) noexcept {
   });
 }
 
+/// A stream that has freed memory since the last trim.
+struct FreeingStream {
+  /// Null while a capture is in the way.
+  [[nodiscard]] std::shared_ptr<const Fence> fence() const {
+    return state != nullptr ? state->fence() : last_free;
+  }
+
+  std::shared_ptr<StreamState> state;
+  std::shared_ptr<Fence> last_free;  ///< For a bare stream, which may be gone by the next trim.
+};
+
+constexpr std::size_t least_streams_to_sweep = 64;
+
 /// cudaMallocAsync, on a pool of its own so that the device's default pool stays as it is.
 class Async final : public BuiltinAllocator {
  public:
   Async(Device device, std::size_t keep_bytes)
-      : BuiltinAllocator(device, Accounting::per_block,
-                         {.cache_survives_reset = true, .free_after_reset = free_without_stream}),
+      : BuiltinAllocator(device, Accounting::per_block, {.cache_survives_reset = true}),
         stream_(Stream::create(device)),
         pool_(nullptr, {epoch()}) {
     const ContextGuard guard(epoch());
@@ -52,6 +66,14 @@ class Async final : public BuiltinAllocator {
           "configuring a memory pool");
   }
 
+  // CUDA says that a pool may be destroyed with frees pending, but driver 580 can then crash.
+  ~Async() override {
+    if (epoch().alive()) attempt("wait for a pool's last users", [&] { wait_for_frees(); });
+  }
+
+  Async(const Async&) = delete;
+  Async& operator=(const Async&) = delete;
+
   [[nodiscard]] bool reserve(std::size_t bytes) {
     const RelaxedCapture relaxed(epoch());
     void* pointer = do_allocate(bytes, stream_);
@@ -65,22 +87,71 @@ class Async final : public BuiltinAllocator {
   void* do_allocate(std::size_t bytes, StreamRef stream) override {
     CUdeviceptr pointer = 0;
     const CUresult status = driver.cuMemAllocFromPoolAsync(&pointer, bytes, pool_.get(), stream);
-    return had_memory(status, "cudaMallocAsync") ? reinterpret_cast<void*>(pointer) : nullptr;
+    if (had_memory(status, "cudaMallocAsync")) return reinterpret_cast<void*>(pointer);
+    // The pool keeps what it took for the request, which can be all that the device had left.
+    driver.cuMemPoolTrimTo(pool_.get(), 0);
+    return nullptr;
   }
 
   void do_deallocate(void* pointer, std::size_t /*bytes*/, StreamRef stream) noexcept override {
-    if (driver.cuMemFreeAsync(reinterpret_cast<CUdeviceptr>(pointer), stream) == CUDA_SUCCESS)
+    if (driver.cuMemFreeAsync(address_of(pointer), stream) == CUDA_SUCCESS) {
+      if (!attempt("mark a free", [&] { note_free(stream); })) has_unmarked_free_ = true;
       return;
+    }
     attempt("wait for the device", [&] { wait_for_device(epoch()); });
     free_without_stream(device(), pointer);
   }
 
+  void free_after_reset(StrategyBlock block) noexcept override {
+    free_without_stream(device(), block.pointer);
+  }
+
+  void note_free(StreamRef stream) {
+    StreamState* state = StreamAccess::state(stream);
+    if (stream.get() == CU_STREAM_LEGACY) state = StreamAccess::state(legacy_);
+    const std::uint64_t key = state != nullptr ? state->key() : bare_stream_key(epoch(), stream);
+    const std::scoped_lock lock(mutex_);
+    if (freeing_streams_.size() >= 2 * streams_after_sweep_) forget_idle_streams();
+    FreeingStream& freeing = freeing_streams_[key];
+    if (state == nullptr) {
+      if (freeing.last_free == nullptr) freeing.last_free = std::make_shared<Fence>(epoch());
+      freeing.last_free->record(stream);
+    } else if (freeing.state == nullptr) {
+      freeing.state = state->shared_from_this();
+    }
+  }
+
+  void forget_idle_streams() {
+    std::erase_if(freeing_streams_, [](const auto& item) {
+      const std::shared_ptr<const Fence> fence = item.second.fence();
+      if (fence == nullptr || !fence->passed()) return false;
+      fence->wait();
+      return true;
+    });
+    streams_after_sweep_ = std::max(freeing_streams_.size(), least_streams_to_sweep);
+  }
+
+  // A pool gives back only the memory whose free the host has waited for, through its stream.
+  void wait_for_frees() {
+    std::unordered_map<std::uint64_t, FreeingStream> streams;
+    std::unique_lock lock(mutex_);
+    streams.swap(freeing_streams_);
+    lock.unlock();
+    const Rollback keep_the_rest([&] {
+      lock.lock();
+      freeing_streams_.merge(streams);
+    });
+    std::erase_if(streams, [](const auto& item) {
+      const std::shared_ptr<const Fence> fence = item.second.fence();
+      if (fence != nullptr) fence->wait();
+      return fence != nullptr;
+    });
+    if (!streams.empty() || has_unmarked_free_.exchange(false)) wait_for_device(epoch());
+  }
+
   void do_trim() override {
     if (attribute(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT) == 0) return;
-    // CUDA notices a finished free when its stream is synchronised, or before it refuses a request.
-    // The streams may be destroyed or capturing, so this makes a request that must be refused.
-    wait_for_device(epoch());
-    if (epoch().alive()) std::ignore = reserve(16 * device().memory().total_bytes);
+    if (epoch().alive()) wait_for_frees();
     check(driver.cuMemPoolTrimTo(pool_.get(), 0), "trimming a memory pool");
   }
 
@@ -96,6 +167,13 @@ class Async final : public BuiltinAllocator {
     stats.peak_reserved_bytes = attribute(CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH);
   }
 
+  void reset_own_peaks() override {
+    const RelaxedCapture relaxed(epoch());
+    cuuint64_t zero = 0;
+    check(driver.cuMemPoolSetAttribute(pool_.get(), CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, &zero),
+          "resetting a memory pool's peak");
+  }
+
   [[nodiscard]] std::size_t attribute(CUmemPool_attribute which) const {
     cuuint64_t value = 0;
     check(driver.cuMemPoolGetAttribute(pool_.get(), which, &value), "querying a memory pool");
@@ -103,7 +181,12 @@ class Async final : public BuiltinAllocator {
   }
 
   const Stream stream_;
+  const Stream legacy_ = Stream::legacy(device());
   std::unique_ptr<CUmemPoolHandle_st, DestroyPool> pool_;
+  Mutex mutex_;
+  std::unordered_map<std::uint64_t, FreeingStream> freeing_streams_;
+  std::size_t streams_after_sweep_ = least_streams_to_sweep;
+  std::atomic<bool> has_unmarked_free_{false};
 };
 
 std::shared_ptr<Allocator> make_async(Device device, const Spec& spec) {

@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <cstdlib>
+#include <charconv>
 
 #include <quarry/error.hpp>
 #include <quarry/strategy.hpp>
@@ -37,16 +37,25 @@ Strategy strategy_for(const Spec& spec) {
   return *strategy;
 }
 
-std::shared_ptr<Allocator> make_default(Device device) {
-  const char* chosen = std::getenv("QUARRY_ALLOCATOR");  // NOLINT(concurrency-mt-unsafe)
-  if (device.is_host() || chosen == nullptr || detail::trimmed(chosen).empty()) {
-    return make_allocator(device, detail::best_spec_for(device));
+/// `spec` with a limit or an initial size that is given in percent turned into bytes.
+Spec with_percentages_of(Device device, const Spec& spec) {
+  std::string text = spec.name() + ':';
+  for (auto [key, value] : spec.options()) {
+    if ((key == "limit" || key == "initial") && value.ends_with('%')) {
+      const std::string_view number = detail::trimmed({value.data(), value.size() - 1});
+      double percent = 0;
+      const auto [end, error] =
+          std::from_chars(number.begin(), number.end(), percent, std::chars_format::fixed);
+      if (error != std::errc() || end != number.end() || !(percent >= 0 && percent <= 100)) {
+        throw InvalidArgument("the option " + key + ": " + detail::in_quotes(value) +
+                              " is not a percentage from 0 to 100");
+      }
+      const auto total = static_cast<double>(device.memory().total_bytes);
+      value = std::to_string(static_cast<std::size_t>(total * percent / 100));
+    }
+    text.append(key).append("=").append(value).append(",");
   }
-  try {
-    return make_allocator(device, chosen);
-  } catch (const InvalidArgument& error) {
-    throw InvalidArgument(std::string("QUARRY_ALLOCATOR: ") + error.what());
-  }
+  return Spec(text);
 }
 
 }  // namespace
@@ -80,7 +89,7 @@ std::vector<Strategy> strategies() {
 
 std::vector<Option> common_options() {
   return {
-      {"limit", "the most memory to reserve, as a SIZE"},
+      {"limit", "the most memory to reserve, as a SIZE or as a share of the device, such as 80%"},
       {"check", "report double frees, foreign pointers, wrong sizes, overruns and leaks"},
       {"poison", "fill each new block with 0xFF bytes"},
       {"trace", "write every request to this FILE in RMM's log format; %p is the process ID"},
@@ -89,27 +98,14 @@ std::vector<Option> common_options() {
 
 std::shared_ptr<Allocator> make_allocator(Device device, std::string_view spec) {
   const Spec parsed(spec);
-  std::shared_ptr<Allocator> allocator = strategy_for(parsed).make(device, parsed);
+  std::shared_ptr<Allocator> allocator =
+      strategy_for(parsed).make(device, with_percentages_of(device, parsed));
   if (allocator == nullptr || allocator->device() != device) {
     throw InvalidArgument("the strategy " + parsed.name() + " made no allocator for " +
                           device.to_string());
   }
-  detail::AllocatorCore::of(*allocator).configure(parsed);
-  return allocator;
-}
-
-std::shared_ptr<Allocator> default_allocator(Device device) {
-  const detail::Epoch epoch = detail::Epoch::current(device);
-  const auto known = [&]() -> std::shared_ptr<Allocator> {
-    const auto allocator = detail::LockedRegistry()->on(device).default_allocator.lock();
-    if (allocator == nullptr) return nullptr;
-    return detail::AllocatorCore::of(*allocator).strategy.epoch() == epoch ? allocator : nullptr;
-  };
-  if (auto allocator = known()) return allocator;
-  const auto lock = detail::lock_for_creation();
-  if (auto allocator = known()) return allocator;
-  auto allocator = make_default(device);
-  detail::LockedRegistry()->on(device).default_allocator = allocator;
+  detail::AllocatorCore& core = detail::AllocatorCore::of(*allocator);
+  core.configure(parsed, with_percentages_of(core.strategy.memory_device(), parsed).size("limit"));
   return allocator;
 }
 

@@ -1,7 +1,9 @@
 lib_sources += files(
   'async.cpp',
+  'budget.cpp',
   'builtin.cpp',
   'caching/caching.cpp',
+  'default_allocator.cpp',
   'direct.cpp',
   'make_allocator.cpp',
   'managed.cpp',

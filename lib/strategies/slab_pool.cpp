@@ -98,7 +98,7 @@ std::uintptr_t SlabPool::take_slowly(std::size_t size) {
 
   // Nothing else would stop a host that runs ahead of its stream, or whose requests keep growing,
   // from pinning all of the machine's memory.
-  const std::size_t reserved = budget().reserved();
+  const std::size_t reserved = reserved_bytes();
   if (reserved > 2 * std::max(peak_live_bytes_, size) + largest_slab) {
     while (!pending_.empty()) {
       const Pending& oldest = pending_.front();
@@ -115,7 +115,7 @@ std::uintptr_t SlabPool::take_slowly(std::size_t size) {
 }
 
 bool SlabPool::add_slab(std::size_t size) {
-  return budget().obtain(size, [&] {
+  return reserved_counter().obtain(size, [&] {
     void* memory = source_->allocate(size);
     if (memory == nullptr) return false;
     Rollback rollback([&] { source_->free(memory); });

@@ -1,12 +1,7 @@
 #include "support/biased_lock.hpp"
-
-#include <linux/membarrier.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-#include <cstdio>
-#include <cstdlib>
 #include <thread>
+
+#include "support/thread_fence.hpp"
 
 namespace quarry::detail {
 namespace {
@@ -14,22 +9,12 @@ namespace {
 // Long enough that a revocation costs less than the mutex did during the streak.
 constexpr unsigned streak_for_bias = 256;
 
-bool membarrier(int command) noexcept { return syscall(SYS_membarrier, command, 0, 0) == 0; }
-
-// Registering takes microseconds before a process has threads, and up to 20 ms afterwards.
-const bool can_revoke = membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
-
 std::atomic<bool> was_ever_biased{false};
 
 }  // namespace
 
 void BiasedLock::interrupt_all_threads() noexcept {
-  if (!was_ever_biased || membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) return;
-  // Going on could hand one block to two threads.
-  std::perror(
-      "quarry: stopping, because membarrier(2) worked at start-up and now fails; "
-      "a seccomp filter must allow it");
-  std::abort();
+  if (was_ever_biased) fence_all_threads();
 }
 
 void BiasedLock::lock() noexcept {
@@ -47,7 +32,7 @@ void BiasedLock::lock_and_count_streak(ThreadSlot* slot) noexcept {
   lock();
   streak_ = slot == last_ ? streak_ + 1 : 0;
   last_ = slot;
-  if (streak_ < streak_for_bias || !can_revoke || slot == nullptr) return;
+  if (streak_ < streak_for_bias || !can_fence_all_threads() || slot == nullptr) return;
   was_ever_biased = true;
   owner_.store(slot, std::memory_order_release);
 }

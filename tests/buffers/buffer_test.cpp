@@ -26,6 +26,31 @@ class Buffers : public WithContext {
   std::size_t live_bytes() { return ctx().allocator()->stats().live_bytes; }
 };
 
+TEST_P(Buffers, HaveTheSmallConveniencesOfAVector) {
+  auto values = ctx().upload({1, 2, 3});
+  values.resize(5, 9);
+  values.resize(4, 7);
+  EXPECT_EQ(values.element(3), 9);
+  EXPECT_THROW(std::ignore = values.element(4), InvalidArgument);
+  const auto read = [](View<const int> view) { return view.to_host(); };
+  EXPECT_THAT(read(values), ElementsAre(1, 2, 3, 9));
+  EXPECT_THAT(values.view(1, 2).to_host(), ElementsAre(2, 3));
+  values.clear();
+  EXPECT_TRUE(values.empty() && values.capacity() == 5);
+
+  const auto image = ctx().allocate<int>(Extent{3, 2});
+  ctx().ascending(image);
+  const View<const int, 2> view = image;
+  EXPECT_EQ(view.element(1, 1), 4);
+  EXPECT_THAT(view.subview({1, 0}, {1, 2}).to_host(), ElementsAre(1, 4));
+}
+
+TEST_P(Buffers, OfManyMegabytesComeBackToTheHostWhole) {
+  constexpr std::size_t count = 3'000'001;
+  EXPECT_TRUE(
+      follows(ctx().ascending<int>(count).to_host(), count, [](std::size_t i) { return i; }));
+}
+
 TEST_P(Buffers, AMoveHandsTheMemoryOverAndFreesWhatItReplaces) {
   Buffer<int> buffers[] = {ctx().upload({1, 2, 3}), ctx().allocate<int>(100)};
   const int* memory = buffers[0].data();

@@ -21,3 +21,15 @@ test_libraries += static_library(
   'cutlass_test.cpp',
   dependencies: [test_dep, declare_dependency(compile_args: cutlass_flags).as_system()],
 )
+
+test(
+  'moderngpu-kernels',
+  executable(
+    'quarry-tests-moderngpu',
+    'moderngpu_kernels_test.cu',
+    include_directories: 'moderngpu_include',
+    dependencies: [quarry_dep, gtest_dep, gtest_main_dep],
+    link_language: 'cpp',
+  ),
+  protocol: 'gtest',
+)

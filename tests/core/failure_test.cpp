@@ -57,6 +57,23 @@ class Life {
     give(canary, *second_);
   }
 
+  void growing() {
+    begin();
+    std::optional<Context> context;
+    step([&] { context = Context::create(device_, *first_); });
+    step([&] { context->set_allocator(allocator_); });
+    Buffer<char> buffer;
+    step([&] { buffer = context->allocate<char>(5_MiB); });
+    const std::uint32_t value = fresh_pattern(buffer).value;
+    write(device_, *first_, touched({buffer.data(), 5_MiB, value}));
+    step([&] { buffer.resize(7_MiB); });
+    const Pattern neighbour = take(5_MiB, *first_, 512);
+    step([&] { buffer.resize(9_MiB); });
+    step([&] { buffer.resize(20_MiB); });
+    check(device_, *first_, touched({buffer.data(), 5_MiB, value}));
+    give(neighbour, *first_);
+  }
+
   void expect_clean_end() {
     EXPECT_LE(errors_, 1);
     EXPECT_EQ(mismatches(device_), 0U);
@@ -165,6 +182,11 @@ TEST_P(EveryGpuStrategy, RecoversFromAFailureOfAnyCudaCallInACapture) {
 
 TEST_P(EveryStrategy, RecoversFromAFailureOfAnyHostAllocation) {
   fail_each_host_allocation(subject(), &Life::on_streams);
+}
+
+TEST_P(EveryStrategy, RecoversFromAnyFailureWhileABufferGrows) {
+  if (!device().is_host()) fail_each_cuda_call(subject(), &Life::growing);
+  fail_each_host_allocation(subject(), &Life::growing);
 }
 
 TEST_P(EveryGpuStrategy, RecoversFromAFailureOfAnyHostAllocationInACapture) {

@@ -36,7 +36,7 @@ TEST_P(EveryStrategy, ReusesTheMemoryOfDeadStreamsAndThreadsAndForgetsThem) {
   live_and_die(lives / 2);
   EXPECT_LE(stats().peak_reserved_bytes, 192_MiB);
   // One block left behind by each life would make half of `lives`.
-  EXPECT_LT(live_host_blocks() - host_blocks, std::clamp(lives / 4, 90, 500));
+  EXPECT_LT(live_host_blocks() - host_blocks, lives / 20);
 }
 
 TEST_P(EveryStrategy, ServesAThreadThatHasNeverCalledCuda) {

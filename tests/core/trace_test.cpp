@@ -1,5 +1,7 @@
+#include <sys/wait.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <filesystem>
 #include <fstream>
 #include <sstream>
@@ -7,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "harness/child.hpp"
 #include "harness/conformance.hpp"
 #include "harness/errors.hpp"
 
@@ -33,16 +36,18 @@ class TraceFile {
     std::vector<Row> rows;
     std::ifstream file(path());
     for (std::string line; std::getline(file, line);) {
+      if (line.empty()) continue;
       Row& row = rows.emplace_back();
-      std::istringstream fields(line);
+      std::istringstream fields(line + ',');
       for (std::string field; std::getline(fields, field, ',');) row.push_back(field);
     }
     return rows;
   }
 
- private:
-  [[nodiscard]] std::string path() const { return stem_ + std::to_string(getpid()) + ".csv"; }
+  [[nodiscard]] std::string path() const { return stem_ + process_ + ".csv"; }
 
+ private:
+  std::string process_ = std::to_string(getpid());
   static inline int count = 0;
   std::string stem_ = ::testing::TempDir() + "Quarry-" + std::to_string(++count) + "-";
 };
@@ -61,13 +66,15 @@ TEST_P(EveryStrategy, TracesEachRequestAsItHappensInRmmsFormat) {
 
   const std::vector<Row> rows = file.rows();
   ASSERT_EQ(rows.size(), 4U);
-  EXPECT_EQ(rows[0], (Row{"Thread", "Time", "Action", "Pointer", "Size", "Stream"}));
+  const std::string device_name = device().is_host() ? "host" : "0";
+  EXPECT_EQ(rows[0],
+            (Row{"Thread", "Time", "Action", "Pointer", "Size", "Stream", "Device", "Label"}));
   EXPECT_THAT(rows[1], ElementsAre(MatchesRegex("[0-9]+"), MatchesRegex("[0-9:]{8}\\.[0-9]{6}"),
-                                   "allocate", text_of(block.pointer), "1000", _));
+                                   "allocate", text_of(block.pointer), "1000", _, device_name, ""));
   EXPECT_THAT(rows[2], ElementsAre(rows[1][0], _, "free", text_of(block.pointer), "1000",
-                                   ::testing::Ne(rows[1].back())));
+                                   ::testing::Ne(rows[1][5]), device_name, ""));
   EXPECT_THAT(rows[3], ElementsAre(_, _, "allocate failure", "(nil)", std::to_string(65_MiB),
-                                   rows[1].back()));
+                                   rows[1][5], device_name, ""));
 }
 
 TEST(Trace, FromSeveralThreadsHasWholeRowsAndNoBlockAllocatedTwice) {
@@ -83,10 +90,76 @@ TEST(Trace, FromSeveralThreadsHasWholeRowsAndNoBlockAllocatedTwice) {
   ASSERT_EQ(rows.size(), 3001U);
   std::map<std::string, bool> live;
   for (const Row& row : std::span(rows).subspan(1)) {
-    ASSERT_EQ(row.size(), 6U);
+    ASSERT_EQ(row.size(), 8U);
     const bool allocates = row[2] == "allocate";
     ASSERT_NE(std::exchange(live[row[3]], allocates), allocates);
   }
+}
+
+void churn(Allocator& allocator, int pairs) {
+  for (int i = 0; i < pairs; ++i)
+    allocator.deallocate(allocator.allocate(64, nullptr), 64, nullptr);
+}
+
+std::string text_in(const std::string& path) {
+  return (std::ostringstream() << std::ifstream(path).rdbuf()).str();
+}
+
+TEST(Trace, WritesALabelAsTextThatNoSpreadsheetEvaluates) {
+  const TraceFile file;
+  {
+    const auto allocator = make_allocator(Device::host(), "pool:" + file.option());
+    for (const char* name : {"plain", "a,\"b\"\nc", "=1+1", "007"}) {
+      const Label label(name);
+      churn(*allocator, 1);
+    }
+  }
+  const std::string text = text_in(file.path());
+  for (const char* cell : {",\"plain\"\n", ",\"a,\"\"b\"\" c\"\n", ",\"'=1+1\"\n", ",\"'007\"\n"}) {
+    EXPECT_THAT(text, HasSubstr(cell));
+  }
+  EXPECT_EQ(text.find("\n\n"), std::string::npos);
+}
+
+TEST(Trace, HasEveryRowOfAKilledProgramAndOfItsParent) {
+  const TraceFile file;
+  const auto allocator = make_allocator(Device::host(), "pool:" + file.option());
+  churn(*allocator, 100);
+  const pid_t child = fork();
+  if (child == 0) {
+    churn(*allocator, 5000);
+    std::ignore = raise(SIGKILL);
+  }
+  churn(*allocator, 5000);
+  waitpid(child, nullptr, 0);
+  const std::vector<Row> rows = file.rows();
+  EXPECT_EQ(rows.size(), 1 + 2 * 10'100U);
+  EXPECT_THAT(rows, ::testing::Each(::testing::SizeIs(8)));
+}
+
+TEST(Trace, IntoAPipeWhoseReaderEndsWarnsOnceAndTheProgramGoesOn) {
+  in_child(
+      [] {
+        std::array<int, 2> ends{};
+        ASSERT_EQ(pipe(ends.data()), 0);
+        const auto allocator =
+            make_allocator(Device::host(), "pool:trace=/dev/fd/" + std::to_string(ends[1]));
+        close(ends[0]);
+        churn(*allocator, 10);
+      },
+      MatchesRegex("[^\n]*cannot be written any more[^\n]*\n"));
+}
+
+TEST(Trace, ThatSomethingElseEmptiesWarnsOnceAndTheProgramGoesOn) {
+  in_child(
+      [] {
+        const TraceFile file;
+        const auto allocator = make_allocator(Device::host(), "pool:" + file.option());
+        churn(*allocator, 1);
+        std::filesystem::resize_file(file.path(), 0);
+        churn(*allocator, 10);
+      },
+      MatchesRegex("[^\n]*cannot be written any more[^\n]*\n"));
 }
 
 TEST(Trace, ToAFileThatCannotBeWrittenIsRefused) {

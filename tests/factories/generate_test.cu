@@ -146,9 +146,9 @@ TEST_F(PastFourBillion, RandomFactoriesAreRightToTheEnd) {
 }
 
 TEST_F(PastFourBillion, TransfersAreRightToTheEnd) {
-  const auto values = std::make_unique_for_overwrite<std::uint8_t[]>(huge);
-  quarry::copy(std::span(values.get(), huge), ctx.generate<std::uint8_t>(huge, Hash{}));
-  EXPECT_TRUE(everywhere(ctx.upload(values.get(), huge), IsHash{}));
+  const std::vector<std::uint8_t> values = ctx.generate<std::uint8_t>(huge, Hash{}).to_host();
+  EXPECT_TRUE(everywhere(ctx.upload(values), IsHash{}));
+  EXPECT_TRUE(everywhere(ctx.generate_on_host<std::uint8_t>(huge, Hash{}), IsHash{}));
 }
 
 }  // namespace

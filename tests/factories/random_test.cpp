@@ -8,6 +8,7 @@
 #include "factories/fixture.hpp"
 #include "factories/philox_reference.hpp"
 #include "factories/statistics.hpp"
+#include "harness/child.hpp"
 
 namespace quarry::test {
 namespace {
@@ -152,14 +153,46 @@ TEST_P(RandomFactories, UniformValuesHaveTheSameBitsAsOnTheHost) {
   expect_same_as_on_host<__nv_bfloat16>(-0.3F, 1.7F);
 }
 
-TEST_P(RandomFactories, EachContextDrawsTheSameSequenceOfSeeds) {
+TEST_P(RandomFactories, EachContextHasASequenceOfItsOwnUnlessItIsSeeded) {
   const Context other = Context::create(device());
-  const auto first = ctx().random(64, 0, 1 << 30).to_host();
+  const auto draw = [](const Context& from) { return from.random(64, 0, 1 << 30).to_host(); };
+  EXPECT_NE(draw(ctx()), draw(other));
+
+  ctx().set_seed(7);
+  const auto first = draw(ctx());
   (void)ctx().random(64, 0, 1, seed);
-  const auto second = ctx().random(64, 0, 1 << 30).to_host();
+  const auto second = draw(ctx());
   EXPECT_NE(first, second);
-  EXPECT_EQ(other.random(64, 0, 1 << 30).to_host(), first);
-  EXPECT_EQ(other.random(64, 0, 1 << 30).to_host(), second);
+  other.set_seed(7);
+  EXPECT_EQ(draw(other), first);
+  EXPECT_EQ(draw(other), second);
+  other.set_seed(8);
+  EXPECT_NE(draw(other), first);
+}
+
+TEST_P(RandomFactories, UnseededSequencesAreTheSameInEveryRun) {
+  in_child([] {
+    const Context idle = Context::create(device());
+    const Context seeded = Context::create(device());
+    for (const std::uint64_t its_seed : {0ULL, ~0ULL, ~1ULL}) {
+      seeded.set_seed(its_seed);
+      EXPECT_EQ(Context::create(device()).random(8, 0, 1 << 30).to_host(),
+                seeded.random(8, 0, 1 << 30).to_host());
+    }
+  });
+}
+
+TEST_P(RandomFactories, ASliceIsThatPartOfTheWholeArray) {
+  const auto bytes = ctx().random<std::uint8_t>(9000, 0, 200, seed);
+  const auto normals = ctx().normal(9000, 0.0F, 1.0F, seed);
+  for (const std::size_t first : {1, 16, 4099}) {
+    EXPECT_EQ(ctx().random<std::uint8_t>(4500, 0, 200, seed, first).to_host(),
+              bytes.view(first, 4500).to_host());
+    EXPECT_EQ(ctx().normal(4500, 0.0F, 1.0F, seed, first).to_host(),
+              normals.view(first, 4500).to_host());
+  }
+  constexpr std::size_t far = (std::size_t{1} << 40U) + 1;
+  EXPECT_EQ(ctx().random(1, 0U, ~0U, seed, far).element(0), philox_word(seed, far));
 }
 
 TEST_P(RandomFactories, NormalValuesFollowTheBellCurve) {

@@ -14,7 +14,12 @@ void ok(cudaError_t status, const char* file, int line) {
 
 int gpu_count() {
   int count = 0;
-  if (cudaGetDeviceCount(&count) != cudaSuccess) cudaGetLastError();
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status != cudaSuccess) cudaGetLastError();
+  // Any other failure is of a GPU that is there.
+  if (status != cudaErrorInsufficientDriver && status != cudaErrorNoDevice &&
+      status != cudaErrorStubLibrary)
+    ok(status);
   return count;
 }
 

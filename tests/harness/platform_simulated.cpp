@@ -3,6 +3,9 @@
 #include <array>
 #include <atomic>
 
+#include <quarry/context.hpp>
+#include <quarry/staging.hpp>
+
 #include "harness/platform.hpp"
 #include "simulator/simulator.hpp"
 
@@ -11,6 +14,15 @@ namespace {
 
 std::array<std::atomic<std::uint64_t>, sim::device_count> mismatch_counts{};
 
+/// Gives back what the process keeps on purpose: snapshots of uploads, and the default pool's
+/// cache.
+void drop_caches() {
+  set_staging_options(staging_options());
+  const Context context = Context::create(0);
+  std::ignore = context.allocate<char>(1);  // Its addresses stay reserved from now on.
+  context.allocator()->trim();
+}
+
 }  // namespace
 
 bool simulated() { return true; }
@@ -18,8 +30,10 @@ bool simulated() { return true; }
 std::shared_ptr<void> tolerate_violations() { return std::make_shared<sim::ExpectedViolations>(); }
 
 std::function<void()> leak_check() {
+  drop_caches();
   return [before = sim::usage()] {
     sim::finish_work();
+    drop_caches();
     sim::Usage after = sim::usage();
     // Quarry keeps a stream of its own on each device, from whenever it first needs one.
     if (after.streams <= sim::device_count) after.streams = before.streams;

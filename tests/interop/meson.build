@@ -17,8 +17,33 @@ test(
   executable(
     'quarry-tests-libraries',
     'libraries_test.cpp',
-    dependencies: [dependency('gtest_main', include_type: 'system'), test_dep, optional_libraries],
+    dependencies: [gtest_main_dep, test_dep, optional_libraries],
   ),
   protocol: 'gtest',
   timeout: 120,
 )
+
+if get_option('torch_dir') != '' and cpp.has_header('dlpack/dlpack.h')
+  test_libraries += static_library(
+    'tests-dlpack',
+    'dlpack_versioned_test.cpp',
+    cpp_args: '-isystem' + get_option('torch_dir') / 'include',
+    dependencies: test_dep,
+    override_options: {'optimization': '0'},
+  )
+endif
+
+if is_variable('rmm_dep')
+  test(
+    'rmm',
+    executable(
+      'quarry-tests-rmm',
+      'rmm_test.cpp',
+      include_directories: public_includes,
+      link_with: quarry_lib,
+      dependencies: [rmm_dep, cudart_dep, gtest_dep, gtest_main_dep],
+      override_options: {'b_asneeded': false, 'optimization': '0'},
+    ),
+    protocol: 'gtest',
+  )
+endif

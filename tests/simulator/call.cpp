@@ -48,9 +48,9 @@ Lock::~Lock() {
   const auto due = std::exchange(machine().callbacks, {});
   machine().mutex.unlock();
   for (const auto& callback : due) {
-    this_thread().in_callback = true;
+    const bool was_in_callback = std::exchange(this_thread().in_callback, true);
     callback();
-    this_thread().in_callback = false;
+    this_thread().in_callback = was_in_callback;
   }
 }
 
@@ -79,6 +79,8 @@ void begin_call(std::string_view function, Injection injection) {
   if (m.process_error != CUDA_SUCCESS) fail(m.process_error);
 
   const Thread& thread = this_thread();
+  // The one call that shows whether a thread is in a callback.
+  if (thread.in_callback && function == "cuCtxGetId") fail(CUDA_ERROR_NOT_PERMITTED);
   if (thread.in_callback) reject(CUDA_ERROR_NOT_PERMITTED, "called from a CUDA callback");
   if (injection == Injection::allowed && thread.failing_call != nullptr) {
     const cudaError_t error = thread.failing_call->intercept(function);

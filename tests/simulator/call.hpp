@@ -4,9 +4,12 @@
 #include <driver_types.h>
 
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
 #include "harness/host_heap.hpp"
 
@@ -14,6 +17,13 @@ namespace quarry::sim {
 
 class FailingCall;
 struct Gpu;
+
+/// See `around_next_call`.
+struct Interruption {
+  std::string_view function;
+  std::function<void()> before;
+  std::function<void()> after;
+};
 
 /// What CUDA keeps for each thread. It has no destructor, so other thread-locals' destructors can
 /// use it.
@@ -24,6 +34,7 @@ struct Thread {
   CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
   FailingCall* failing_call = nullptr;
   bool in_callback = false;
+  Interruption* interruption = nullptr;
 };
 
 Thread& this_thread();
@@ -64,6 +75,15 @@ void begin_call(std::string_view function, Injection injection);
 /// Runs `body`, which returns a status or nothing, as one CUDA call.
 template <class Body>
 CUresult call(std::string_view function, Injection injection, Body body) {
+  if (Interruption*& next = this_thread().interruption;
+      next != nullptr && next->function == function) {
+    const test::HostHeapExemption exemption;
+    const std::unique_ptr<Interruption> interruption(std::exchange(next, nullptr));
+    interruption->before();
+    const CUresult status = call(function, injection, body);
+    interruption->after();
+    return status;
+  }
   const Lock lock(function);
   try {
     begin_call(function, injection);

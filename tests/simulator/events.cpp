@@ -59,6 +59,7 @@ void event_record(CUevent handle, CUstream stream_handle) {
   }
   if (!stream.position.capture) follow_implicit_order(stream);
   event.recorded = true;
+  event.stream = stream.id;
   event.position = stream.position;
   event.position.clock.time = std::max(event.position.clock.time, machine().schedule.now());
 }
@@ -70,7 +71,7 @@ CUresult event_query(CUevent handle) {
 
 void event_synchronize(CUevent handle) {
   machine().schedule.finish(observe(handle).position.clock);
-  release_above_thresholds();
+  release_above_thresholds(observe(handle).stream);
 }
 
 CUresult event_elapsed_time(float* milliseconds, CUevent start, CUevent end) {

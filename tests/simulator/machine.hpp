@@ -84,6 +84,7 @@ struct Storage {
   Contents contents;
   std::shared_ptr<std::uint8_t> on_host;  ///< Replaces `contents` for host-visible memory.
   std::vector<Use> uses;
+  CUmemAllocationProp properties{};  ///< For virtual memory.
 };
 
 /// A stream-ordered memory pool. It models the amounts, and leaves placement to `AddressSpace`.
@@ -95,8 +96,8 @@ struct MemoryPool {
   std::size_t max_bytes = device_bytes;
   std::uint64_t release_threshold = 0;
   std::uint64_t used = 0;
-  std::uint64_t being_freed = 0;
-  std::uint64_t freed_unseen = 0;  ///< Its free has run, but the pool has not been told.
+  /// The frees that the host has not waited for through their streams, with their sizes.
+  std::vector<std::pair<WorkId, std::size_t>> unseen_frees;
   std::uint64_t peak_used = 0;
   std::uint64_t peak_reserved = 0;
 };
@@ -189,6 +190,7 @@ struct Event {
   Gpu* gpu = nullptr;
   bool timed = false;
   bool recorded = false;
+  std::uint64_t stream = 0;  ///< The ID of the one that it was recorded on.
   Position position{};
 };
 
@@ -204,6 +206,8 @@ struct Machine {
   bool started = false;
   CUresult process_error = CUDA_SUCCESS;  ///< What every call returns if CUDA is unusable.
   std::set<std::string, std::less<>> missing_functions;
+  bool frees_return_early = false;
+  std::vector<std::weak_ptr<Storage>> exported;
   std::string_view function;  ///< The call in progress.
   std::map<std::string_view, std::size_t> calls;
   std::vector<std::function<void()>> callbacks;

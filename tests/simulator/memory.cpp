@@ -60,7 +60,7 @@ void memory_free(CUdeviceptr address) {
   const Mapping& mapping = allocation_at(address);
   if (mapping.pool) {
     mapping.pool->used -= mapping.size();
-  } else {
+  } else if (!machine().frees_return_early) {
     wait_for(check_usable(mapping.storage->memory.gpu()));
   }
   remove_allocation(address);

@@ -11,8 +11,14 @@ constexpr std::size_t growth = std::size_t{32} << 20;
 
 void shrink(MemoryPool& pool, std::size_t keep) {
   if (keep >= pool.reserved.bytes()) return;
-  const std::size_t needed =
-      round_up(std::max(keep, pool.used + pool.being_freed + pool.freed_unseen), growth);
+  std::size_t in_use = pool.used;
+  for (const auto& [free, size] : pool.unseen_frees) {
+    const auto is_its = [&](const auto& each) { return each.second.id == free.stream; };
+    const bool is_stream_gone = std::ranges::none_of(machine().streams, is_its) &&
+                                std::ranges::none_of(machine().default_streams, is_its);
+    if (!is_stream_gone || !machine().schedule.done(free)) in_use += size;
+  }
+  const std::size_t needed = round_up(std::max(keep, in_use), growth);
   pool.reserved.resize(std::min(pool.reserved.bytes(), needed));
 }
 
@@ -29,9 +35,12 @@ void mark(Stream& stream, CUdeviceptr address, Work work) {
 
 }  // namespace
 
-void release_above_thresholds() {
+void release_above_thresholds(std::optional<std::uint64_t> stream) {
   for (const auto& [handle, pool] : machine().memory_pools) {
-    pool->freed_unseen = 0;
+    std::erase_if(pool->unseen_frees, [&](const auto& free) {
+      return machine().schedule.done(free.first) &&
+             stream.value_or(free.first.stream) == free.first.stream;
+    });
     shrink(*pool, pool->release_threshold);
   }
 }
@@ -49,6 +58,9 @@ void pool_create(CUmemoryPool* handle, const CUmemPoolProps* properties) {
 // Its memory is released once its last allocation is freed.
 void pool_destroy(CUmemoryPool handle) {
   forbid_during_capture();
+  for (const auto& [free, size] : machine().memory_pools.at(handle)->unseen_frees) {
+    if (!machine().schedule.done(free)) report("a pending free can crash the driver from now on");
+  }
   machine().memory_pools.remove(handle);
 }
 
@@ -105,13 +117,14 @@ void pool_allocate(CUdeviceptr* address, std::size_t size, CUmemoryPool handle,
   forbid_during_capture();
   *address = 0;
   if (size == 0) return;
-  if (size > device_bytes) {
-    pool->freed_unseen = 0;
-    fail(CUDA_ERROR_OUT_OF_MEMORY);
-  }
+  if (size > device_bytes) fail(CUDA_ERROR_OUT_OF_MEMORY);
   const std::size_t needed = round_up(pool->used + size, growth);
   if (needed > round_up(pool->max_bytes, growth)) fail(CUDA_ERROR_OUT_OF_MEMORY);
-  pool->reserved.resize(std::max(pool->reserved.bytes(), needed));
+  // A request that fails leaves the pool with all that it could get.
+  const std::size_t most =
+      pool->reserved.bytes() + pool->reserved.gpu().free_bytes() / growth * growth;
+  pool->reserved.resize(std::clamp(needed, pool->reserved.bytes(), most));
+  if (needed > most) fail(CUDA_ERROR_OUT_OF_MEMORY);
   pool->used += size;
   pool->peak_used = std::max(pool->peak_used, pool->used);
   pool->peak_reserved = std::max(pool->peak_reserved, pool->reserved.bytes());
@@ -130,11 +143,9 @@ void free_async(CUdeviceptr address, CUstream stream_handle) {
   if (!mapping.pool) reject(CUDA_ERROR_NOT_SUPPORTED, "only frees of pool memory are simulated");
   const std::size_t size = mapping.size();
   mapping.pool->used -= size;
-  mapping.pool->being_freed += size;
-  mark(stream, address, {.effect = [pool = mapping.pool, size](std::span<const View>) {
-         pool->being_freed -= size;
-         if (machine().function == "cudaFree") pool->freed_unseen += size;
-       }});
+  mark(stream, address, {});
+  mapping.pool->unseen_frees.emplace_back(
+      WorkId{stream.id, stream.position.clock.latest[stream.id]}, size);
   mapping.storage->uses.clear();  // All of them have just been checked against the free.
   remove_allocation(address);
 }

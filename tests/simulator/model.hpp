@@ -108,10 +108,15 @@ void memory_map(CUdeviceptr address, std::size_t size, std::size_t offset,
 void memory_unmap(CUdeviceptr address, std::size_t size);
 void memory_set_access(CUdeviceptr address, std::size_t size, const CUmemAccessDesc* grants,
                        std::size_t count);
+void memory_export(void* descriptor, CUmemGenericAllocationHandle handle,
+                   CUmemAllocationHandleType type, unsigned long long flags);
+void memory_import(CUmemGenericAllocationHandle* handle, void* descriptor,
+                   CUmemAllocationHandleType type);
 void apply_grants(DeviceSet& open_to, const Gpu& owner, std::span<const CUmemAccessDesc> grants);
 
 // memory_pools.cpp
-void release_above_thresholds();
+/// The host has waited for `stream`, or with none for all.
+void release_above_thresholds(std::optional<std::uint64_t> stream = std::nullopt);
 void pool_create(CUmemoryPool* handle, const CUmemPoolProps* properties);
 void pool_destroy(CUmemoryPool handle);
 void pool_get_default(CUmemoryPool* handle, CUdevice device);

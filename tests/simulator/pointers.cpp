@@ -41,7 +41,7 @@ void host_free(void* pointer) {
   if (found == machine().mappings.end() || found->second.origin != Origin::pinned) {
     reject(CUDA_ERROR_INVALID_VALUE, "free of memory that is not pinned");
   }
-  wait_for(found->second.storage->memory.gpu());
+  if (!machine().frees_return_early) wait_for(found->second.storage->memory.gpu());
   remove_allocation(address);
 }
 

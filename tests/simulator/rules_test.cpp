@@ -64,11 +64,14 @@ TEST_F(CudaRule, APatternCheckSeesOneWrongByte) {
   }
 }
 
-TEST_F(CudaRule, AnEventSoonCompletesOnAnIdleStreamAndIsPendingOnABusyOne) {
+TEST_F(CudaRule, AnEventIgnoresLaterWorkAndIsPendingBehindEarlierWork) {
   const RawStream stream = raw_stream();
   const auto early = raw_event(stream.get());
-  EXPECT_TRUE(eventually([&] { return cudaEventQuery(early.get()) == cudaSuccess; }));
   const Busy busy(stream.get());
+  // CUDA does not promise that a record is instant, so this waits for it, and for nothing else.
+  ok(cudaEventSynchronize(early.get()));
+  EXPECT_EQ(cudaEventQuery(early.get()), cudaSuccess);
+  EXPECT_TRUE(busy.still());
   EXPECT_EQ(cudaEventQuery(raw_event(stream.get()).get()), cudaErrorNotReady);
   EXPECT_EQ(cudaPeekAtLastError(), cudaSuccess);
 }
@@ -158,7 +161,8 @@ TEST_F(CudaRule, AMemoryPoolGrowsInStepsAndKeepsOnlyWhatItsThresholdAllows) {
   EXPECT_EQ(pool.attribute(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT), 0U);
 }
 
-TEST_F(CudaRule, AMemoryPoolMissesAFreeThatOnlyCudaFreeWaitedForUntilItRefusesARequest) {
+TEST_F(CudaRule,
+       AMemoryPoolMissesAFreeThatOnlyCudaFreeWaitedForUntilAnEventOfItsStreamIsWaitedFor) {
   const RawStream stream = raw_stream();
   const RawPool pool;
   const auto reserved_after_trim = [&] {
@@ -171,10 +175,7 @@ TEST_F(CudaRule, AMemoryPoolMissesAFreeThatOnlyCudaFreeWaitedForUntilItRefusesAR
   ok(cudaFree(token));
   EXPECT_EQ(reserved_after_trim(), 32_MiB);
 
-  CUdeviceptr none = 0;
-  EXPECT_EQ(
-      QUARRY_RAW(cuMemAllocFromPoolAsync, 11020)(&none, 4096_GiB, pool.get(), raw_stream().get()),
-      CUDA_ERROR_OUT_OF_MEMORY);
+  ok(cudaEventSynchronize(raw_event(stream.get()).get()));
   EXPECT_EQ(reserved_after_trim(), 0U);
 }
 

@@ -171,6 +171,10 @@ cudaError_t cudaLaunchKernel_ptsz(const void* kernel, dim3 grid, dim3 block, voi
                           stream != nullptr ? stream : cudaStreamPerThread);
 }
 
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* data) {
+  return context_call(__func__, allowed, [&] { launch_host_function(stream, function, data); });
+}
+
 // Streams
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {

@@ -41,6 +41,23 @@ void remove_driver_function(std::string_view function) {
   machine().missing_functions.emplace(function);
 }
 
+void let_frees_return_early() {
+  const Lock lock;
+  machine().frees_return_early = true;
+}
+
+void around_next_call(std::string_view function, std::function<void()> before,
+                      std::function<void()> after) {
+  const test::HostHeapExemption exemption;
+  this_thread().interruption = new Interruption{function, std::move(before), std::move(after)};
+}
+
+bool is_fit_for_rdma(const void* pointer) {
+  const Lock lock;
+  const Mapping* mapping = mapping_of(reinterpret_cast<CUdeviceptr>(pointer));
+  return mapping != nullptr && mapping->storage->properties.allocFlags.gpuDirectRDMACapable != 0;
+}
+
 void set_sticky_error(int device, cudaError_t error) {
   const Lock lock;
   wait_for(gpu_at(device));

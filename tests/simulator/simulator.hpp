@@ -41,6 +41,17 @@ void remove_driver();
 /// Makes the driver one that lacks `function`. For a child process, before its first CUDA call.
 void remove_driver_function(std::string_view function);
 
+/// Makes `cudaFree` and `cudaFreeHost` wait for no work, as CUDA allows. For a child process.
+void let_frees_return_early();
+
+/// Runs `before` and `after` around this thread's next call of `function`, as if another thread had
+/// come in between.
+void around_next_call(std::string_view function, std::function<void()> before,
+                      std::function<void()> after);
+
+/// Whether the virtual memory at `pointer` was made fit for GPUDirect RDMA.
+[[nodiscard]] bool is_fit_for_rdma(const void* pointer);
+
 /// Fails the device's calls with `error` until `cudaDeviceReset`. For a child process.
 void set_sticky_error(int device, cudaError_t error = cudaErrorIllegalAddress);
 

@@ -131,7 +131,7 @@ void stream_synchronize(CUstream handle) {
   forbid_while_capturing(stream);
   forbid_during_capture();
   wait_for(stream);
-  release_above_thresholds();
+  release_above_thresholds(stream.id);
 }
 
 }  // namespace quarry::sim

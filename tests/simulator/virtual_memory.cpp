@@ -1,3 +1,6 @@
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <bit>
 #include <iterator>
@@ -87,6 +90,7 @@ void memory_create(CUmemGenericAllocationHandle* handle, std::size_t size,
   require(flags == 0, "the flags must be zero");
   const auto storage = std::make_shared<Storage>(gpu, size);
   storage->memory.resize(size);
+  storage->properties = *properties;
   *handle = machine().chunks.add(storage);
 }
 
@@ -116,6 +120,34 @@ void memory_set_access(CUdeviceptr address, std::size_t size, const CUmemAccessD
     Mapping& mapping = machine().mappings.at(base);
     apply_grants(mapping.open_to, mapping.storage->memory.gpu(), {grants, count});
   }
+}
+
+// A descriptor is a file that names its chunk. Another process has a machine of its own, and so
+// gets a new chunk of the same size.
+struct Exported {
+  pid_t process;
+  std::size_t index;
+  std::size_t size;
+};
+
+void memory_export(void* descriptor, CUmemGenericAllocationHandle handle,
+                   CUmemAllocationHandleType type, unsigned long long /*flags*/) {
+  const auto& storage = machine().chunks.at(handle);
+  require(type == storage->properties.requestedHandleTypes, "the chunk was not made for export");
+  const Exported exported{getpid(), machine().exported.size(), storage->contents.size()};
+  machine().exported.push_back(storage);
+  const int file = *static_cast<int*>(descriptor) = memfd_create("chunk", 0);
+  require(write(file, &exported, sizeof exported) == sizeof exported, "no file could be made");
+}
+
+void memory_import(CUmemGenericAllocationHandle* handle, void* descriptor,
+                   CUmemAllocationHandleType /*type*/) {
+  Exported exported{};
+  const auto file = static_cast<int>(reinterpret_cast<std::intptr_t>(descriptor));
+  require(pread(file, &exported, sizeof exported, 0) == sizeof exported, "that is no chunk");
+  *handle = machine().chunks.add(exported.process == getpid()
+                                     ? machine().exported.at(exported.index).lock()
+                                     : std::make_shared<Storage>(current_gpu(), exported.size));
 }
 
 void apply_grants(DeviceSet& open_to, const Gpu& owner, std::span<const CUmemAccessDesc> grants) {

@@ -35,7 +35,8 @@ void launch_kernel(CUstream handle, Work work) {
 }
 
 void launch_host_function(CUstream handle, CUhostFn function, void* data) {
-  submit(use_stream(handle), {.effect = [=](Views) { function(data); }});
+  submit(use_stream(handle),
+         {.effect = [=](Views) { machine().callbacks.emplace_back([=] { function(data); }); }});
 }
 
 void memset_async(CUdeviceptr address, unsigned char value, std::size_t size, CUstream handle) {
@@ -43,8 +44,8 @@ void memset_async(CUdeviceptr address, unsigned char value, std::size_t size, CU
   if (size != 0) submit(stream, fill_work(address, size, {value}));
 }
 
-// An upload of pageable memory is staged before the call returns, and a download waits. A captured
-// copy touches the host memory at each launch. Virtual memory that is not mapped for the
+// Only `cudaMemcpy` reads pageable memory before it returns: any other upload reads it when the
+// stream gets there. A download waits. Virtual memory that is not mapped for the
 // stream's GPU is taken to be out of reach, unless the call names the peers.
 void copy(CUdeviceptr destination, CUdeviceptr source, std::size_t size, CUstream handle,
           bool names_peers) {
@@ -65,7 +66,7 @@ void copy(CUdeviceptr destination, CUdeviceptr source, std::size_t size, CUstrea
   if (from_device) {
     work.accesses.push_back({source, size, false, crosses(source)});
     load = [](Views views) { return views.front().load(); };
-  } else if (captured || !to_device) {
+  } else if (machine().function != "cudaMemcpy") {
     load = [=](Views) { return read_host(source, size); };
   } else {
     load = [staged = read_host(source, size)](Views) { return staged; };

@@ -1,10 +1,13 @@
 // The strategies whose memory the host can touch.
 
 #include <algorithm>
+#include <fstream>
 #include <span>
 
 #include "harness/conformance.hpp"
 #include "harness/errors.hpp"
+#include "harness/platform.hpp"
+#include "harness/wrapper.hpp"
 
 namespace quarry::test {
 namespace {
@@ -54,6 +57,20 @@ TEST_P(HostMemory, KeepsWhatTheHostWroteIntoEachTemporaryOfAGraph) {
   EXPECT_EQ(mismatches(device()), 0U);
 }
 
+TEST_P(HostMemory, DoesSoUnderAUsersStrategyToo) {
+  const auto wrapper = std::make_shared<Wrapper>(allocator);
+  Capture capture(stream());
+  for (int temporary = 0; temporary < 2; ++temporary) {
+    const Pattern block = fresh_pattern(wrapper->allocate(1_KiB, stream()), 1_KiB);
+    std::ranges::fill(words_of(block), block.value);
+    check(device(), stream(), block);
+    wrapper->deallocate(block.pointer, block.bytes, stream());
+  }
+  ok(cudaGraphLaunch(instantiate(capture.end()).get(), stream()));
+  EXPECT_EQ(mismatches(device()), 0U);
+  EXPECT_TRUE(trims_to_nothing());
+}
+
 TEST_P(HostMemory, RefusesMoreThanTheMachineHas) {
   EXPECT_THAT(QUARRY_MESSAGE(OutOfMemory, take(65536_GiB)), HasSubstr("the whole host"));
 }
@@ -61,6 +78,25 @@ TEST_P(HostMemory, RefusesMoreThanTheMachineHas) {
 TEST_P(HostMemory, NeedsAGpu) {
   EXPECT_THAT(QUARRY_MESSAGE(Unsupported, make_allocator(Device::host(), subject().spec())),
               HasSubstr("the host device lacks"));
+}
+
+TEST(Pinned, KeepsItsBookkeepingLevelOverCyclesOfAllocateFreeAndTrim) {
+  if (!simulated()) GTEST_SKIP() << "pinning real memory this often takes minutes";
+  const auto pinned = make_allocator(0, "pinned");
+  const Stream stream = Stream::create(0);
+  const auto data_pages_after = [&](int cycles) {
+    for (int cycle = 0; cycle < cycles; ++cycle) {
+      pinned->deallocate(pinned->allocate(1_KiB, stream), 1_KiB, stream);
+      pinned->trim();
+    }
+    std::array<long, 6> statm{};
+    std::ifstream file("/proc/self/statm");
+    for (long& field : statm) file >> field;
+    return statm.back();
+  };
+  const long before = data_pages_after(100);
+  // A batch of nodes left behind by each cycle would make 2,500 pages.
+  EXPECT_LT(data_pages_after(10'000) - before, 250);
 }
 
 TEST(Pinned, StaysBoundedWhenItsRequestsKeepGrowingOrItsStreamLags) {

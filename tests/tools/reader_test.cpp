@@ -201,5 +201,66 @@ TEST(TraceReader, RefusesMoreStreamsThanItCanNumber) {
   EXPECT_THAT(error_of(log), StartsWith("line 65537: the log has more than the limit"));
 }
 
+TEST(Reader, RecognisesRmmsColumnsWithoutAHeader) {
+  EXPECT_EQ(events_of(clean.substr(header.size())), clean_events);
+  EXPECT_THAT(read(clean.substr(header.size())).warnings, IsEmpty());
+}
+
+TEST(Reader, LeavesOutAnotherLoggersLinesWithOneWarningButNotADamagedRow) {
+  const std::string other =
+      "26/01/02 09:10:11 INFO worker: task 4 started\n[warn] a, b, c, d, e, f\n";
+  EXPECT_EQ(events_of(clean + other), clean_events);
+  EXPECT_THAT(read(clean + other).warnings,
+              ElementsAre(StartsWith("line 5 and 1 more: a line of other")));
+  for (const char* damaged :
+       {"1,00:00:0\n", "1,00:00:00.4,fr[warn] text\n", "x,y,fere,0x2a0,70,0\n"}) {
+    EXPECT_THAT(error_of(clean + damaged), StartsWith("line 5: "));
+  }
+}
+
+TEST(Reader, LeavesOutARowThatAKilledProgramWasWriting) {
+  const std::string log = clean + "#23,00:00:00.4,allocate,0x900,12,0\n\n\n";
+  EXPECT_EQ(events_of(log), clean_events);
+  EXPECT_THAT(read(log).warnings, ElementsAre(HasSubstr("cut off")));
+}
+
+TEST(Reader, TakesDeallocateForAFree) {
+  EXPECT_EQ(events_of(replaced(clean, "free", "deallocate")), clean_events);
+}
+
+TEST(Reader, TakesAThirdColonForTheDecimalMark) {
+  const std::string log =
+      header + "7,09:10:11:000900,allocate,0x10,1,0\n7,09:10:12:000100,free,0x10,1,0\n";
+  EXPECT_THAT(read(log).warnings, IsEmpty());
+}
+
+TEST(Reader, CountsOnlyTheStreamsThatAreUsed) {
+  EXPECT_EQ(read(header + "7,0,allocate,0x10,1,0x55\n").used_streams, 1U);
+  EXPECT_EQ(read(clean).used_streams, 2U);
+}
+
+TEST(Reader, ReadsLabelsAsTheyWereGivenAndOneDeviceAtATime) {
+  const std::string log =
+      "Thread,Time,Action,Pointer,Size,Stream,Device,Label\n"
+      "1,0,allocate,0x10,900,0,host,\n"
+      "1,0,allocate,0x20,1,0,0,\n"
+      "1,0,allocate,0x30,2,0,1,\"a,\"\"b\"\"\"\n"
+      "1,0,allocate,0x40,3,0,1,\n"
+      "1,0,allocate,0x50,4,0,1,\"'=1 \xC2\xBF\"\n";
+  const Trace trace = read(log);
+  EXPECT_THAT(trace.labels, ElementsAre("", "a,\"b\"", "=1 \xC2\xBF"));
+  EXPECT_THAT(trace.allocation_labels, ElementsAre(1, 0, 2));
+  EXPECT_THAT(trace.warnings, ElementsAre(HasSubstr("this is \"1\"")));
+  std::istringstream in(log);
+  EXPECT_EQ(read_trace(in, "HOST").peak_live_bytes, 900U);
+  in = std::istringstream(log);
+  EXPECT_THROW(static_cast<void>(read_trace(in, "2")), TraceError);
+}
+
+TEST(Reader, SaysHowToRecordALogWhenGivenSomethingElse) {
+  EXPECT_THAT(error_of("[   123][09:10:11:000100][info  ] pool started\n"),
+              ::testing::AllOf(HasSubstr("not an allocation log"), HasSubstr("trace=run.csv")));
+}
+
 }  // namespace
 }  // namespace quarry::tools

@@ -154,3 +154,27 @@ def test_users_text_stays_text():
     assert "img" not in [tag for _, tag in page.tags]
     assert "cut off" in page.texts["warnings"][0]
     assert page.texts["advice"] == ["No allocator got through the log."]
+
+
+@needs_browser
+def test_it_shows_who_holds_memory_at_the_peak_and_what_was_never_freed():
+    markup = "<img src=x onerror=console.log(1)>"
+    rows = ["Thread,Time,Action,Pointer,Size,Stream,Device,Label"]
+    rows += [f"1,0,allocate,0x{n + 1:x}00,1,0,0,tenant {n}" for n in range(30)]
+    rows += [
+        "1,0,allocate,0x1,2048,0,0,weights",
+        f"1,0,allocate,0x2,4096,0,0,{markup}",
+        "1,0,free,0x2,4096,0,0,",
+        "1,0,allocate,0x3,1024,0,0,",
+    ]
+    report(write_log("\n".join(rows) + "\n"))
+    page = render()
+    assert page.texts["labels"][5:20] == [
+        *(markup, "1", "4.00 KiB", "4.00 KiB", "0 B"),
+        *("weights", "1", "2.00 KiB", "2.00 KiB", "2.00 KiB"),
+        *("no label", "1", "1.00 KiB", "0 B", "1.00 KiB"),
+    ]
+    assert page.texts["labels"][-4:] == ["13 others", "13", "13 B", "13 B"]
+    assert page.tags["label-chart", "path"] == 9
+    assert read_figures()["labels"]["points"][31][:4] == [4096, 2048, 0, 1]
+    assert "img" not in [tag for _, tag in page.tags]

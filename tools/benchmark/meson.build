@@ -76,14 +76,15 @@ foreach name, peer : optional_peers
   foreach folder : peer['includes']
     flags += '-isystem' + folder
   endforeach
+  peer_dep = declare_dependency(compile_args: flags, dependencies: libraries)
+  set_variable(name + '_dep', peer_dep)
   benchmark_targets += shared_module(
     f'quarry-bench-@name@',
     f'optional/@name@.cpp',
     name_prefix: '',
-    cpp_args: flags,
     include_directories: [public_includes, tools_includes],
     link_with: quarry_lib,
-    dependencies: [cudart_dep, libraries],
+    dependencies: [peer_dep, cudart_dep],
     gnu_symbol_visibility: 'inlineshidden',
     # librmm.so needs its logger but does not say where that is, so the module has to load it.
     override_options: {'b_asneeded': false},

@@ -25,8 +25,8 @@ Device existing_device(const std::string& name) {
   return device;
 }
 
-Trace read_with_warnings(const std::filesystem::path& file) {
-  Trace trace = read_trace(file, StatusLine(file.filename()).progress());
+Trace read_with_warnings(const std::filesystem::path& file, const std::string& device) {
+  Trace trace = read_trace(file, StatusLine(file.filename()).progress(), device);
   for (const std::string& warning : trace.warnings) {
     std::cerr << "quarry: warning: " << file.string() << ": " << warning << '\n';
   }
@@ -38,7 +38,7 @@ Trace read_with_warnings(const std::filesystem::path& file) {
 Comparison::Comparison(const ComparisonOptions& options)
     : device(existing_device(options.device)),
       specs(options.allocators.empty() ? comparable_strategies(device) : options.allocators),
-      trace(read_with_warnings(options.trace)) {
+      trace(read_with_warnings(options.trace, options.logged_device)) {
   for (const std::string& spec : specs) {
     if (const auto file = Spec(spec).text("trace")) protect_log(options.trace, *file, spec);
     static_cast<void>(make_allocator(device, spec));

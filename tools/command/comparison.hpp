@@ -13,6 +13,7 @@ namespace quarry::tools {
 struct ComparisonOptions {
   std::string trace;
   std::string device = "0";
+  std::string logged_device;
   std::vector<std::string> allocators;
   bool verify = false;
 };

@@ -27,6 +27,10 @@ void add_comparison_options(CLI::App& command, quarry::tools::ComparisonOptions&
                   "Such as pool:limit=8GiB; repeat it to compare (default: all that fit)")
       ->type_name("SPEC")
       ->allow_extra_args(false);
+  command
+      .add_option("--logged-device", options.logged_device,
+                  "Whose rows to play, if the log has several devices")
+      ->type_name("N|host");
   command.add_flag("--verify", options.verify, "Write and check a pattern in every block");
 }
 

@@ -24,9 +24,12 @@ void print_json(const ComparisonOptions& options, Device device, const Trace& tr
                     {"warm_ns_per_event", result.warm_ns_per_event},
                     {"verified", result.verified}});
   }
-  const Json report{{"trace", options.trace},   {"device", device_name(device)},
-                    {"streams", trace.streams}, {"warnings", trace.warnings},
-                    {"results", rows},          {"failures", failures}};
+  const Json report{{"trace", options.trace},
+                    {"device", device_name(device)},
+                    {"streams", trace.used_streams},
+                    {"warnings", trace.warnings},
+                    {"results", rows},
+                    {"failures", failures}};
   // A file's name need not be UTF-8.
   std::cout << report.dump(2, ' ', false, Json::error_handler_t::replace) << '\n';
 }

@@ -13,19 +13,19 @@ LAYERS = [
     ("tools/", ""),
     (
         "lib/python/ lib/interop/ lib/compat/",
-        "quarry.h interop/ compat/ detail/compat.hpp detail/gpu_source.hpp",
+        "quarry.h interop/ compat/ detail/compat.hpp detail/frameworks.hpp detail/gpu_source.hpp",
     ),
     (
         "lib/context/ lib/buffers/ lib/factories/",
         """quarry.hpp batch.hpp buffer.hpp context.hpp copy.hpp layout.hpp mdspan.hpp
-        pitched_buffer.hpp raw.hpp staging.hpp view.hpp detail/binding.hpp detail/checks.hpp
+        pitched_buffer.hpp raw.hpp sharing.hpp staging.hpp view.hpp detail/binding.hpp detail/checks.hpp
         detail/context_templates.hpp detail/elementwise.hpp detail/factories.hpp
         detail/ownership.hpp detail/region.hpp detail/transfer.hpp""",
     ),
     ("lib/strategies/", ""),
     ("lib/core/", "allocator.hpp spec.hpp strategy.hpp"),
-    ("lib/platform/", "device.hpp event.hpp stream.hpp detail/memory_kind.hpp"),
-    ("lib/support/ lib/pch/", "diagnostics.hpp element.hpp error.hpp detail/export.hpp"),
+    ("lib/platform/", "device.hpp event.hpp stream.hpp detail/alignment.hpp detail/memory_kind.hpp"),
+    ("lib/support/ lib/pch/", "diagnostics.hpp element.hpp error.hpp detail/export.hpp detail/needs_cpp20.hpp"),
 ]
 SUPPORT = len(LAYERS) - 1
 PLACEMENT = "lib/strategies/pool/placement/"

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 // Composable Kernel's `DeviceMem`, on the current GPU's standard context.
 
 #include <cuda_runtime_api.h>
@@ -101,3 +104,5 @@ struct DeviceMem {
 };
 
 }  // namespace ck
+
+#endif

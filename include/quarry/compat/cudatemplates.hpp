@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 // The pitched device arrays and heap arrays of cudatemplates, on the standard contexts.
 
 #include <cuda_runtime_api.h>
@@ -238,3 +241,5 @@ void copy(Storage<T, N, to>& target, const Storage<T, N, from>& source,
 }
 
 }  // namespace Cuda
+
+#endif

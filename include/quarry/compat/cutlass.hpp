@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 // CUTLASS's `device_memory.h`, on the current GPU's standard context. Include it before any header
 // of `cutlass/util`, and those headers use it too.
 
@@ -294,3 +297,5 @@ using allocation = DeviceAllocation<T>;
 
 }  // namespace device_memory
 }  // namespace cutlass
+
+#endif

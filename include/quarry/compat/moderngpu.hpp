@@ -1,9 +1,13 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 // The contexts, allocators and device memory of moderngpu 1.x. Every call has finished on return
-// unless it takes a stream, and a free waits for all the device's work. What does not return a
-// `cudaError_t` throws Quarry's exceptions. It is thread-safe, but each thread needs its own
-// `intrusive_ptr`.
+// unless it takes a stream, and freed memory is not reused before all the device's work so far has
+// finished. What does not return a `cudaError_t` throws Quarry's exceptions. It is thread-safe, but
+// each thread needs its own `intrusive_ptr`, and those of moderngpu's own util/util.h count without
+// atomics.
 
 #include <cuda_runtime_api.h>
 
@@ -14,6 +18,14 @@
 #include <string_view>
 
 #include <quarry/compat/moderngpu/context.hpp>
+#include <quarry/compat/moderngpu/format.hpp>
+
+/// Follows each kernel launch. Under `_DEBUG` it waits for the device, and throws if that fails.
+#ifdef _DEBUG
+#define MGPU_SYNC_CHECK(name) ::quarry::check_cuda(cudaDeviceSynchronize(), name);
+#else
+#define MGPU_SYNC_CHECK(name)
+#endif
 
 namespace mgpu {
 
@@ -24,7 +36,7 @@ using ContextPtr = intrusive_ptr<CudaContext>;
 inline ContextPtr CreateCudaDeviceAttachStream(int ordinal, cudaStream_t stream) {
   CudaDevice& device = CudaDevice::ByOrdinal(ordinal);
   device.SetActive();
-  return new CudaContext(device, stream);
+  return ContextPtr(new CudaContext(device, stream));
 }
 
 /// The same on the current GPU.
@@ -40,7 +52,7 @@ inline ContextPtr CreateCudaDevice(int ordinal) {
 /// Makes a GPU current, and returns a context with a stream of its own, which stream 0 waits for.
 inline ContextPtr CreateCudaDeviceStream(int ordinal) {
   CudaDevice::ByOrdinal(ordinal).SetActive();
-  return new CudaContext(quarry::detail::create_blocking_stream(ordinal));
+  return ContextPtr(new CudaContext(quarry::detail::create_blocking_stream(ordinal)));
 }
 
 namespace detail {
@@ -71,3 +83,5 @@ inline ContextPtr CreateCudaDeviceStream(int argc, const char* const* argv,
 }
 
 }  // namespace mgpu
+
+#endif

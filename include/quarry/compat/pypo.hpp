@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 // PyPO's `MemUtils`, on the current GPU's standard context.
 
 #include <cuComplex.h>
@@ -106,3 +109,5 @@ class MemUtils {
     for (const T* array : arrays) quarry::free_raw(array);
   }
 };
+
+#endif

@@ -5,6 +5,10 @@
 #include <quarry/allocator.hpp>
 #include <quarry/stream.hpp>
 
+namespace quarry {
+class Context;
+}
+
 namespace quarry::detail {
 
 /// A context's stream and allocator; `set_allocator` makes a new pair. Buffers hold this and not
@@ -13,6 +17,12 @@ struct Binding {
   std::shared_ptr<Allocator> allocator;
   Stream stream;
 };
+
+/// The present binding of `context`, once an allocator that a reset has ended is replaced.
+[[nodiscard]] std::shared_ptr<const Binding> binding_of(const Context& context);
+
+/// `Context::for_device`, without counting a reference. It lasts as long as the process.
+[[nodiscard]] const Context& standard_context(Device device);
 
 /// Memory, and the binding it must go back to.
 struct Block {

@@ -23,6 +23,7 @@ namespace quarry {
 template <class T, std::size_t N>
 PitchedBuffer<T, N> Context::allocate(const Layout<T, N>& layout, std::size_t alignment) const {
   if (alignof(T) > default_alignment && alignment < alignof(T)) alignment = alignof(T);
+  alignment = detail::alignment_like_cuda_malloc(device(), alignment);
   return {allocate<std::byte>(layout.padded_bytes(), alignment), layout};
 }
 
@@ -76,18 +77,18 @@ Buffer<T> Context::ascending(std::size_t count, T first, T step) const {
 }
 
 template <Number T>
-Buffer<T> Context::random(std::size_t count, T min, T max, Seed seed) const {
+Buffer<T> Context::random(std::size_t count, T min, T max, Seed seed, std::size_t first) const {
   detail::check_bounds({min, max});
   Buffer<T> buffer = allocate<T>(count);
-  random(buffer, min, max, seed);
+  random(buffer, min, max, seed, first);
   return buffer;
 }
 
 template <Real T>
-Buffer<T> Context::normal(std::size_t count, T mean, T stddev, Seed seed) const {
+Buffer<T> Context::normal(std::size_t count, T mean, T stddev, Seed seed, std::size_t first) const {
   detail::check_moments({mean, stddev});
   Buffer<T> buffer = allocate<T>(count);
-  normal(buffer, mean, stddev, seed);
+  normal(buffer, mean, stddev, seed, first);
   return buffer;
 }
 
@@ -149,21 +150,21 @@ void Context::ascending(const Target& target, ElementOf<Target> first,
 
 template <Writable Target>
   requires Number<ElementOf<Target>>
-void Context::random(const Target& target, ElementOf<Target> min, ElementOf<Target> max,
-                     Seed seed) const {
+void Context::random(const Target& target, ElementOf<Target> min, ElementOf<Target> max, Seed seed,
+                     std::size_t first) const {
   detail::check_bounds({min, max});
   write_into(target, [&](const detail::Region& region) {
-    detail::write_random(region, {min, max}, seed_or_next(seed), stream());
+    detail::write_random(region, {min, max}, seed_or_next(seed), first, stream());
   });
 }
 
 template <Writable Target>
   requires Real<ElementOf<Target>>
 void Context::normal(const Target& target, ElementOf<Target> mean, ElementOf<Target> stddev,
-                     Seed seed) const {
+                     Seed seed, std::size_t first) const {
   detail::check_moments({mean, stddev});
   write_into(target, [&](const detail::Region& region) {
-    detail::write_normal(region, {mean, stddev}, seed_or_next(seed), stream());
+    detail::write_normal(region, {mean, stddev}, seed_or_next(seed), first, stream());
   });
 }
 

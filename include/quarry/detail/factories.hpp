@@ -50,6 +50,12 @@ QUARRY_API void write_random(const Region& target, const Operands& min_and_max, 
                              const Stream& stream);
 QUARRY_API void write_normal(const Region& target, const Operands& mean_and_stddev,
                              std::uint64_t seed, const Stream& stream);
+// The two above are what programs built against 0.1.0 call. These count indices from `first`.
+QUARRY_API void write_random(const Region& target, const Operands& min_and_max, std::uint64_t seed,
+                             std::size_t first, const Stream& stream);
+QUARRY_API void write_normal(const Region& target, const Operands& mean_and_stddev,
+                             std::uint64_t seed, std::size_t first, const Stream& stream);
+
 QUARRY_API void write_sorted_random(const Region& target, const Operands& min_and_max,
                                     std::uint64_t seed, const Stream& stream);
 

@@ -14,11 +14,20 @@ namespace quarry::detail {
                                            std::shared_ptr<Allocator> allocator,
                                            const Stream& stream);
 
+/// Whether a block of `bytes` can grow without room for a second one.
+[[nodiscard]] QUARRY_API bool can_grow(const Block& block, std::size_t bytes);
+
+/// Grows such a block from `bytes` to `new_bytes`, which may change its address.
+QUARRY_API void grow(Block& block, std::size_t bytes, std::size_t new_bytes);
+
 /// Fills a buffer's region on its own stream.
 QUARRY_API void fill_in_place(const Region& target, const void* value, std::size_t value_bytes);
 
 /// Checks that `target` is on `stream`'s device, and makes `stream` wait for `target`'s stream.
 QUARRY_API void order_before_write(const Region& target, const Stream& stream);
+
+/// Makes `stream` wait for `source`'s stream.
+QUARRY_API void order_before_read(const Region& source, const Stream& stream);
 
 /// Makes `target`'s own stream, and so its free, wait for the work queued on `stream`.
 QUARRY_API void order_after_write(const Region& target, const Stream& stream);

@@ -32,6 +32,9 @@ QUARRY_API void transfer(Region target, Region source, const Stream* stream, Unt
 QUARRY_API void transfer_rows(const Region& region, std::byte* const* table, Direction direction,
                               const Stream* stream, Until until);
 
+/// Asks for untouched host memory to be supplied in pages of 2 MiB, which take fewer faults.
+QUARRY_API void prefer_huge_pages(void* start, std::size_t bytes) noexcept;
+
 /// Starts moving `region` to `device` if it is managed memory.
 QUARRY_API void migrate(const Region& region, Device device);
 
@@ -75,6 +78,23 @@ class HostArray {
 template <class T>
 std::vector<T> download(const Region& source) {
   const std::size_t count = source.bytes() / sizeof(T);
+#if defined(__GLIBCXX__) && !defined(_GLIBCXX_DEBUG) && !defined(_GLIBCXX_SANITIZE_VECTOR)
+  // Zeroing a large vector first, on one thread, takes ten times as long as the copy. So the copy
+  // goes into its spare capacity, which is then assigned to it: libstdc++ does that with a
+  // `memmove` that has nothing to move.
+  if constexpr (std::is_trivially_default_constructible_v<T> && std::is_copy_assignable_v<T> &&
+                !std::is_same_v<T, bool>) {
+    if (constexpr std::size_t large = 4 << 20; source.bytes() >= large) {
+      std::vector<T> values;
+      values.reserve(count);
+      T* const room = values.data();
+      prefer_huge_pages(room, source.bytes());
+      transfer(Region::flat(room, source.bytes()), source, nullptr, Until::finished);
+      values.assign(room, room + count);
+      return values;
+    }
+  }
+#endif
   if constexpr (std::is_default_constructible_v<T> && !std::is_same_v<T, bool>) {
     std::vector<T> values(count);
     transfer(Region::flat(values.data(), source.bytes()), source, nullptr, Until::finished);

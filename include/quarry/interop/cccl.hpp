@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 #include <cuda/memory_resource>
 #include <cuda/version>
 
@@ -92,3 +95,5 @@ class CcclResource {
 };
 
 }  // namespace quarry
+
+#endif

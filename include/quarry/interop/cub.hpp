@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 #include <algorithm>
 #include <cstddef>
 #include <type_traits>
@@ -30,3 +33,5 @@ void run_cub(const Context& context, Call&& call) {
 }
 
 }  // namespace quarry
+
+#endif

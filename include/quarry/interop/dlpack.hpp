@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 #include <dlpack/dlpack.h>
 
 #include <concepts>
@@ -20,7 +23,10 @@ namespace quarry {
 /// Calls a DLPack tensor's own deleter.
 struct DlpackDeleter {
   /// Frees `tensor`.
-  void operator()(DLManagedTensor* tensor) const noexcept { tensor->deleter(tensor); }
+  template <class Tensor>
+  void operator()(Tensor* tensor) const noexcept {
+    tensor->deleter(tensor);
+  }
 };
 
 /// Owns a DLPack tensor until `release()` hands it to a consumer, who then calls its deleter.
@@ -53,9 +59,10 @@ inline DLDevice dlpack_device(Device device, const void* data) {
   return {kDLCUDA, device.ordinal()};
 }
 
-/// Calls `hand_over` with the owner's stream, and takes the owner only if nothing has thrown.
-template <class Owner, class HandOver>
-DlpackTensor export_dlpack(Owner& owner, const HandOver& hand_over) {
+/// Orders `consumer` after the owner's stream, or waits for that if there is none. It takes the
+/// owner only if nothing has thrown.
+template <class Tensor, class Owner>
+std::unique_ptr<Tensor, DlpackDeleter> export_dlpack(Owner& owner, const Stream* consumer) {
   using T = ElementOf<Owner>;
   const auto view = view_of(owner);
   constexpr std::size_t rank = decltype(view)::rank;
@@ -64,7 +71,7 @@ DlpackTensor export_dlpack(Owner& owner, const HandOver& hand_over) {
   }
 
   struct Export {
-    DLManagedTensor tensor;
+    Tensor tensor;
     std::int64_t shape[rank]{};
     std::int64_t strides[rank]{};
     Owner owner;
@@ -75,19 +82,24 @@ DlpackTensor export_dlpack(Owner& owner, const HandOver& hand_over) {
     result->shape[rank - 1 - i] = static_cast<std::int64_t>(view.extent()[i]);
     result->strides[rank - 1 - i] = static_cast<std::int64_t>(view.layout().pitch(i) / sizeof(T));
   }
-  result->tensor = {
-      .dl_tensor = {.data = view.data(),
-                    .device = dlpack_device(view.stream()->device(), view.data()),
-                    .ndim = rank,
-                    .dtype = dlpack_type<T>(),
-                    .shape = result->shape,
-                    .strides = result->strides,
-                    .byte_offset = 0},
-      .manager_ctx = result.get(),
-      .deleter = [](DLManagedTensor* self) { delete static_cast<Export*>(self->manager_ctx); }};
-  hand_over(*view.stream());
+  result->tensor.dl_tensor = {.data = view.data(),
+                              .device = dlpack_device(view.stream()->device(), view.data()),
+                              .ndim = rank,
+                              .dtype = dlpack_type<T>(),
+                              .shape = result->shape,
+                              .strides = result->strides,
+                              .byte_offset = 0};
+  result->tensor.manager_ctx = result.get();
+  result->tensor.deleter = [](Tensor* self) { delete static_cast<Export*>(self->manager_ctx); };
+  if constexpr (requires { result->tensor.version; }) result->tensor.version = {1, 0};
+  if (consumer != nullptr) {
+    consumer->wait(Event(*view.stream()));
+    owner.use_on(*consumer);
+  } else {
+    view.stream()->synchronize();
+  }
   result->owner = std::move(owner);
-  return DlpackTensor(&result.release()->tensor);
+  return std::unique_ptr<Tensor, DlpackDeleter>(&result.release()->tensor);
 }
 
 }  // namespace detail
@@ -99,17 +111,35 @@ DlpackTensor export_dlpack(Owner& owner, const HandOver& hand_over) {
 /// have finished by the time that it calls the deleter.
 template <detail::Exportable Owner>
 [[nodiscard]] DlpackTensor to_dlpack(Owner&& buffer) {
-  return detail::export_dlpack(buffer, [](const Stream& own) { own.synchronize(); });
+  return detail::export_dlpack<DLManagedTensor>(buffer, nullptr);
 }
 
 /// The same for a consumer that works on `stream`. Nothing waits: the elements are ready on that
 /// stream, and the deleter's free comes after the work queued there.
 template <detail::Exportable Owner>
 [[nodiscard]] DlpackTensor to_dlpack(Owner&& buffer, const Stream& stream) {
-  return detail::export_dlpack(buffer, [&](const Stream& own) {
-    stream.wait(Event(own));
-    buffer.use_on(stream);
-  });
+  return detail::export_dlpack<DLManagedTensor>(buffer, &stream);
 }
 
+#ifdef DLPACK_MAJOR_VERSION
+
+/// Owns the versioned tensor of DLPack 1, as `DlpackTensor` does the older kind.
+using VersionedDlpackTensor = std::unique_ptr<DLManagedTensorVersioned, DlpackDeleter>;
+
+/// `to_dlpack` for a consumer that takes a versioned tensor. It needs the dlpack.h of 1.0 or later.
+template <detail::Exportable Owner>
+[[nodiscard]] VersionedDlpackTensor to_versioned_dlpack(Owner&& buffer) {
+  return detail::export_dlpack<DLManagedTensorVersioned>(buffer, nullptr);
+}
+
+/// The same for a consumer that works on `stream`.
+template <detail::Exportable Owner>
+[[nodiscard]] VersionedDlpackTensor to_versioned_dlpack(Owner&& buffer, const Stream& stream) {
+  return detail::export_dlpack<DLManagedTensorVersioned>(buffer, &stream);
+}
+
+#endif
+
 }  // namespace quarry
+
+#endif

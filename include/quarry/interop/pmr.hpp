@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 #include <algorithm>
 #include <cstddef>
 #include <memory>
@@ -48,3 +51,5 @@ class PinnedResource final : public std::pmr::memory_resource {
 };
 
 }  // namespace quarry
+
+#endif

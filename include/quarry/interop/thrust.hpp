@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 #include <thrust/device_ptr.h>
 #include <thrust/device_vector.h>
 #include <thrust/system/cuda/execution_policy.h>
@@ -110,3 +113,5 @@ struct ThrustTemporaries {
 }
 
 }  // namespace quarry
+
+#endif

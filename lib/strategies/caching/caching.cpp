@@ -42,7 +42,7 @@ class Caching final : public BuiltinAllocator {
  public:
   Caching(Device device, std::size_t max_cached_bytes)
       : BuiltinAllocator(device, Accounting::manual),
-        calls_(budget()),
+        calls_(reserved_counter()),
         cub_(2, std::countr_zero(default_alignment), Cub::INVALID_BIN, max_cached_bytes, true) {
     // CUB would add this entry halfway through an allocation, where a failure leaves it in pieces.
     cub_.cached_bytes.try_emplace(device.ordinal());
@@ -62,7 +62,7 @@ class Caching final : public BuiltinAllocator {
   using Block = Cub::BlockDescriptor;
 
   /// Locks the mutex and points CUB at `calls_`. Do this before every call into CUB.
-  [[nodiscard]] std::unique_lock<std::mutex> enter() noexcept {
+  [[nodiscard]] std::unique_lock<Mutex> enter() noexcept {
     CubCalls::current = &calls_;
     return std::unique_lock(mutex_);
   }
@@ -140,19 +140,17 @@ class Caching final : public BuiltinAllocator {
     driver.cuEventDestroy(block.ready_event);
   }
 
-  /// CUB locks its mutex by hand, and leaves it locked when one of its containers throws.
+  /// CUB locks its mutex by hand, and leaves it locked when one of its containers throws. No other
+  /// thread can be waiting for it, so it is replaced with a new one.
   template <class Step>
   cudaError_t guarded(const Step& step) {
-    Rollback unlock([&] {
-      std::ignore = cub_.mutex.try_lock();
-      cub_.mutex.unlock();
-    });
+    Rollback unlock([&] { std::construct_at(&cub_.mutex); });
     const cudaError_t status = step();
     unlock.commit();
     return status;
   }
 
-  std::mutex mutex_;
+  Mutex mutex_;
   CubCalls calls_;
   Cub cub_;
 };

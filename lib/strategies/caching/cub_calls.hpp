@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <unordered_map>
 
-#include "core/budget.hpp"
+#include "core/reserved_counter.hpp"
 #include "platform/driver.hpp"
 
 namespace quarry::detail {
@@ -14,13 +14,13 @@ namespace quarry::detail {
 /// memory and the event that CUB would leak if its allocation failed half way.
 class CubCalls {
  public:
-  explicit CubCalls(Budget& budget) noexcept : budget_(budget) {}
+  explicit CubCalls(ReservedCounter& reserved) noexcept : reserved_(reserved) {}
 
   /// The `CubCalls` of the allocator that this thread is calling.
   static inline thread_local CubCalls* current = nullptr;
 
   cudaError_t allocate(void** pointer, std::size_t bytes) {
-    const bool obtained = budget_.obtain(bytes, [&] {
+    const bool obtained = reserved_.obtain(bytes, [&] {
       if (!had_memory(cudaMalloc(pointer, bytes), "cudaMalloc")) return false;
       Rollback rollback([&] { cudaFree(*pointer); });
       sizes_.emplace(*pointer, bytes);
@@ -34,7 +34,7 @@ class CubCalls {
   cudaError_t free(void* pointer) noexcept {
     if (const auto block = sizes_.extract(pointer)) {
       check_quietly(cudaFree(pointer), "free device memory");
-      budget_.unreserve(block.mapped());
+      reserved_.unreserve(block.mapped());
     }
     return cudaSuccess;
   }
@@ -68,7 +68,7 @@ class CubCalls {
   }
 
  private:
-  Budget& budget_;
+  ReservedCounter& reserved_;
   std::unordered_map<void*, std::size_t> sizes_;
   void* new_memory_ = nullptr;
   cudaEvent_t new_event_ = nullptr;

@@ -24,6 +24,12 @@ std::size_t for_each_piece(std::span<const Range> homes, std::size_t size, const
   return done;
 }
 
+std::size_t total_size(std::span<const Range> ranges) noexcept {
+  std::size_t size = 0;
+  for (const Range range : ranges) size += range.size;
+  return size;
+}
+
 /// How many of the first `size` bytes are free, up to the first chunk that is not.
 std::size_t free_prefix(std::span<const Range> homes, std::size_t size,
                         std::span<const Range> free) {
@@ -65,7 +71,7 @@ std::uintptr_t Aliases::reuse(Request& request) {
   if (aliases_.empty() || request.size <= addresses_.page()) return 0;
   const std::vector<Range> free = request.cache.heap.large_ranges();
   for (Alias& alias : aliases_) {
-    if (alias.block != 0 || alias.mapped < request.size) continue;
+    if (alias.block != 0 || alias.offset != 0 || alias.mapped < request.size) continue;
     if (free_prefix(alias.homes, request.size, free) != request.size) continue;
     occupy(alias, request, free);
     return alias.addresses.start;
@@ -81,7 +87,8 @@ Aliases::Alias* Aliases::choose_to_extend(std::size_t size, std::span<const Rang
   Alias* best = nullptr;
   std::size_t best_prefix = 0;
   for (Alias& alias : aliases_) {
-    if (alias.block != 0 || alias.addresses.size < size + policy.most_chunk) continue;
+    if (alias.block != 0 || alias.offset != 0 || alias.addresses.size < size + policy.most_chunk)
+      continue;
     const std::size_t prefix = free_prefix(alias.homes, size, free);
     if (prefix <= best_prefix) continue;
     if (prefix == alias.mapped || (may_shorten && alias.last_use && alias.last_use->passed())) {
@@ -152,20 +159,135 @@ void Aliases::occupy(Alias& alias, Request& request, std::span<const Range> free
   alias.block = request.size;
 }
 
+// The number of aliases, if none has the address.
+std::size_t Aliases::index_of(std::uintptr_t address) const noexcept {
+  const auto has_it = [&](const Alias& alias) { return alias.addresses.contains(address); };
+  return std::ranges::find_if(aliases_, has_it) - aliases_.begin();
+}
+
 void Aliases::free(std::uintptr_t start, Heap& heap,
                    std::shared_ptr<const Fence> last_use) noexcept {
-  const auto alias =
-      std::ranges::find(aliases_, start, [](const Alias& each) { return each.addresses.start; });
-  if (alias == aliases_.end()) return;
-  for_each_piece(alias->homes, alias->block, [&](Range piece) {
-    heap.of_class(addresses_.class_at(piece.start)).put(piece);
+  const std::size_t index = index_of(start);
+  if (index == aliases_.size()) return;
+  Alias& alias = aliases_[index];
+  std::size_t skipped = alias.offset;
+  for_each_piece(alias.homes, alias.offset + alias.block, [&](Range piece) {
+    heap.of_class(addresses_.class_at(piece.start)).put(piece.after(std::exchange(skipped, 0)));
     return true;
   });
-  mapper_.pages().vacate(alias->addresses.start, alias->mapped);
-  alias->block = 0;
+  mark_idle(alias, std::move(last_use));
+}
+
+void Aliases::mark_idle(Alias& alias, std::shared_ptr<const Fence> last_use) noexcept {
+  mapper_.pages().vacate(alias.addresses.start, alias.mapped);
+  alias.block = 0;
   // Each use of an alias is ordered after the one before, since they share its first chunk.
-  alias->last_use = std::move(last_use);
-  alias->freed_at = ++frees_;
+  alias.last_use = std::move(last_use);
+  alias.freed_at = ++frees_;
+}
+
+Aliases::Homes Aliases::homes_of(Range bytes) const {
+  Homes homes;
+  std::uintptr_t next = 0;  // The address, as the block has it, of the chunk to look at.
+  const auto add = [&](Range home) {
+    if (homes.chunks.empty()) homes.offset = bytes.start - next;
+    if (next + home.size > bytes.start && next < bytes.end()) homes.chunks.push_back(home);
+    next += home.size;
+  };
+  if (const std::size_t index = index_of(bytes.start); index != aliases_.size()) {
+    next = aliases_[index].addresses.start;
+    std::ranges::for_each(aliases_[index].homes, add);
+    return homes;
+  }
+  auto chunk = std::prev(addresses_.chunks().upper_bound(bytes.start));
+  for (next = chunk->first; next < bytes.end(); ++chunk) add({chunk->first, chunk->second.size});
+  return homes;
+}
+
+std::uintptr_t Aliases::home_end_of(Range block) const {
+  const auto [chunks, offset] = homes_of(block);
+  return chunks.back().end() - (total_size(chunks) - offset - block.size);
+}
+
+Aliases::Grown Aliases::grow(Request& request, Range block, std::size_t reserved) {
+  retire_some(request, reserved);
+  aliases_.reserve(aliases_.size() + 1);
+  const std::size_t index = index_of(block.start);
+  Alias* const old = index != aliases_.size() ? &aliases_[index] : nullptr;
+  if (old != nullptr && request.size <= old->block) return {.start = block.start};
+
+  // A grown block takes all of its last chunk, so that it can grow again without a copy.
+  const std::size_t owned = old != nullptr ? old->block : block.size;
+  Homes homes = homes_of({block.start, owned});
+  const Range last = homes.chunks.back();
+  const Range rest = last.after(last.size - (total_size(homes.chunks) - homes.offset - owned));
+  Heap& heap = request.cache.heap;
+  const auto set_of = [&](Range range) -> FreeSet& {
+    return heap.of_class(addresses_.class_at(range.start));
+  };
+  const bool keeps_last = rest.empty() || set_of(rest).size_starting_at(rest.start) >= rest.size;
+  Range copied;
+  if (!keeps_last) {
+    homes.chunks.pop_back();
+    copied = Range{last.start, last.size - rest.size}.after(
+        homes.chunks.empty() ? std::exchange(homes.offset, 0) : 0);
+  }
+  const std::size_t kept_count = homes.chunks.size();
+  const std::size_t kept = total_size(homes.chunks);
+  const std::size_t wanted =
+      homes.offset + request.size - std::min(homes.offset + request.size, kept);
+  const std::vector<Range> free = heap.large_ranges();
+  const std::size_t total = kept + add_free_chunks(homes.chunks, wanted, free, addresses_);
+  if (total - kept < wanted) return {.lacking = wanted - (total - kept)};
+
+  // From the last address down, so that each range of `free` keeps its start.
+  std::vector<Range> taken(homes.chunks.begin() + static_cast<std::ptrdiff_t>(kept_count),
+                           homes.chunks.end());
+  std::ranges::sort(taken, std::greater(), &Range::start);
+  taken.reserve(taken.size() + 1);
+  for (const Range chunk : taken) {
+    set_of(chunk).carve(range_around(free, chunk)->start, chunk);
+    mapper_.pages().vacate(chunk.start, chunk.size);
+  }
+  if (keeps_last && !rest.empty()) set_of(rest).carve(rest.start, taken.emplace_back(rest));
+  Rollback put_back([&] {
+    for (const Range range : taken) set_of(range).put(range);
+    request.cache.note_use(epoch_, request.stream);
+  });
+
+  const bool stays = old != nullptr && keeps_last && old->homes.size() == kept_count &&
+                     total <= old->addresses.size;
+  const std::size_t room = policy.alias_room_factor * total + policy.most_chunk;
+  const Range addresses =
+      stays ? old->addresses : mapper_.reserve_addresses(total, room, addresses_.page());
+  if (addresses.empty()) return {};
+  Range mapped{addresses.start + (stays ? kept : 0), 0};
+  Rollback unmap([&] { mapper_.unmap(mapped, stays ? Range{} : addresses); });
+  const std::span added = std::span(homes.chunks).subspan(stays ? kept_count : 0);
+  const bool is_ready = added.empty() || request.unlocked([&] {
+    if (!mapper_.map_again(mapped.start, added, addresses_.chunks())) return false;
+    mapped.size = total_size(added);
+    if (!stays) {
+      mapper_.pages().move_contents(addresses.start + homes.offset, block.start, block.size,
+                                    kept - homes.offset, request.stream);
+    }
+    return true;
+  });
+  if (!is_ready) return {};
+  unmap.commit();
+  put_back.commit();
+  chunks_mapped += added.size();
+  moved_bytes += mapped.size;
+
+  if (!copied.empty()) set_of(copied).put(copied);
+  request.cache.note_use(epoch_, request.stream);
+  if (old != nullptr && !stays) mark_idle(*old, request.cache.fence(epoch_));
+  Alias& alias = stays ? *old : aliases_.emplace_back(addresses);
+  alias.homes = std::move(homes.chunks);
+  alias.mapped = total;
+  alias.offset = homes.offset;
+  alias.block = total - homes.offset;
+  return {.start = addresses.start + alias.offset};
 }
 
 // Drops the chunks past the first `bytes`, and returns the addresses to unmap.
@@ -217,7 +339,8 @@ void Aliases::unmap_unused(std::unique_lock<Mutex>& lock) {
   std::vector<std::pair<Range, Range>> unused;
   unused.reserve(aliases_.size());
   std::erase_if(aliases_, [&](Alias& alias) {
-    unused.emplace_back(shorten(alias, alias.block), alias.block == 0 ? alias.addresses : Range{});
+    unused.emplace_back(shorten(alias, alias.block != 0 ? alias.offset + alias.block : 0),
+                        alias.block == 0 ? alias.addresses : Range{});
     return alias.block == 0;
   });
   lock.unlock();

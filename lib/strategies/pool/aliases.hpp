@@ -34,6 +34,26 @@ class Aliases {
   /// A block from the whole chunks of the request's own heap, or 0.
   [[nodiscard]] std::uintptr_t make(Request& request, std::size_t reserved);
 
+  /// The result of `grow`. If both are 0, there was no memory or no addresses for the mapping.
+  struct Grown {
+    std::uintptr_t start = 0;
+    std::size_t lacking = 0;  ///< The bytes of whole chunks that the heap is short of.
+  };
+
+  /// Enlarges a live block to the request's size with whole chunks of the request's own heap. Only
+  /// if its last chunk is partly another block's is that one piece copied.
+  [[nodiscard]] Grown grow(Request& request, Range block, std::size_t reserved);
+
+  /// The chunks under some bytes of a live block, and the offset of the first byte in the first.
+  struct Homes {
+    std::vector<Range> chunks;
+    std::size_t offset = 0;
+  };
+  [[nodiscard]] Homes homes_of(Range bytes) const;
+
+  /// The home address after the last byte of a live block.
+  [[nodiscard]] std::uintptr_t home_end_of(Range block) const;
+
   /// Frees an alias's block into `heap`. `last_use` is null if no fence could be had.
   void free(std::uintptr_t start, Heap& heap, std::shared_ptr<const Fence> last_use) noexcept;
 
@@ -58,6 +78,8 @@ class Aliases {
     std::size_t block = 0;  ///< The size of its live block, if it has one.
     std::shared_ptr<const Fence> last_use = Fence::none();
     std::uint64_t freed_at = 0;
+    /// Where its block starts, if that grew from within a chunk. Such an alias is not used again.
+    std::size_t offset = 0;
 
     [[nodiscard]] Range mapped_range() const noexcept { return {addresses.start, mapped}; }
   };
@@ -65,6 +87,8 @@ class Aliases {
   [[nodiscard]] Alias* choose_to_extend(std::size_t size, std::span<const Range> free,
                                         std::size_t reserved);
   void occupy(Alias& alias, Request& request, std::span<const Range> free);
+  [[nodiscard]] std::size_t index_of(std::uintptr_t address) const noexcept;
+  void mark_idle(Alias& alias, std::shared_ptr<const Fence> last_use) noexcept;
   void wait_for(const Alias& alias) const;
   Range shorten(Alias& alias, std::size_t bytes) noexcept;
   void retire_some(Request& request, std::size_t reserved);

@@ -11,10 +11,11 @@ constexpr std::size_t least_host_addresses = 256 * gib;
 
 }  // namespace
 
-Growth::Growth(Device device, AddressMap& addresses, Mapper& mapper, Budget& budget, Heap& shared)
+Growth::Growth(Device device, AddressMap& addresses, Mapper& mapper, ReservedCounter& reserved,
+               Heap& shared)
     : addresses_(addresses),
       mapper_(mapper),
-      budget_(budget),
+      reserved_(reserved),
       shared_(shared),
       device_bytes_(device.memory().total_bytes),
       most_addresses_(std::max(policy.addresses_per_device * device_bytes_,
@@ -26,7 +27,7 @@ Growth::~Growth() {
 }
 
 bool Growth::could_hold(std::size_t bytes) const noexcept {
-  return bytes <= std::min(budget_.limit().value_or(bytes), most_addresses_);
+  return bytes <= std::min(reserved_.limit().value_or(bytes), most_addresses_);
 }
 
 AddressMap::Site Growth::site_for(const Request& request, std::size_t size) {
@@ -36,13 +37,13 @@ AddressMap::Site Growth::site_for(const Request& request, std::size_t size) {
   const std::array ends{request.cache.growth_ends[request.size_class],
                         last.thread == ThreadSlot::mine() ? last.end : 0};
   const auto find = [&] {
-    return addresses_.site_for(size, request.own(), budget_.reserved(), ends);
+    return addresses_.site_for(size, request.own(), reserved_.bytes(), ends);
   };
   if (const auto site = find(); !site.gap.empty() || addresses_.is_full()) return site;
 
   const std::size_t page = addresses_.page();
-  const std::size_t limit = std::min(budget_.limit().value_or(most_addresses_), most_addresses_);
-  const std::size_t least = round_up(std::max(size, budget_.reserved() / 2), page) + page;
+  const std::size_t limit = std::min(reserved_.limit().value_or(most_addresses_), most_addresses_);
+  const std::size_t least = round_up(std::max(size, reserved_.bytes() / 2), page) + page;
   const Range region = mapper_.reserve_addresses(
       least, std::min(policy.addresses_per_limit * limit, most_addresses_), page);
   is_out_of_addresses = region.empty();
@@ -53,16 +54,16 @@ AddressMap::Site Growth::site_for(const Request& request, std::size_t size) {
   return find();
 }
 
-Range Growth::grow(Request& request, const AddressMap::Site& site) {
+Range Growth::grow(Request& request, const AddressMap::Site& site, std::size_t one_block) {
   is_at_limit = true;
-  if (site.gap.empty() || !budget_.has_room_for(site.missing)) return {};
+  if (site.gap.empty() || site.missing > reserved_.room()) return {};
   const std::size_t page = addresses_.page();
-  const std::size_t reserved = budget_.reserved();
-  const std::size_t limit = budget_.limit().value_or(most_addresses_);
+  const std::size_t reserved = reserved_.bytes();
   const std::size_t chunk =
-      std::max(page, policy.chunk_size(request.size, reserved + site.missing, budget_.limit()));
-  const std::size_t room =
-      std::min((limit - std::min(limit, reserved)) / page * page, site.gap.size);
+      std::max(page, policy.chunk_size(request.size, reserved + site.missing, reserved_.limit()));
+  const std::size_t room = std::min(reserved_.room() / page * page, site.gap.size);
+  const std::size_t largest =
+      std::max(chunk, std::min(round_up(one_block, page), policy.most_chunk));
 
   // The free ranges on either side are set aside, or another stream could take them meanwhile.
   const Range left{site.gap.start - site.left, site.left};
@@ -80,7 +81,8 @@ Range Growth::grow(Request& request, const AddressMap::Site& site) {
   Chunks chunks;
   const auto create = [&](std::size_t bytes) {
     added = {right.empty() ? site.gap.start : right.start - bytes, bytes};
-    return budget_.obtain(bytes, [&] { return !(chunks = mapper_.create(added, chunk)).empty(); });
+    return reserved_.obtain(bytes,
+                            [&] { return !(chunks = mapper_.create(added, largest)).empty(); });
   };
   const std::size_t wanted = std::max(site.missing, std::min(chunk, room));
   if (!request.unlocked(
@@ -93,15 +95,18 @@ Range Growth::grow(Request& request, const AddressMap::Site& site) {
   addresses_.add_chunks(chunks, site, added, request.size_class);
   last_growth_[request.size_class] = {ThreadSlot::mine(), added.end()};
   request.cache.growth_ends[request.size_class] = added.end();
-  log(Level::debug, "pool grew by ", added.size, " bytes to ", budget_.reserved());
+  log(Level::debug, "pool grew by ", added.size, " bytes to ", reserved_.bytes());
   return {added.start - left.size, left.size + added.size + right.size};
 }
 
-void Growth::shrink(std::unique_lock<Mutex>& lock) {
+void Growth::shrink(std::unique_lock<Mutex>& lock, std::size_t most) {
   Chunks removed;
   std::size_t bytes = 0;
-  for (const Range range : shared_.large_ranges()) {
-    const Range chunks = addresses_.whole_chunks(range);
+  const std::size_t excess = reserved_.bytes() - std::min(reserved_.bytes(), most);
+  std::vector<Range> ranges = shared_.large_ranges();
+  std::ranges::sort(ranges, std::greater(), &Range::size);
+  for (const Range range : ranges) {
+    const Range chunks = addresses_.whole_chunks(range, excess - std::min(excess, bytes));
     if (chunks.empty()) continue;
     shared_.of_class(addresses_.class_at(range.start)).carve(range.start, chunks);
     addresses_.remove_chunks(chunks, removed);
@@ -109,7 +114,7 @@ void Growth::shrink(std::unique_lock<Mutex>& lock) {
   }
   lock.unlock();
   mapper_.release(removed);
-  budget_.unreserve(bytes);
+  reserved_.unreserve(bytes);
 }
 
 }  // namespace quarry::detail

@@ -3,7 +3,7 @@
 #include <array>
 #include <cstddef>
 
-#include "core/budget.hpp"
+#include "core/reserved_counter.hpp"
 #include "strategies/pool/mapper.hpp"
 #include "strategies/pool/stream_cache.hpp"
 #include "support/mutex.hpp"
@@ -14,7 +14,8 @@ namespace quarry::detail {
 /// `WasteRules` decides whether to.
 class Growth {
  public:
-  Growth(Device device, AddressMap& addresses, Mapper& mapper, Budget& budget, Heap& shared);
+  Growth(Device device, AddressMap& addresses, Mapper& mapper, ReservedCounter& reserved,
+         Heap& shared);
   ~Growth();
 
   Growth(const Growth&) = delete;
@@ -26,12 +27,14 @@ class Growth {
   /// Where to grow for a hole of `size` bytes in the request's own heap.
   [[nodiscard]] AddressMap::Site site_for(const Request& request, std::size_t size);
 
-  /// Grows at `site`, and returns that hole; which is in no heap; empty if there is no memory.
-  [[nodiscard]] Range grow(Request& request, const AddressMap::Site& site);
+  /// Grows at `site`, and returns that hole, which is in no heap; empty if there is no memory.
+  /// `one_block` is how much of it is known to go to one block, and so may be one large chunk.
+  [[nodiscard]] Range grow(Request& request, const AddressMap::Site& site,
+                           std::size_t one_block = 0);
 
-  /// Takes every whole chunk out of the shared heap, which is idle, and unlocks `lock` to give them
-  /// back to the device.
-  void shrink(std::unique_lock<Mutex>& lock);
+  /// Takes whole chunks out of the idle shared heap until at most `most` bytes are reserved, and
+  /// unlocks `lock` to give them back to the device.
+  void shrink(std::unique_lock<Mutex>& lock, std::size_t most);
 
   std::uint64_t chunks_created = 0;
   bool is_at_limit = false;  ///< Whether the last attempt to grow failed.
@@ -45,7 +48,7 @@ class Growth {
 
   AddressMap& addresses_;
   Mapper& mapper_;
-  Budget& budget_;
+  ReservedCounter& reserved_;
   Heap& shared_;
   const std::size_t device_bytes_;
   const std::size_t most_addresses_;

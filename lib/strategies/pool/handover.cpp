@@ -107,6 +107,20 @@ void Handover::gather(Request& request) {
   }
 }
 
+void Handover::gather_at(Request& request, std::uintptr_t address) {
+  request.cache.heap.empty_stacks();
+  const unsigned size_class = addresses_.class_at(address - 1);
+  FreeSet& own = request.cache.heap.of_class(size_class);
+  for (Heap* source : {&shared_, request.cache.fenced.get(), &shared_}) {
+    if (source == nullptr) continue;
+    const std::uintptr_t end = address + own.size_starting_at(address);
+    const Range next{end, source->of_class(size_class).size_starting_at(end)};
+    if (next.empty()) continue;
+    source->of_class(size_class).carve(end, next);
+    own.put(next);
+  }
+}
+
 std::uintptr_t Handover::take_converted(Request& request) {
   for (Heap* source : {&request.cache.heap, request.cache.fenced.get(), &shared_}) {
     if (source == nullptr) continue;

@@ -40,6 +40,9 @@ class Handover {
   /// join their neighbours.
   void gather(Request& request);
 
+  /// After `gather`, does the same for the free memory from `address` on, however little it is.
+  void gather_at(Request& request, std::uintptr_t address);
+
   /// From whole free chunks of another class, among the memory that `gather` has made safe.
   [[nodiscard]] std::uintptr_t take_converted(Request& request);
 

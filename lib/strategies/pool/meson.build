@@ -7,6 +7,7 @@ placement_sources = files(
 )
 lib_sources += placement_sources + files(
   'aliases.cpp',
+  'block_growth.cpp',
   'growth.cpp',
   'handover.cpp',
   'mapper.cpp',

@@ -4,6 +4,8 @@
 
 #include <quarry/error.hpp>
 
+#include <quarry/detail/alignment.hpp>
+
 #include "strategies/builtin.hpp"
 #include "strategies/sanitized.hpp"
 
@@ -13,7 +15,10 @@ using Threads = Handover::Threads;
 
 Pool::Pool(Device device, std::optional<std::size_t> limit, bool lasting_streams)
     : BuiltinAllocator(device, Accounting::manual,
-                       {.guards_itself = true, .cache_survives_reset = true}),
+                       {.guards_itself = true,
+                        .cache_survives_reset = true,
+                        .queues_only_waits = true,
+                        .aligns_for_textures = true}),
       legacy_(StreamAccess::state(Stream::legacy(device))),
       lasting_streams_(lasting_streams),
       mapper_(device),
@@ -31,7 +36,7 @@ Pool::~Pool() {
   });
   attempt("wait for the device", [&] {
     const std::optional<Epoch> now = Epoch::running(device());
-    if (now && budget().reserved() != 0) wait_for_device(*now);
+    if (now && reserved_bytes() != 0) wait_for_device(*now);
   });
 }
 
@@ -47,20 +52,49 @@ inline std::uint64_t Pool::key_of(StreamRef stream) const {
   return bare_stream_key(epoch(), stream);
 }
 
-void* Pool::do_allocate(std::size_t bytes, StreamRef stream) {
-  const std::size_t size = round_up(bytes, granule);
+template <class Take>
+[[gnu::always_inline]] inline std::uintptr_t Pool::take_quickly(std::size_t size, StreamRef stream,
+                                                                const Take& take) {
   const std::uint64_t key = key_of(stream);
   if (StreamCache* cache = caches_.find(key)) [[likely]] {
     const BiasedLock::Guard guard(cache->lock);
     if (cache->key.load(std::memory_order_relaxed) == key &&
         cache->allocations < policy.report_period && size >= cache->least_fast) [[likely]] {
-      if (const std::uintptr_t start = cache->heap.take(size)) [[likely]] {
+      if (const std::uintptr_t start = take(cache->heap)) [[likely]] {
         cache->count(static_cast<std::int64_t>(size));
-        return reinterpret_cast<void*>(start);
+        return start;
       }
     }
   }
-  return allocate_slowly(size, stream);
+  return 0;
+}
+
+void* Pool::do_allocate(std::size_t bytes, StreamRef stream) {
+  const std::size_t size = round_up(bytes, granule);
+  const std::uintptr_t start =
+      take_quickly(size, stream, [&](Heap& heap) { return heap.take(size); });
+  return start != 0 ? reinterpret_cast<void*>(start) : allocate_slowly(size, stream);
+}
+
+void* Pool::allocate_for_texture(std::size_t bytes, StreamRef stream) {
+  static_assert(texture_alignment == 2 * granule);
+  const std::size_t size = round_up(bytes, granule);
+  std::uintptr_t start =
+      take_quickly(size, stream, [&](Heap& heap) { return heap.take_even(size); });
+  if (start == 0) start = reinterpret_cast<std::uintptr_t>(allocate_slowly(size, stream));
+  if (start % texture_alignment == 0) return reinterpret_cast<void*>(start);
+
+  do_deallocate(reinterpret_cast<void*>(start), size, stream);
+  start = reinterpret_cast<std::uintptr_t>(allocate_slowly(size + granule, stream));
+  if (start == 0) return nullptr;
+  Rollback rollback([&] { do_deallocate(reinterpret_cast<void*>(start), size + granule, stream); });
+  const Request request = begin_request(stream, size);
+  rollback.commit();
+  request.cache.count_bytes(-static_cast<std::int64_t>(granule));
+  // An alias is aligned, and frees all that it was made with.
+  if (addresses_.class_at(start) == AddressMap::in_alias) return reinterpret_cast<void*>(start);
+  request.cache.note_use(epoch(), stream);
+  return reinterpret_cast<void*>(request.cache.heap.keep_even({start, size + granule}));
 }
 
 void Pool::do_deallocate(void* pointer, std::size_t bytes, StreamRef stream) noexcept {
@@ -117,11 +151,7 @@ void Pool::deallocate_slowly(Range block, StreamRef stream) noexcept {
 void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
   epoch().require("allocator");
   Request request = begin_request(stream, size);
-  caches_.report(request.cache);
-  // A free needs at most one node for each chunk of its block, and must find them there.
-  store_.reserve(caches_.live_blocks() + 2 * addresses_.chunks().size() +
-                 caches_.queue().size() *
-                     (policy.report_period + 4 * class_count * NodeStore::batch));
+  reserve_nodes(request);
 
   std::uintptr_t start = take_without_mapping(request);
   if (start == 0) {
@@ -139,9 +169,18 @@ void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
   return reinterpret_cast<void*>(start);
 }
 
+// A free needs at most one node for each chunk of its block, and must find them there. A block for
+// a texture may also have left a gap beside it.
+void Pool::reserve_nodes(Request& request) {
+  caches_.report(request.cache);
+  store_.reserve(2 * (caches_.live_blocks() + addresses_.chunks().size()) +
+                 2 * caches_.queue().size() *
+                     (policy.report_period + 2 * class_count * NodeStore::batch));
+}
+
 // Streams stop taking each other's gaps once the pool has room, or has outgrown that stage.
 void Pool::update_sharing() {
-  const std::size_t reserved = budget().reserved();
+  const std::size_t reserved = reserved_bytes();
   const double roomy = growth_.is_at_limit ? policy.roomy_at_limit : policy.roomy;
   handover_.is_tight =
       static_cast<double>(reserved) < roomy * static_cast<double>(caches_.live_bytes());
@@ -150,11 +189,11 @@ void Pool::update_sharing() {
 
 std::uintptr_t Pool::take_without_mapping(Request& request) {
   if (const auto start = handover_.take_safe(request)) return start;
-  const std::size_t reserved = budget().reserved();
+  const std::size_t reserved = reserved_bytes();
   // A request that can never fit must not empty the other streams' caches.
   const bool is_large = request.size > reserved / policy.chunks_in_pool;
   if (is_large && !growth_.could_hold(caches_.live_bytes() + request.size)) return 0;
-  const bool has_room = budget().has_room_for(request.size);
+  const bool has_room = request.size <= reserved_counter().room();
   if (!has_room || !rules_.grows_before_handover(reserved, request.size)) {
     const Threads threads = handover_.is_sharing() ? Threads::all : Threads::own;
     if (const auto start = handover_.take_finished(request, threads)) return start;
@@ -170,7 +209,7 @@ std::uintptr_t Pool::take_with_mapping(Request& request) {
   const std::size_t live = caches_.live_bytes() + request.size;
   if (!growth_.could_hold(live)) return 0;
   rules_.note_live(live, caches_.live_blocks());
-  const std::size_t reserved = budget().reserved();
+  const std::size_t reserved = reserved_bytes();
   const std::size_t streams = caches_.queue().size();
   const AddressMap::Site site = growth_.site_for(request, request.size);
   if (rules_.grows_before_handover(reserved, request.size) ||
@@ -238,7 +277,7 @@ std::uintptr_t Pool::take_rearranged(Request& request, bool may_grow) {
     request.own().put(added);
     if (const auto start = request.own().cut(request.size, request.size).start) return start;
   }
-  return aliases_.make(request, budget().reserved());
+  return aliases_.make(request, reserved_bytes());
 }
 
 // Left until late, since the block then pins a chunk that is not of its size.
@@ -267,8 +306,10 @@ std::uintptr_t Pool::take_grown(Request& request, const AddressMap::Site& site) 
   return hole.start;
 }
 
-void Pool::do_trim() {
+void Pool::trim_to(std::size_t kept_bytes) {
   std::unique_lock lock(mutex_);
+  const std::size_t most = kept_bytes != 0 ? caches_.live_bytes() + kept_bytes : 0;
+  if (kept_bytes != 0 && reserved_bytes() <= most) return;
   Handover::Fences fences = handover_.fence_all();
   aliases_.list_fences(fences);
   lock.unlock();
@@ -280,7 +321,7 @@ void Pool::do_trim() {
   handover_.takes_gaps = false;
   assert(handover_.shared().valid());
   aliases_.unmap_unused(lock);
-  growth_.shrink(lock);
+  growth_.shrink(lock, most);
 }
 
 void Pool::do_enable_peer_access(Device peer) {
@@ -309,7 +350,7 @@ bool Pool::reserve(std::size_t bytes) {
 std::string Pool::describe_unusable_memory(std::size_t requested) {
   const std::scoped_lock lock(mutex_);
   if (growth_.is_out_of_addresses) return " The process is out of addresses: see ulimit -v.";
-  const std::size_t reserved = budget().reserved();
+  const std::size_t reserved = reserved_bytes();
   const std::size_t live = std::min(caches_.live_bytes(), reserved);
   if (reserved - live < requested) return "";
   std::array<std::size_t, class_count> by_class{};

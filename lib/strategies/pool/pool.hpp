@@ -42,16 +42,25 @@ class Pool final : public BuiltinAllocator {
  private:
   void* do_allocate(std::size_t bytes, StreamRef stream) override;
   void do_deallocate(void* pointer, std::size_t bytes, StreamRef stream) noexcept override;
-  void do_trim() override;
+  void* allocate_for_texture(std::size_t bytes, StreamRef stream) override;
+  bool can_grow(StrategyBlock block) override;
+  void* grow(StrategyBlock block, std::size_t bytes, const Stream& stream) override;
+  BlockChunks chunks_under(StrategyBlock bytes) override;
+  void do_trim() override { trim_to(0); }
+  void trim_to(std::size_t kept_bytes) override;
+  void clear_own_counters() noexcept override { aliases_.moved_bytes = 0; }
   void do_enable_peer_access(Device peer) override;
   void do_complete_stats(Stats& stats) const override { stats.moved_bytes = aliases_.moved_bytes; }
   std::string describe_unusable_memory(std::size_t requested) override;
 
   [[nodiscard]] std::uint64_t key_of(StreamRef stream) const;
+  template <class Take>
+  std::uintptr_t take_quickly(std::size_t size, StreamRef stream, const Take& take);
   Request begin_request(StreamRef stream, std::size_t size);
   [[gnu::noinline]] void* allocate_slowly(std::size_t size, StreamRef stream);
   [[gnu::noinline]] void deallocate_slowly(Range block, StreamRef stream) noexcept;
 
+  void reserve_nodes(Request& request);
   void update_sharing();
 
   // The steps of the slow path. Each returns the block's start, or 0.
@@ -62,6 +71,10 @@ class Pool final : public BuiltinAllocator {
   std::uintptr_t take_from_any_class(Request& request);
   std::uintptr_t take_grown(Request& request, const AddressMap::Site& site);
 
+  // The steps by which a live block grows, in block_growth.cpp.
+  std::uintptr_t extend(Request& request, Range block, bool may_grow);
+  bool extend_at_home(Request& request, Range block, bool may_grow);
+
   StreamState* const legacy_;  // Lasts as long as the process.
   const bool lasting_streams_;
   Mapper mapper_;
@@ -70,7 +83,7 @@ class Pool final : public BuiltinAllocator {
   WasteRules rules_;
   StreamCaches caches_{addresses_, store_, rules_};
   Handover handover_{epoch(), caches_, addresses_, store_, rules_};
-  Growth growth_{device(), addresses_, mapper_, budget(), handover_.shared()};
+  Growth growth_{device(), addresses_, mapper_, reserved_counter(), handover_.shared()};
   Aliases aliases_{epoch(), addresses_, mapper_, rules_};
   std::unordered_map<std::uint64_t, Stream> lasting_;  // Over the bare streams, by key.
   std::size_t reserved_at_gaps_ = 0;  // When streams began to take each other's gaps.

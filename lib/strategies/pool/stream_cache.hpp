@@ -24,8 +24,13 @@ struct alignas(thread_spacing) StreamCache {
 
   /// Counts an allocation, or with a negative size a free.
   void count(std::int64_t bytes) noexcept {
-    live_bytes.store(live_bytes.load(std::memory_order_relaxed) + bytes, std::memory_order_relaxed);
+    count_bytes(bytes);
     ++(bytes > 0 ? allocations : frees);
+  }
+
+  /// Counts a change in the size of a live block.
+  void count_bytes(std::int64_t bytes) noexcept {
+    live_bytes.store(live_bytes.load(std::memory_order_relaxed) + bytes, std::memory_order_relaxed);
   }
 
   /// Whether its `Stream` is destroyed. That cannot be known of a bare stream.

@@ -55,9 +55,10 @@ std::vector<std::string> comparable_strategies(Device device) {
 
 void print_comparison(std::ostream& out, const Trace& trace, Device device,
                       const std::vector<ReplayResult>& results) {
-  out << trace.logged_events() << " events on " << trace.streams
-      << (trace.streams == 1 ? " stream, " : " streams, ") << format_size(trace.peak_live_bytes)
-      << " live at the peak, replayed on " << device.to_string() << "\n\n";
+  out << trace.logged_events() << " events on " << trace.used_streams
+      << (trace.used_streams == 1 ? " stream, " : " streams, ")
+      << format_size(trace.peak_live_bytes) << " live at the peak, replayed on "
+      << device.to_string() << "\n\n";
   Table table{{"allocator", "peak reserved", "over live", "first pass", "warm, per event"}};
   for (const ReplayResult& result : results) {
     const double waste = static_cast<double>(result.peak_reserved_bytes) /

@@ -11,6 +11,7 @@ namespace quarry::tools {
 namespace {
 
 constexpr std::size_t listed_streams = 8;  // page.css has a colour for each.
+constexpr std::size_t listed_labels = 20;
 
 nlohmann::json describe(const Usage& usage) {
   return {{"allocations", usage.allocations}, {"firstEvent", usage.first_event},
@@ -57,6 +58,27 @@ nlohmann::json busiest_streams(const Trace& trace, const Profile& profile) {
   return {{"count", numbers.size()}, {"listed", listed}};
 }
 
+/// The labels that hold the most, and the totals of all the others.
+nlohmann::json largest_labels(const Trace& trace, const Profile& profile) {
+  auto listed = nlohmann::json::array();
+  Usage others;
+  for (const std::uint32_t label : profile.label_order) {
+    const Usage& usage = profile.by_label[label];
+    if (listed.size() < listed_labels) {
+      listed.push_back(describe(usage));
+      listed.back()["name"] = trace.labels[label];
+    } else {
+      others.allocations += usage.allocations;
+      others.bytes_at_peak += usage.bytes_at_peak;
+      others.live_bytes += usage.live_bytes;
+    }
+  }
+  return {{"count", profile.label_order.size()},
+          {"listed", listed},
+          {"others", describe(others)},
+          {"points", profile.label_bytes}};
+}
+
 /// Inside a script element only "<" can start markup, and JSON has it only within strings.
 std::string as_script_text(const nlohmann::json& figures) {
   std::string text;
@@ -84,6 +106,7 @@ std::string render_page(const std::string& log_name, const Trace& trace, const P
       {"liveLows", profile.live.lows()},
       {"liveHighs", profile.live.highs()},
       {"streams", busiest_streams(trace, profile)},
+      {"labels", largest_labels(trace, profile)},
       {"advice", {{"spec", advice.allocator}, {"reason", advice.reason}}}};
   for (const Usage& usage : profile.by_size) figures["sizes"].push_back(describe(usage));
   for (const auto& [bytes, usage] : profile.largest) {

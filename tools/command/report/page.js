@@ -107,9 +107,9 @@ function drawLegend(point) {
   );
 }
 
-function drawTimeline() {
+// The axes of a chart of up to `most` bytes over the log's events, and what draws on them.
+function axes(most) {
   const [width, height, left, right, top, bottom] = [1100, 290, 70, 1070, 20, 250];
-  const most = Math.max(report.peakLive, ...report.allocators.map((each) => each.peakReserved));
   const x = (events) => left + (Math.min(events / report.events, 1) * (right - left));
   const y = (bytes) => bottom - (bytes / most) * (bottom - top);
   const steps = (values) =>
@@ -122,16 +122,29 @@ function drawTimeline() {
   const byteStep = 2 ** Math.max(0, Math.ceil(Math.log2(most / 6)));
   const decade = 10 ** Math.max(0, Math.floor(Math.log10(report.events / 8)));
   const eventStep = [1, 2, 5, 10].map((k) => k * decade).find((k) => report.events / k <= 8);
+  const frame = (description, ...curves) =>
+    svg(
+      "svg",
+      { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": description },
+      ticks(byteStep, most).flatMap((bytes) => [
+        svg("line", { class: "grid", x1: left, x2: right, y1: y(bytes), y2: y(bytes) }),
+        label(left - 8, y(bytes) + 4, "end", roundSize(bytes)),
+      ]),
+      ticks(eventStep, report.events).map((at) => label(x(at), bottom + 17, "middle", count(at))),
+      label((left + right) / 2, height - 4, "middle", "allocations and frees, in the log's order"),
+      ...curves,
+      upright(x(report.peakEvent - 0.5)),
+      label(x(report.peakEvent - 0.5), top - 8, "middle", "peak"),
+    );
+  return { width, left, right, x, y, outline, area, upright, frame };
+}
+
+function drawTimeline() {
+  const most = Math.max(report.peakLive, ...report.allocators.map((each) => each.peakReserved));
+  const { width, left, right, x, y, outline, area, upright, frame } = axes(most);
   const cursor = svg("g", {});
-  const chart = svg(
-    "svg",
-    { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "Memory over the log's events" },
-    ticks(byteStep, most).flatMap((bytes) => [
-      svg("line", { class: "grid", x1: left, x2: right, y1: y(bytes), y2: y(bytes) }),
-      label(left - 8, y(bytes) + 4, "end", roundSize(bytes)),
-    ]),
-    ticks(eventStep, report.events).map((at) => label(x(at), bottom + 17, "middle", count(at))),
-    label((left + right) / 2, height - 4, "middle", "allocations and frees, in the log's order"),
+  const chart = frame(
+    "Memory over the log's events",
     area(report.liveHighs, "var(--live-range)"),
     area(report.liveLows, "var(--live)"),
     report.allocators.flatMap(({ reserved, playedEvents }, index) => {
@@ -141,11 +154,8 @@ function drawTimeline() {
       const end = `M${x(playedEvents)},${y(reserved.at(-1) ?? 0)}`;
       return [line, svg("path", { class: "reserved", d: `${end}m-6-6l12 12m0-12l-12 12`, stroke })];
     }),
-    upright(x(report.peakEvent - 0.5)),
-    label(x(report.peakEvent - 0.5), top - 8, "middle", "peak"),
     cursor,
   );
-
   chart.addEventListener("pointermove", (event) => {
     const box = chart.getBoundingClientRect();
     const share = (((event.clientX - box.left) / box.width) * width - left) / (right - left);
@@ -166,6 +176,40 @@ function drawTimeline() {
             band runs from the least that was live to the most.`),
     );
   }
+}
+
+function drawLabels() {
+  const { listed, count: labels, others, points } = report.labels;
+  if (labels === 0) {
+    byId("labels").append(
+      note("This log has no labels. Name blocks with quarry::Label, or quarry.label in Python."),
+    );
+    return;
+  }
+  const charted = Math.min(labels, points[0].length);
+  const colour = (place) => (place < charted ? `var(--stream-${place})` : "var(--other)");
+  const { area, frame } = axes(report.peakLive);
+  // Each label's area reaches down to the axis, and those of the labels before it cover the rest.
+  const stacked = (place) =>
+    points.map((bytes) => bytes.slice(0, place + 1).reduce((sum, each) => sum + each));
+  byId("label-chart").append(
+    frame(
+      "Live memory by label over the log's events",
+      area(report.liveHighs, colour(charted)),
+      [...Array(charted).keys()].reverse().map((place) => area(stacked(place), colour(place))),
+    ),
+  );
+
+  const row = (name, usage, most) =>
+    [name, count(usage.allocations), most, size(usage.atPeak), size(usage.atEnd)];
+  const rows = listed.map((usage, place) =>
+    row(keyed(colour(place), usage.name || html("em", {}, "no label")), usage, size(usage.most)),
+  );
+  if (labels > listed.length) {
+    rows.push(row(keyed(colour(charted), counted(labels - listed.length, "other")), others, ""));
+  }
+  const headings = ["label", "allocations", "most at once", "live at the peak", "never freed"];
+  byId("labels").append(table(headings, rows));
 }
 
 function drawMap({ spec, pieces, mapLength }, longest) {
@@ -252,6 +296,7 @@ drawHeader();
 drawAdvice();
 drawAllocators();
 drawTimeline();
+drawLabels();
 drawMaps();
 drawSizes();
 drawStreams();

@@ -25,12 +25,19 @@ struct Usage {
 struct Profile {
   static constexpr std::size_t largest_sizes = 10;
 
+  static constexpr std::size_t charted_labels = 8;  // page.css has a colour for each.
+
   explicit Profile(const Trace& trace);
 
   std::size_t peak_event;  ///< The first event after which the most is live, counted from 1.
   Curve live;
   std::array<Usage, 65> by_size{};  ///< Entry k has the blocks over 2^(k-1) bytes, up to 2^k.
   std::vector<Usage> by_stream;     ///< By the stream that allocated them.
+  std::vector<Usage> by_label;
+  /// The labels that have blocks, those with the most at the peak or at the end first.
+  std::vector<std::uint32_t> label_order;
+  /// What each of the first of those holds, for each point of `live`, when the total is highest.
+  std::vector<std::array<std::size_t, charted_labels>> label_bytes;
   std::map<std::size_t, Usage, std::greater<>> largest;  ///< By their exact size.
 };
 

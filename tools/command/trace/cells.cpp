@@ -31,7 +31,8 @@ std::optional<Number> parse_all(std::string_view text, Base... base) {
 
 }  // namespace
 
-void split_cells(std::string_view line, char separator, std::vector<std::string_view>& cells) {
+void split_cells(std::string_view line, char separator, std::vector<std::string_view>& cells,
+                 std::size_t text_column) {
   cells.clear();
   const bool has_quotes = line.find('"') != std::string_view::npos;
   bool in_quotes = false;
@@ -40,8 +41,21 @@ void split_cells(std::string_view line, char separator, std::vector<std::string_
     cells.back() = {cells.back().begin(), piece.end()};
     if (has_quotes && std::ranges::count(piece, '"') % 2 == 1) in_quotes = !in_quotes;
   }
-  std::ranges::transform(cells, cells.begin(), trim);
+  for (std::size_t column = 0; column < cells.size(); ++column) {
+    const std::string_view trimmed = trim(cells[column]);
+    if (column != text_column || trimmed.empty()) cells[column] = trimmed;
+  }
   while (!cells.empty() && cells.back().empty()) cells.pop_back();
+}
+
+std::string text_of(std::string_view cell) {
+  const bool is_quoted = cell.size() >= 2 && cell.starts_with('"') && cell.ends_with('"');
+  if (is_quoted) cell = cell.substr(1, cell.size() - 2);
+  if (cell.starts_with('\'')) cell.remove_prefix(1);
+  std::string text;
+  for (std::size_t at = 0; at < cell.size(); at += is_quoted && cell[at] == '"' ? 2 : 1)
+    text += cell[at];
+  return text;
 }
 
 bool spells(std::string_view cell, std::string_view word) {
@@ -75,11 +89,12 @@ std::string excerpt(std::string_view cell) {
 std::optional<double> parse_time(std::string_view cell) {
   double seconds = 0;
   double field = 0;
+  int colons = 0;
   double scale = 0;  // Of the next digit, once past the decimal mark.
   for (const char c : cell) {
-    if (c == ':') {
+    if (c == ':' && ++colons <= 2) {
       seconds = 60 * (seconds + std::exchange(field, 0));
-    } else if (c == '.' || c == ',') {
+    } else if (c == '.' || c == ',' || c == ':') {
       scale = 0.1;
     } else if (c < '0' || c > '9') {
       return std::nullopt;

@@ -9,8 +9,12 @@
 namespace quarry::tools {
 
 /// Replaces `cells` with those of `line`, less their quotes and padding and the empty ones at the
-/// end.
-void split_cells(std::string_view line, char separator, std::vector<std::string_view>& cells);
+/// end. The cell `text_column` is left as it is, for `text_of`.
+void split_cells(std::string_view line, char separator, std::vector<std::string_view>& cells,
+                 std::size_t text_column = std::string_view::npos);
+
+/// A user's text in a cell, without its quotes or the apostrophe that keeps it text.
+[[nodiscard]] std::string text_of(std::string_view cell);
 
 /// Whether `cell` is `word`, in any letter case.
 [[nodiscard]] bool spells(std::string_view cell, std::string_view word);
@@ -25,7 +29,7 @@ void split_cells(std::string_view line, char separator, std::vector<std::string_
 /// `cell` in quotes for a message: short, and with nothing that a terminal would act on.
 [[nodiscard]] std::string excerpt(std::string_view cell);
 
-/// The seconds in a time such as 01:02:03.5 or 02:03,5.
+/// The seconds in a time such as 01:02:03.5, 01:02:03:500000 or 02:03,5.
 [[nodiscard]] std::optional<double> parse_time(std::string_view cell);
 
 }  // namespace quarry::tools

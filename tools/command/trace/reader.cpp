@@ -11,12 +11,12 @@
 #include <utility>
 
 #include "command/trace/cells.hpp"
-#include "command/trace/lines.hpp"
+#include "command/trace/header.hpp"
 
 namespace quarry::tools {
 namespace {
 
-constexpr std::size_t max_title_lines = 100;
+constexpr std::size_t max_devices = 256;
 constexpr std::size_t max_streams = std::numeric_limits<std::uint16_t>::max();
 constexpr std::uint64_t legacy_handle = 1;      // cudaStreamLegacy
 constexpr std::uint64_t per_thread_handle = 2;  // cudaStreamPerThread
@@ -25,77 +25,26 @@ void check_size(std::size_t bytes) {
   if (bytes > max_log_bytes) throw TraceError("it is larger than the limit of 4 GiB; split it");
 }
 
-/// Where the header puts each column.
-struct Columns {
-  char separator;
-  std::size_t count;
-  std::size_t action;
-  std::size_t pointer;
-  std::size_t size;
-  std::size_t stream;
-  std::size_t thread;  // These two are `count` if there is none.
-  std::size_t time;
-
-  [[nodiscard]] std::size_t needed() const { return std::max({action, pointer, size, stream}) + 1; }
-};
-
-/// Empty if the line is not the header. If it lacks just one column, `missing_column` says which.
-std::optional<Columns> parse_header(std::string_view line, char separator,
-                                    std::string& missing_column) {
-  std::vector<std::string_view> cells;
-  split_cells(line, separator, cells);
-  const auto index = [&](std::string_view name) -> std::size_t {
-    return std::ranges::find_if(cells, [&](auto cell) { return spells(cell, name); }) -
-           cells.begin();
-  };
-  std::vector<std::string> missing;
-  for (const char* name : {"Action", "Pointer", "Size", "Stream"}) {
-    if (index(name) == cells.size()) missing.emplace_back(name);
-  }
-  if (missing.size() == 1) missing_column = missing.front();
-  if (!missing.empty()) return std::nullopt;
-  return Columns{separator,     cells.size(),    index("Action"), index("Pointer"),
-                 index("Size"), index("Stream"), index("Thread"), index("Time")};
-}
-
-Columns find_header(LineReader& lines) {
-  std::optional<TraceError> header_error;
-  while (const auto line = lines.next()) {
-    std::string missing_column;
-    for (const char separator : {',', ';', '\t'}) {
-      if (const auto columns = parse_header(*line, separator, missing_column)) return *columns;
-    }
-    if (!missing_column.empty())
-      header_error.emplace(lines.number(), "the header has no column " + missing_column);
-    if (lines.number() == max_title_lines) break;
-  }
-  if (header_error) throw TraceError(*header_error);
-  if (lines.number() == 0) throw TraceError("it is empty");
-  throw TraceError(
-      "it does not start with the header of an RMM log, Thread,Time,Action,Pointer,Size,Stream "
-      "(a workbook must be saved as CSV, and an archive unpacked)");
-}
-
 /// Turns the rows below the header into a trace.
 class RowReader {
  public:
-  explicit RowReader(LineReader& lines) : lines_(lines), columns_(find_header(lines)) {}
+  explicit RowReader(LineReader& lines) : lines_(lines) {}
 
-  Trace read() && {
-    while (const auto line = lines_.next()) {
-      split_cells(*line, columns_.separator, cells_);
-      if (cells_.empty()) continue;
-      if (lines_.unterminated() && is_cut_off()) {
-        warn("the log is cut off in the middle of this row, which is left out");
-      } else {
-        read_row();
-      }
-    }
-    Trace trace = std::move(builder_).finish();
-    if (trace.events.empty()) throw TraceError("it holds no allocation");
+  Trace read(const std::string& wanted_device) && {
+    auto [columns, line] = find_header(lines_);
+    columns_ = columns;
+    if (!line) line = lines_.next();
+    for (; line; line = lines_.next()) read_line(*line);
+
+    const auto chosen = choose_device(wanted_device);
+    Trace trace = std::move(chosen->second.builder).finish();
     for (const Warning& warning : warnings_) trace.warnings.push_back(warning.to_string());
-    trace.stream_names.assign(streams_.size() + 1, "0");
-    for (const auto& [key, stream] : streams_) {
+    if (devices_.size() > 1 && wanted_device.empty()) {
+      trace.warnings.push_back("the log has the devices " + device_names() + "; this is " +
+                               excerpt(chosen->first) + ", and --logged-device chooses another");
+    }
+    trace.stream_names.assign(chosen->second.streams.size() + 1, "0");
+    for (const auto& [key, stream] : chosen->second.streams) {
       const std::string& thread = key.second;
       trace.stream_names[stream.number] = stream.spelling + (thread.empty() ? "" : " of " + thread);
     }
@@ -119,15 +68,76 @@ class RowReader {
     std::string spelling;
   };
 
+  /// The rows of one device.
+  struct DeviceLog {
+    TraceBuilder builder;
+    std::unordered_map<std::uint64_t, std::uint32_t> slots;  // Of the live blocks, by pointer.
+    // By handle, and for the per-thread default stream by thread too.
+    std::map<std::pair<std::uint64_t, std::string>, KnownStream> streams;
+  };
+  using Devices = std::map<std::string, DeviceLog, std::less<>>;
+
+  [[nodiscard]] std::string device_names() const {
+    std::string names;
+    for (const auto& [name, log] : devices_) names += (names.empty() ? "" : ", ") + excerpt(name);
+    return names;
+  }
+
+  /// Unless one is named, the GPU with the highest peak, or else the host.
+  Devices::iterator choose_device(const std::string& wanted) {
+    std::erase_if(devices_,
+                  [](const auto& entry) { return entry.second.builder.peak_bytes() == 0; });
+    if (devices_.empty()) throw TraceError("it holds no allocation");
+    if (wanted.empty()) {
+      return std::ranges::max_element(devices_, {}, [](const auto& entry) {
+        return std::pair(!spells(entry.first, "host"), entry.second.builder.peak_bytes());
+      });
+    }
+    const auto is_wanted = [&](const auto& entry) { return spells(entry.first, wanted); };
+    if (const auto found = std::ranges::find_if(devices_, is_wanted); found != devices_.end())
+      return found;
+    throw TraceError("it has no device " + excerpt(wanted) +
+                     (devices_.contains("") ? ", as it names none" : ", only " + device_names()));
+  }
+
+  void read_line(std::string_view line) {
+    split_cells(line, columns_.separator, cells_, columns_.label);
+    if (cells_.empty()) return;
+    // Quarry marks a row with '#' while it is writing it.
+    const bool is_unfinished =
+        line.starts_with('#') && line.find_first_not_of("0123456789", 1) == line.find(',');
+    if (is_unfinished || (lines_.unterminated() && is_cut_off())) {
+      warn("the log is cut off in the middle of this row, which is left out");
+    } else if (is_another_loggers()) {
+      warn("a line of other text is left out");
+    } else {
+      read_row();
+    }
+  }
+
+  /// Whether the line has nothing of a row, not even of a damaged one.
+  [[nodiscard]] bool is_another_loggers() const {
+    if (columns_.action < cells_.size() && kind_of(cells_[columns_.action]) != RowKind::unknown)
+      return false;
+    const auto belongs_in_a_row = [](std::string_view cell) {
+      return kind_of(cell) != RowKind::unknown || (cell.starts_with("0x") && parse_address(cell));
+    };
+    return cells_.front().find_first_not_of("0123456789:.") != std::string_view::npos &&
+           std::ranges::none_of(cells_, belongs_in_a_row);
+  }
+
   /// A row may be cut in its last cell, and then ends in part of a stream's handle.
   [[nodiscard]] bool is_cut_off() const {
     if (cells_.size() < columns_.needed()) return true;
+    if (log_ != nullptr && !log_name_.empty() && columns_.device >= cells_.size()) return true;
     const std::string_view cell = cells_[columns_.stream];
     if (columns_.stream + 1 != cells_.size() || parse_address(cell) == 0U) return false;
     const auto spelling = [](const auto& entry) { return std::string_view(entry.second.spelling); };
-    if (std::ranges::find(streams_, cell, spelling) != streams_.end()) return false;
     const auto starts_so = [&](std::string_view whole) { return whole.starts_with(cell); };
-    return cell == "0x" || starts_so("(nil)") || std::ranges::any_of(streams_, starts_so, spelling);
+    if (log_ != nullptr && std::ranges::any_of(log_->streams, starts_so, spelling)) {
+      return std::ranges::find(log_->streams, cell, spelling) == log_->streams.end();
+    }
+    return cell == "0x" || starts_so("(nil)");
   }
 
   void read_row() {
@@ -135,27 +145,32 @@ class RowReader {
       fail("expected " + std::to_string(columns_.count) + " values, as in the header, but found " +
            std::to_string(cells_.size()) + ", starting with " + excerpt(cells_.front()));
     }
-    const std::string_view action = cells_[columns_.action];
-    if (spells(action, "allocate failure")) {
-      warn("an allocation that failed in the recorded program is left out");
-      return;
+    const RowKind kind = kind_of(cells_[columns_.action]);
+    if (kind == RowKind::failure) {
+      return warn("an allocation that failed in the recorded program is left out");
     }
-    if (spells(action, "Action"))
-      fail("a second header begins another log; replay each on its own");
-    if (columns_.time < cells_.size()) check_order(cells_[columns_.time]);
-    const bool allocates = spells(action, "allocate");
-    if (!allocates && !spells(action, "free")) {
-      fail("the Action " + excerpt(action) + " is not allocate, free or allocate failure");
+    if (kind == RowKind::header) fail("a second header begins another log; replay each on its own");
+    if (kind == RowKind::unknown) {
+      fail("the Action " + excerpt(cells_[columns_.action]) +
+           " is not allocate, free or allocate failure");
     }
-
+    check_order(optional_cell(columns_.time));
+    switch_device(optional_cell(columns_.device));
     const std::uint64_t pointer = address(columns_.pointer, "Pointer");
     const std::size_t bytes = size();
     const std::uint16_t stream = stream_number();
-    if (allocates) {
-      allocate(pointer, bytes, stream);
-    } else {
-      free(pointer, bytes, stream);
-    }
+    kind == RowKind::allocate ? allocate(pointer, bytes, stream) : free(pointer, bytes, stream);
+  }
+
+  [[nodiscard]] std::string_view optional_cell(std::size_t column) const {
+    return column < cells_.size() ? cells_[column] : "";
+  }
+
+  void switch_device(std::string_view name) {
+    if (log_ != nullptr && name == log_name_) return;
+    log_name_ = name;
+    log_ = &devices_[log_name_];
+    if (devices_.size() > max_devices) fail("the log has more than the limit of 256 devices");
   }
 
   /// Threads may log slightly out of order, and a clock may wrap at the hour or the day.
@@ -173,28 +188,28 @@ class RowReader {
   void allocate(std::uint64_t pointer, std::size_t bytes, std::uint16_t stream) {
     if (bytes == 0) return;
     if (pointer == 0) fail("an allocation of " + std::to_string(bytes) + " bytes has no Pointer");
-    const auto [entry, is_new] = slots_.try_emplace(pointer);
+    const auto [entry, is_new] = log_->slots.try_emplace(pointer);
     if (!is_new) {
       warn("a block is allocated at the address of a live one, which is taken to be freed first");
-      builder_.free(entry->second, builder_.block(entry->second).stream);
+      log_->builder.free(entry->second, log_->builder.block(entry->second).stream);
     }
-    if (bytes > std::numeric_limits<std::size_t>::max() - builder_.live_bytes()) {
+    if (bytes > std::numeric_limits<std::size_t>::max() - log_->builder.live_bytes()) {
       fail("the live blocks add up to more than 2^64 bytes");
     }
-    entry->second = builder_.allocate(bytes, stream);
+    entry->second = log_->builder.allocate(bytes, stream, text_of(optional_cell(columns_.label)));
   }
 
   void free(std::uint64_t pointer, std::size_t bytes, std::uint16_t stream) {
-    const auto entry = slots_.find(pointer);
-    if (entry == slots_.end()) {
+    const auto entry = log_->slots.find(pointer);
+    if (entry == log_->slots.end()) {
       if (bytes != 0) warn("a free of a block that the log did not allocate is left out");
       return;
     }
-    if (builder_.block(entry->second).bytes != bytes) {
+    if (log_->builder.block(entry->second).bytes != bytes) {
       warn("a free names another size than its allocation, whose size is used");
     }
-    builder_.free(entry->second, stream);
-    slots_.erase(entry);
+    log_->builder.free(entry->second, stream);
+    log_->slots.erase(entry);
   }
 
   std::size_t size() {
@@ -221,10 +236,11 @@ class RowReader {
     if (handle <= legacy_handle) return 0;
     const bool per_thread = handle == per_thread_handle && columns_.thread < cells_.size();
     const auto [entry, is_new] =
-        streams_.try_emplace({handle, std::string(per_thread ? cells_[columns_.thread] : "")});
+        log_->streams.try_emplace({handle, std::string(per_thread ? cells_[columns_.thread] : "")});
     if (is_new) {
-      if (streams_.size() > max_streams) fail("the log has more than the limit of 65535 streams");
-      entry->second = {static_cast<std::uint16_t>(streams_.size()),
+      if (log_->streams.size() > max_streams)
+        fail("the log has more than the limit of 65535 streams");
+      entry->second = {static_cast<std::uint16_t>(log_->streams.size()),
                        std::string(cells_[columns_.stream])};
     }
     return entry->second.number;
@@ -245,24 +261,24 @@ class RowReader {
   }
 
   LineReader& lines_;
-  Columns columns_;
+  Columns columns_{};
   std::vector<std::string_view> cells_;
   double latest_time_ = 0;
-  TraceBuilder builder_;
-  std::unordered_map<std::uint64_t, std::uint32_t> slots_;  // Of the live blocks, by pointer.
-  // By handle, and for the per-thread default stream by thread too.
-  std::map<std::pair<std::uint64_t, std::string>, KnownStream> streams_;
+  Devices devices_;
+  DeviceLog* log_ = nullptr;  // That of the latest row.
+  std::string log_name_;
   std::vector<Warning> warnings_;
 };
 
 }  // namespace
 
-Trace read_trace(std::istream& in) {
+Trace read_trace(std::istream& in, const std::string& device) {
   LineReader lines(in, check_size);
-  return RowReader(lines).read();
+  return RowReader(lines).read(device);
 }
 
-Trace read_trace(const std::filesystem::path& file, const Progress& progress) try {
+Trace read_trace(const std::filesystem::path& file, const Progress& progress,
+                 const std::string& device) try {
   if (is_directory(file)) throw TraceError("it is a folder, not a log");
   std::ifstream in(file, std::ios::binary);
   if (!in) throw TraceError(std::generic_category().message(errno));
@@ -273,7 +289,7 @@ Trace read_trace(const std::filesystem::path& file, const Progress& progress) tr
     check_size(bytes);
     progress("reading", static_cast<double>(bytes) / static_cast<double>(std::max(total, 1UL)));
   });
-  return RowReader(lines).read();
+  return RowReader(lines).read(device);
 } catch (const TraceError& error) {
   throw TraceError(file.string() + ": " + error.what());
 }

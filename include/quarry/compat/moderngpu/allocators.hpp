@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 #include <cuda_runtime_api.h>
 
 #include <atomic>
@@ -9,7 +12,7 @@
 #include <utility>
 
 #include <quarry/compat/moderngpu/device.hpp>
-#include <quarry/compat/moderngpu/intrusive_ptr.hpp>
+#include <quarry/compat/moderngpu/util.hpp>
 #include <quarry/detail/compat.hpp>
 
 namespace mgpu {
@@ -59,7 +62,7 @@ class CudaAllocQuarry : public CudaAlloc {
     return quarry::detail::status_after([&] { *pointer = quarry::allocate_raw(context_, bytes); });
   }
 
-  bool Free(void* pointer) override { return quarry::free_raw(pointer); }
+  bool Free(void* pointer) override { return quarry::detail::free_raw_later(pointer); }
 
   void Clear() override { context_.allocator()->trim(); }
 
@@ -94,7 +97,7 @@ class CudaAllocBuckets : public CudaAlloc {
   }
 
   bool Free(void* pointer) override {
-    const bool was_known = quarry::free_raw(pointer);
+    const bool was_known = quarry::detail::free_raw_later(pointer);
     keep_to_capacity();
     return was_known;
   }
@@ -138,3 +141,5 @@ class CudaAllocBuckets : public CudaAlloc {
 };
 
 }  // namespace mgpu
+
+#endif

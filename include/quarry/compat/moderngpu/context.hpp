@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
@@ -38,13 +41,13 @@ class CudaMemSupport : public CudaBase {
   }
 
   /// The allocator, which the next `SetAllocator` may destroy.
-  CudaAlloc* GetAllocator() const { return allocator(); }
+  CudaAlloc* GetAllocator() const { return allocator().get(); }
 
   /// `count` uninitialised elements.
   template <class T>
   MGPU_MEM(T)
   Malloc(std::size_t count) {
-    return new CudaDeviceMem<T>(allocator(), count);
+    return MGPU_MEM(T)(new CudaDeviceMem<T>(allocator(), count));
   }
 
   /// A copy of the `count` elements at `host`.
@@ -208,3 +211,5 @@ class CudaContext : public CudaMemSupport {
 };
 
 }  // namespace mgpu
+
+#endif

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
@@ -145,3 +148,5 @@ class CudaTimer {
 };
 
 }  // namespace mgpu
+
+#endif

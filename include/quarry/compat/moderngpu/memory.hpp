@@ -1,5 +1,8 @@
 #pragma once
 
+#include <quarry/detail/needs_cpp20.hpp>
+#ifdef QUARRY_DETAIL_HAS_CPP20
+
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
@@ -150,3 +153,5 @@ class CudaDeviceMem : public CudaBase {
 };
 
 }  // namespace mgpu
+
+#endif

@@ -40,6 +40,12 @@ AddressMap::Site AddressMap::site_for(std::size_t size, const FreeSet& free, std
   return best;
 }
 
+AddressMap::Site AddressMap::site_after(Range free, std::size_t size) const noexcept {
+  const Range gap{free.end(), unbacked_.size_starting_at(free.end())};
+  const std::size_t missing = round_up(size - free.size, page());
+  return missing <= gap.size ? Site{gap.start, gap, free.size, 0, missing} : Site{};
+}
+
 void AddressMap::add_chunks(Chunks& added, const Site& site, Range range,
                             unsigned size_class) noexcept {
   unbacked_.carve(site.whole_gap_start, range);

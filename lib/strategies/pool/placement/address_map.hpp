@@ -67,6 +67,9 @@ class AddressMap {
   [[nodiscard]] Site site_for(std::size_t size, const FreeSet& free, std::size_t small_gap,
                               std::span<const std::uintptr_t> ends) const;
 
+  /// The site right after `free`, for a hole of `size` bytes that starts with that range.
+  [[nodiscard]] Site site_after(Range free, std::size_t size) const noexcept;
+
   /// Records `added`, which fill `range` of the site, and empties it.
   void add_chunks(Chunks& added, const Site& site, Range range, unsigned size_class) noexcept;
 

@@ -27,6 +27,23 @@ class Heap {
     return sets_[policy.class_of(size)].take(size);
   }
 
+  /// The same, but the start is an even number of granules.
+  [[nodiscard]] std::uintptr_t take_even(std::size_t size) noexcept {
+    const std::uintptr_t start = take(size);
+    if (start % (2 * granule) == 0) return start;
+    sets_[addresses_.class_at(start)].put({start, size});
+    const std::uintptr_t padded = sets_[policy.class_of(size)].take(size + granule);
+    return padded != 0 ? keep_even({padded, size + granule}) : 0;
+  }
+
+  /// Takes back a block's first or last granule, and returns the even start of the rest.
+  [[nodiscard]] std::uintptr_t keep_even(Range block) noexcept {
+    const bool is_even = block.start % (2 * granule) == 0;
+    sets_[addresses_.class_at(block.start)].put(
+        {is_even ? block.end() - granule : block.start, granule});
+    return is_even ? block.start : block.start + granule;
+  }
+
   /// Takes a block from this heap or any other, which lies in chunks of `size_class`.
   void put(Range block, unsigned size_class) noexcept {
     if (block.size <= largest_stacked) {

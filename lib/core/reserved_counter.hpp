@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <limits>
@@ -11,9 +12,13 @@
 namespace quarry::detail {
 
 /// Counts the bytes that an allocator holds from its device, and keeps them within its limit.
-class alignas(thread_spacing) Budget {
+///
+/// *Foreign* bytes are those that a framework's own allocator holds beside it. They count towards
+/// the limit and the peak.
+class alignas(thread_spacing) ReservedCounter {
  public:
-  [[nodiscard]] std::size_t reserved() const noexcept { return reserved_; }
+  [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
+  [[nodiscard]] std::size_t foreign_bytes() const noexcept { return foreign_; }
   [[nodiscard]] std::size_t peak() const noexcept { return peak_; }
 
   [[nodiscard]] std::optional<std::size_t> limit() const noexcept {
@@ -23,40 +28,50 @@ class alignas(thread_spacing) Budget {
 
   void set_limit(std::optional<std::size_t> bytes) noexcept { limit_ = bytes.value_or(unlimited); }
 
-  [[nodiscard]] bool has_room_for(std::size_t bytes) const noexcept {
-    return fits(reserved_, bytes);
-  }
+  /// How many more bytes the limit allows.
+  [[nodiscard]] std::size_t room() const noexcept { return room_beside(bytes_); }
 
   /// Reserves `bytes` and calls `take`, which gets them from the device. If that throws, or returns
   /// false or null, they are not counted, not even in the peak.
   template <class Take>
   auto obtain(std::size_t bytes, const Take& take) -> decltype(take()) {
-    std::size_t before = reserved_;
+    std::size_t before = bytes_;
     do {
-      if (!fits(before, bytes)) return {};
-    } while (!reserved_.compare_exchange_weak(before, before + bytes));
-
+      if (bytes > room_beside(before)) return {};
+    } while (!bytes_.compare_exchange_weak(before, before + bytes));
     Rollback rollback([&] { unreserve(bytes); });
     const auto result = take();
     if (!result) return result;
     rollback.commit();
-    std::size_t peak = peak_;
-    while (peak < before + bytes && !peak_.compare_exchange_weak(peak, before + bytes)) {
-    }
+    raise_peak(before + bytes + foreign_);
     return result;
   }
 
-  void unreserve(std::size_t bytes) noexcept { reserved_ -= bytes; }
+  void unreserve(std::size_t bytes) noexcept { bytes_ -= bytes; }
+
+  void set_foreign_bytes(std::size_t bytes) noexcept {
+    foreign_ = bytes;
+    raise_peak(bytes_ + bytes);
+  }
+
+  void reset_peak() noexcept { peak_ = bytes_ + foreign_; }
 
  private:
   static constexpr std::size_t unlimited = std::numeric_limits<std::size_t>::max();
 
-  [[nodiscard]] bool fits(std::size_t reserved, std::size_t bytes) const noexcept {
+  [[nodiscard]] std::size_t room_beside(std::size_t own) const noexcept {
     const std::size_t limit = limit_;
-    return bytes <= limit && reserved <= limit - bytes;
+    return limit - std::min(limit, own + foreign_);
   }
 
-  std::atomic<std::size_t> reserved_{0};
+  void raise_peak(std::size_t total) noexcept {
+    std::size_t peak = peak_;
+    while (peak < total && !peak_.compare_exchange_weak(peak, total)) {
+    }
+  }
+
+  std::atomic<std::size_t> bytes_{0};
+  std::atomic<std::size_t> foreign_{0};
   std::atomic<std::size_t> peak_{0};
   std::atomic<std::size_t> limit_{unlimited};
 };

@@ -18,58 +18,48 @@
 
 namespace quarry::detail {
 
-/// Set, on one of CUDA's threads, when a graph that holds memory is destroyed. That thread may not
-/// call CUDA, so the next call on any allocator collects the memory.
-inline std::atomic<bool> a_graph_was_destroyed{false};
-
-/// One graph capture, and whether the graph and all its executables are destroyed.
-struct Capture {
-  std::uint64_t id = 0;
-  std::atomic<bool> destroyed{false};
-};
-
 /// A block that its user has freed, and all that must finish before it returns to its strategy.
 struct DeferredBlock {
   BlockRecord record;
-  std::vector<std::shared_ptr<const Capture>> graphs{};
+  std::vector<std::shared_ptr<const Hold>> holds{};
   std::vector<std::shared_ptr<const Fence>> fences{};
   std::vector<std::shared_ptr<StreamState>> unfenced_streams{};  ///< No fence could be had yet.
   bool needs_device_wait = false;  ///< A bare stream could not be fenced.
 };
 
-/// An allocator's freed blocks that graphs may still use. While there are any, it keeps the
-/// allocator alive. Thread-safe.
-class GraphBlocks {
+/// An allocator's freed blocks that cannot go back to their strategy yet. While there are any, it
+/// keeps the allocator alive. Thread-safe.
+class HeldBlocks {
  public:
-  explicit GraphBlocks(Allocator& allocator) noexcept : allocator_(allocator) {}
+  explicit HeldBlocks(Allocator& allocator) noexcept : allocator_(allocator) {}
 
   /// The capture under way on `stream`.
-  [[nodiscard]] std::shared_ptr<const Capture> capture_on(CUstream stream);
+  [[nodiscard]] std::shared_ptr<const Hold> capture_on(CUstream stream);
 
   /// Moves `block` in, unless it throws. If `reusable_on` is not null, later requests of the same
   /// capture on that stream may have the block again.
   void add(DeferredBlock& block, const StreamState* reusable_on);
 
   /// Takes back a reusable temporary, of `bytes` or up to twice that.
-  [[nodiscard]] std::optional<StrategyBlock> reuse(const Capture& capture,
-                                                   const StreamState& stream, std::size_t bytes);
+  [[nodiscard]] std::optional<StrategyBlock> reuse(const Hold& capture, const StreamState& stream,
+                                                   std::size_t bytes);
 
-  /// Removes the blocks whose graphs are all destroyed.
+  /// Removes the blocks whose holds have all ended.
   [[nodiscard]] std::list<DeferredBlock> take_ended();
 
   /// Takes back the blocks from `take_ended` that could not be freed yet. If it then holds none, it
   /// returns the reference that kept the allocator alive.
   [[nodiscard]] std::shared_ptr<Allocator> put_back(std::list<DeferredBlock>& blocks) noexcept;
 
-  /// The total size of the blocks that it holds.
-  [[nodiscard]] std::size_t bytes() const;
+  /// The total size of the blocks that graphs hold, or else of those that other processes do.
+  [[nodiscard]] std::size_t bytes(bool of_graphs) const;
 
  private:
-  using ReuseKey = std::tuple<std::uint64_t, std::uint64_t, std::size_t>;  // Capture, stream, size.
+  using ReuseKey = std::tuple<std::uint64_t, std::uint64_t, std::size_t>;  // Hold, stream, size.
 
   Allocator& allocator_;
   mutable Mutex mutex_;
-  std::map<std::uint64_t, std::shared_ptr<const Capture>> captures_;
+  std::map<std::uint64_t, std::shared_ptr<const Hold>> captures_;
   std::list<DeferredBlock> blocks_;
   std::multimap<ReuseKey, std::list<DeferredBlock>::iterator> reusable_;
   std::shared_ptr<Allocator> owner_;  // Set while there are blocks.

@@ -1,6 +1,6 @@
 #include "platform/pages.hpp"
 
-#include <sys/mman.h>
+#include <fcntl.h>
 
 #include "platform/epoch.hpp"
 #include "support/log.hpp"
@@ -8,12 +8,19 @@
 namespace quarry::detail {
 namespace {
 
+constexpr CUmemAllocationHandleType descriptor_type = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
 /// CUDA's virtual memory. It belongs to no context, so it must be given back after a reset too.
 class GpuPages final : public Pages {
  public:
   explicit GpuPages(Device device) {
     properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties_.location = location_of(device);
+    // Together these add about a tenth to the cost of a chunk.
+    if (can_export_chunks(device)) properties_.requestedHandleTypes = descriptor_type;
+    if (supports(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)) {
+      properties_.allocFlags.gpuDirectRDMACapable = 1;
+    }
     check(driver.cuMemGetAllocationGranularity(&granularity_, &properties_,
                                                CU_MEM_ALLOC_GRANULARITY_MINIMUM),
           "querying the device's page size");
@@ -54,6 +61,13 @@ class GpuPages final : public Pages {
     return had_memory(driver.cuMemSetAccess(start, bytes, &access, 1), "opening device memory");
   }
 
+  void move_contents(Address to, Address from, std::size_t bytes, std::size_t same_bytes,
+                     cudaStream_t stream) override {
+    if (same_bytes >= bytes) return;
+    check(driver.cuMemcpyAsync(to + same_bytes, from + same_bytes, bytes - same_bytes, stream),
+          "copying the end of a block");
+  }
+
  private:
   template <class Call>
   static void give_back(const char* action, const Call& call) noexcept {
@@ -68,52 +82,32 @@ class GpuPages final : public Pages {
   std::size_t granularity_ = 0;
 };
 
-/// The kernel supplies a page when it is first touched, so a chunk is only a permission to touch.
-class HostPages final : public Pages {
- public:
-  /// A multiple of the page size of every processor that CUDA runs on.
-  [[nodiscard]] std::size_t granularity() const override { return std::size_t{64} << 10U; }
-
-  std::optional<Address> reserve_addresses(std::size_t bytes) override {
-    void* start = mmap(nullptr, bytes, PROT_NONE, flags, -1, 0);
-    if (start == MAP_FAILED) return std::nullopt;
-    return reinterpret_cast<Address>(start);
-  }
-
-  void free_addresses(Address start, std::size_t bytes) noexcept override {
-    munmap(pointer(start), bytes);
-  }
-
-  std::optional<Chunk> create(std::size_t /*bytes*/) override { return 0; }
-
-  void release(Chunk /*chunk*/) noexcept override {}
-
-  bool map(Address /*start*/, std::size_t /*bytes*/, Chunk /*chunk*/) override { return true; }
-
-  void unmap(Address start, std::size_t bytes) noexcept override {
-    vacate(start, bytes);
-    mprotect(pointer(start), bytes, PROT_NONE);
-  }
-
-  void vacate(Address start, std::size_t bytes) noexcept override {
-    madvise(pointer(start), bytes, MADV_DONTNEED);
-  }
-
-  bool open_to(Device /*user*/, Address start, std::size_t bytes) override {
-    return mprotect(pointer(start), bytes, PROT_READ | PROT_WRITE) == 0;
-  }
-
- private:
-  static constexpr int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-
-  static void* pointer(Address address) { return reinterpret_cast<void*>(address); }
-};
-
 }  // namespace
 
 std::unique_ptr<Pages> Pages::of(Device device) {
-  if (device.is_host()) return std::make_unique<HostPages>();
+  if (device.is_host()) return of_host();
   return std::make_unique<GpuPages>(device);
+}
+
+bool can_export_chunks(Device device) {
+  return !device.is_host() &&
+         supports(device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+}
+
+int export_chunk(Pages::Chunk chunk) {
+  int descriptor = -1;
+  check(driver.cuMemExportToShareableHandle(&descriptor, chunk, descriptor_type, 0),
+        "exporting device memory");
+  fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+  return descriptor;
+}
+
+Pages::Chunk import_chunk(int descriptor) {
+  CUmemGenericAllocationHandle chunk = 0;
+  check(driver.cuMemImportFromShareableHandle(
+            &chunk, reinterpret_cast<void*>(std::intptr_t{descriptor}), descriptor_type),
+        "importing device memory");
+  return chunk;
 }
 
 }  // namespace quarry::detail

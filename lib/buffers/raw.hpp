@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+
+#include <quarry/detail/binding.hpp>
+
+namespace quarry::detail {
+
+/// Both forms of `quarry::allocate_raw`: with no stream, the block is for every stream.
+[[nodiscard]] void* allocate_raw(std::shared_ptr<const Binding> binding, std::size_t bytes,
+                                 std::size_t alignment, std::optional<StreamRef> stream);
+
+}  // namespace quarry::detail

@@ -1,0 +1,56 @@
+#include "core/batched_frees.hpp"
+
+#include <utility>
+
+#include "platform/fence.hpp"
+#include "support/log.hpp"
+
+namespace quarry::detail {
+
+bool BatchedFrees::add(StrategyBlock block) noexcept {
+  {
+    const BiasedLock::Guard guard(lock_);
+    if (!attempt("hold a block back", [&] { blocks_.push_back(block); })) return false;
+    bytes_ += block.bytes;
+    if (blocks_.size() < most_blocks && bytes_ < most_bytes) return true;
+  }
+  flush();
+  return true;
+}
+
+void BatchedFrees::flush() noexcept {
+  const Epoch& epoch = strategy_.epoch();
+  if ((forked && !epoch.is_host()) || epoch.is_in_host_function()) return;
+  std::vector<StrategyBlock> blocks;
+  {
+    const BiasedLock::Guard guard(lock_);
+    blocks.swap(blocks_);
+    bytes_ = 0;
+  }
+  if (blocks.empty()) return;
+  const bool is_alive = epoch.alive();
+  if (is_alive) attempt("wait for blocks' users", [&] { wait_for_device(); });
+  for (const StrategyBlock block : blocks) {
+    // Each block was allocated on the side stream, so that exists.
+    is_alive ? strategy_.deallocate(block, strategy_.side_stream())
+             : strategy_.deallocate_after_reset(block);
+  }
+}
+
+void BatchedFrees::wait_for_device() {
+  const Epoch& epoch = strategy_.epoch();
+  detail::wait_for_device(epoch);
+  if (const BiasedLock::Guard guard(lock_); kept_byte_ != nullptr) return;
+  std::shared_ptr<void> byte = speed_up_device_waits(epoch);
+  const BiasedLock::Guard guard(lock_);
+  kept_byte_.swap(byte);
+}
+
+void BatchedFrees::trim() noexcept {
+  flush();
+  std::shared_ptr<void> byte;
+  const BiasedLock::Guard guard(lock_);
+  kept_byte_.swap(byte);
+}
+
+}  // namespace quarry::detail

@@ -1,0 +1,85 @@
+// Synchronising a context ruins every graph capture on its device, even in relaxed mode. Freeing
+// device or pinned memory waits for the same work and does not. But CUDA says only that a free
+// "may" wait, so that is relied on only once it has been seen to.
+
+#include <cuda_runtime_api.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <thread>
+
+#include <quarry/error.hpp>
+
+#include "platform/capture.hpp"
+#include "platform/fence.hpp"
+#include "support/rollback.hpp"
+
+namespace quarry::detail {
+namespace {
+
+constexpr const char* action = "waiting for the device";
+
+enum class FreeWaits : std::uint8_t { unknown, yes, no };
+std::atomic<FreeWaits> free_waits{FreeWaits::unknown};
+
+/// Allocates a byte, calls `before_free`, and frees it. False if there is no memory for that.
+template <class Call>
+bool free_a_byte(const Call& before_free) {
+  void* byte = nullptr;
+  const bool is_on_device = cudaMalloc(&byte, 1) == cudaSuccess;
+  if (!is_on_device) cudaGetLastError();
+  if (!is_on_device && driver.cuMemHostAlloc(&byte, 1, 0) != CUDA_SUCCESS) return false;
+  before_free();
+  is_on_device ? check_cuda(cudaFree(byte), action) : check(driver.cuMemFreeHost(byte), action);
+  return true;
+}
+
+/// Frees a byte while an unrelated stream has slow work, and looks whether that has then finished.
+FreeWaits observe_a_free() {
+  static std::atomic<unsigned> started{0};
+  static std::atomic<unsigned> finished{0};
+  const auto slow_work = [](void* /*data*/) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    ++finished;
+  };
+  CUstream stream = nullptr;
+  if (driver.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING) != CUDA_SUCCESS) {
+    return FreeWaits::unknown;
+  }
+  const Rollback destroy([&] { driver.cuStreamDestroy(stream); });
+  unsigned awaited = 0;
+  free_a_byte([&] {
+    if (driver.cuLaunchHostFunc(stream, slow_work, nullptr) == CUDA_SUCCESS) awaited = ++started;
+  });
+  if (awaited == 0) return FreeWaits::unknown;
+  return finished >= awaited ? FreeWaits::yes : FreeWaits::no;
+}
+
+}  // namespace
+
+void wait_for_device(const Epoch& epoch) {
+  if (epoch.is_host()) return;
+  const ContextGuard guard(epoch);
+  const RelaxedCapture relaxed(epoch);
+  if (free_waits == FreeWaits::unknown) free_waits = observe_a_free();
+  if (free_waits == FreeWaits::yes && free_a_byte([] {})) return;
+  check(driver.cuCtxSynchronize(), action);
+}
+
+// CUDA keeps the page that the byte is in, and takes the bytes of later waits from it.
+std::shared_ptr<void> speed_up_device_waits(const Epoch& epoch) {
+  if (epoch.is_host()) return nullptr;
+  const ContextGuard guard(epoch);
+  const RelaxedCapture relaxed(epoch);
+  void* byte = nullptr;
+  if (!had_memory(cudaMalloc(&byte, 1), action)) return nullptr;
+  return {byte, [epoch](void* kept) {
+            if (!epoch.alive()) return;
+            const ContextGuard current(epoch);
+            const RelaxedCapture unseen(epoch);
+            check_quietly(cudaFree(kept), "free device memory");
+          }};
+}
+
+}  // namespace quarry::detail

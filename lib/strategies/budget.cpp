@@ -1,0 +1,103 @@
+#include <memory>
+#include <utility>
+
+#include <quarry/error.hpp>
+#include <quarry/strategy.hpp>
+
+#include "core/allocator_core.hpp"
+#include "support/log.hpp"
+
+namespace quarry {
+namespace detail {
+namespace {
+
+/// Passes each request on to its parent's core, which need not check the stream a second time. Its
+/// own core's `LiveCounter` keeps the limit.
+class Budget final : public BuiltinAllocator {
+ public:
+  Budget(std::shared_ptr<Allocator> parent, AllocatorCore& core)
+      : BuiltinAllocator(parent->device(), Accounting::manual,
+                         {.guards_itself = true,
+                          .host_visible = core.strategy.traits().host_visible,
+                          .queues_only_waits = core.strategy.traits().queues_only_waits &&
+                                               !core.debug.touches_blocks(),
+                          .aligns_for_textures = true,
+                          .has_parent = true}),
+        parent_(std::move(parent)),
+        parent_core_(core) {
+    ++parent_core_.contexts;
+  }
+
+  ~Budget() override {
+    AllocatorCore::of(*this).batched_frees.trim();
+    --parent_core_.contexts;
+  }
+
+  Budget(const Budget&) = delete;
+  Budget& operator=(const Budget&) = delete;
+
+ private:
+  // The core skips its checks of the legacy stream for a strategy that guards itself.
+  static RequestPath::Checked checked(StreamRef stream) noexcept {
+    return RequestPath::Checked{stream.get() != CU_STREAM_LEGACY &&
+                                stream.get() != CU_STREAM_PER_THREAD};
+  }
+
+  void* take(std::size_t bytes, StreamRef stream, std::size_t alignment) {
+    if (!live_.has_room_for(bytes)) return nullptr;
+    return parent_core_.requests.allocate(bytes, stream, alignment, checked(stream));
+  }
+
+  void* do_allocate(std::size_t bytes, StreamRef stream) override {
+    return take(bytes, stream, default_alignment);
+  }
+
+  void* allocate_for_texture(std::size_t bytes, StreamRef stream) override {
+    return take(bytes, stream, texture_alignment);
+  }
+
+  void do_deallocate(void* pointer, std::size_t bytes, StreamRef stream) noexcept override {
+    parent_core_.requests.deallocate(pointer, bytes, stream, checked(stream));
+  }
+
+  void free_after_reset(StrategyBlock block) noexcept override {
+    parent_->deallocate(block.pointer, block.bytes, cudaStreamLegacy);
+  }
+
+  bool can_grow(StrategyBlock block) override { return parent_core_.requests.can_grow(block); }
+
+  void* grow(StrategyBlock block, std::size_t bytes, const Stream& stream) override {
+    return parent_core_.requests.grow(block, bytes, stream);
+  }
+
+  BlockChunks chunks_under(StrategyBlock bytes) override {
+    BuiltinAllocator* builtin = parent_core_.strategy.builtin();
+    return builtin != nullptr ? builtin->chunks_under(bytes) : BlockChunks();
+  }
+
+  void do_enable_peer_access(Device peer) override { parent_->enable_peer_access(peer); }
+
+  void do_complete_stats(Stats& stats) const override {
+    stats.reserved_bytes = stats.live_bytes;
+    stats.peak_reserved_bytes = stats.peak_live_bytes;
+  }
+
+  const std::shared_ptr<Allocator> parent_;
+  AllocatorCore& parent_core_;
+  const LiveCounter& live_ = AllocatorCore::of(*this).live;
+};
+
+}  // namespace
+}  // namespace detail
+
+std::shared_ptr<Allocator> make_budget(std::shared_ptr<Allocator> parent, std::size_t limit) {
+  if (parent == nullptr) throw InvalidArgument("a budget's parent cannot be null");
+  detail::AllocatorCore& core = detail::AllocatorCore::of(*parent);
+  core.strategy.epoch().require("allocator");
+  auto budget = std::make_shared<detail::Budget>(std::move(parent), core);
+  detail::AllocatorCore::of(*budget).spec = "budget";
+  budget->set_limit(limit);
+  return budget;
+}
+
+}  // namespace quarry

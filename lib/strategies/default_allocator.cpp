@@ -1,0 +1,97 @@
+// A device's default pool outlasts its users, with a small cache, so that a program with a context
+// for each request does not pay for a new pool each time. To each new user it looks newly made.
+
+#include <cstdlib>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include <quarry/error.hpp>
+#include <quarry/strategy.hpp>
+
+#include "core/allocator_core.hpp"
+#include "core/registry.hpp"
+#include "strategies/builtin.hpp"
+#include "support/log.hpp"
+#include "support/text.hpp"
+
+namespace quarry {
+namespace {
+
+using detail::AllocatorCore;
+using detail::LockedRegistry;
+
+constexpr std::size_t kept_bytes = 128 * detail::mib;
+
+/// `QUARRY_ALLOCATOR` is about GPUs, so the host device takes only its `trace`.
+std::string default_spec(Device device) {
+  const char* chosen = std::getenv("QUARRY_ALLOCATOR");  // NOLINT(concurrency-mt-unsafe)
+  if (chosen == nullptr || detail::trimmed(chosen).empty()) return "";
+  if (!device.is_host()) return chosen;
+  const std::optional<std::string> trace = Spec(chosen).text("trace");
+  return trace ? "pool:trace=" + *trace : "";
+}
+
+/// Runs when the last user of the default pool lets go of it.
+void keep_for_next_user(std::shared_ptr<Allocator> pool, std::string wanted) {
+  AllocatorCore& core = AllocatorCore::of(*pool);
+  if (!core.strategy.epoch().alive() || core.live.stats().live_bytes != 0) return;
+  pool->set_out_of_memory_handler(nullptr);
+  pool->set_limit(std::nullopt);
+  core.trim(kept_bytes);
+  const LockedRegistry registry;
+  registry->on(pool->device()).idle_default_pool.swap(pool);
+  registry->on(core.strategy.device()).idle_default_spec.swap(wanted);
+}
+
+std::shared_ptr<Allocator> take_idle_pool(Device device, const std::string& wanted) {
+  std::shared_ptr<Allocator> pool;
+  const auto was_wanted = [&] {
+    const LockedRegistry registry;
+    pool.swap(registry->on(device).idle_default_pool);
+    return registry->on(device).idle_default_spec == wanted;
+  };
+  if (!was_wanted() || pool == nullptr) return nullptr;
+  AllocatorCore& core = AllocatorCore::of(*pool);
+  if (!core.strategy.epoch().alive() || core.live.stats().live_bytes != 0) return nullptr;
+  core.live.clear();
+  core.strategy.builtin()->clear_own_counters();
+  pool->reset_peaks();
+  return pool;
+}
+
+std::shared_ptr<Allocator> make_default(Device device) try {
+  const std::string wanted = default_spec(device);
+  std::shared_ptr<Allocator> allocator = take_idle_pool(device, wanted);
+  if (allocator == nullptr) {
+    allocator = make_allocator(device, wanted.empty() ? detail::best_spec_for(device) : wanted);
+  }
+  if (allocator->spec() != "pool") return allocator;
+  AllocatorCore::of(*allocator).kept_when_unused = kept_bytes;
+  // Its users share a second reference count.
+  return {allocator.get(), [allocator, wanted](Allocator* /*unused*/) mutable {
+            detail::attempt("keep the default pool",
+                            [&] { keep_for_next_user(std::move(allocator), std::move(wanted)); });
+          }};
+} catch (const InvalidArgument& error) {
+  throw InvalidArgument(std::string("QUARRY_ALLOCATOR: ") + error.what());
+}
+
+}  // namespace
+
+std::shared_ptr<Allocator> default_allocator(Device device) {
+  const detail::Epoch epoch = detail::Epoch::current(device);
+  const auto known = [&]() -> std::shared_ptr<Allocator> {
+    const auto allocator = LockedRegistry()->on(device).default_allocator.lock();
+    if (allocator == nullptr) return nullptr;
+    return AllocatorCore::of(*allocator).strategy.epoch() == epoch ? allocator : nullptr;
+  };
+  if (auto allocator = known()) return allocator;
+  const auto lock = detail::lock_for_creation();
+  if (auto allocator = known()) return allocator;
+  auto allocator = make_default(device);
+  LockedRegistry()->on(device).default_allocator = allocator;
+  return allocator;
+}
+
+}  // namespace quarry

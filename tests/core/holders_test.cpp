@@ -1,0 +1,83 @@
+// Who holds the memory, and the peaks.
+
+#include <quarry/quarry.h>
+
+#include "harness/conformance.hpp"
+#include "harness/host_heap.hpp"
+
+namespace quarry::test {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::FieldsAre;
+
+TEST_P(EveryStrategy, ListsWhoHoldsMemoryNowAndWhoHeldItAtThePeak) {
+  const auto labelled = [&](const char* name, std::size_t bytes) {
+    const Label label(name);
+    return take(bytes);
+  };
+  const Pattern plain = take(10);
+  const Pattern weights = labelled("weights", 1000);
+  give(labelled("early", 2000));
+  give(labelled("scratch", 3000));
+  const Pattern more = labelled("weights", 500);
+  EXPECT_THAT(allocator->holders(),
+              ElementsAre(FieldsAre("weights", 1500, 2, 1000), FieldsAre("", 10, 1, 10),
+                          FieldsAre("scratch", 0, 0, 3000)));
+  allocator->reset_peaks();
+  for (const Pattern& block : {plain, weights, more}) give(block);
+  EXPECT_THAT(allocator->holders(),
+              ElementsAre(FieldsAre("weights", 0, 0, 1500), FieldsAre("", 0, 0, 10)));
+}
+
+TEST_P(EveryStrategy, ResetsItsPeaksToThePresentValues) {
+  const Pattern kept = take(1_KiB);
+  give(take(100_MiB));
+  allocator->trim();
+  allocator->reset_peaks();
+  EXPECT_EQ(stats().peak_live_bytes, 1_KiB);
+  EXPECT_EQ(stats().peak_reserved_bytes, stats().reserved_bytes);
+  EXPECT_LT(stats().peak_reserved_bytes, 100_MiB);
+  give(take(1_KiB));
+  EXPECT_EQ(stats().peak_live_bytes, 2_KiB);
+  give(kept);
+}
+
+TEST(Holders, AreForgottenOnceTheyHoldNothing) {
+  const auto pool = make_allocator(Device::host(), "pool");
+  const std::ptrdiff_t before = live_host_blocks();
+  for (int request = 0; request < 10'000; ++request) {
+    const Label label("request " + std::to_string(request));
+    pool->deallocate(pool->allocate(64, nullptr), 64, nullptr);
+  }
+  EXPECT_LT(live_host_blocks() - before, 100);
+}
+
+TEST(Holders, CanBeNamedAndListedFromC) {
+  ASSERT_EQ(quarry_set_allocator(QUARRY_HOST, "pool"), QUARRY_SUCCESS);
+  void* block = nullptr;
+  quarry_push_label("outer");
+  quarry_push_label("inner");
+  quarry_allocate(QUARRY_HOST, 100, nullptr, &block);
+  EXPECT_EQ(quarry_pop_label() + quarry_pop_label(), QUARRY_SUCCESS);
+  EXPECT_EQ(quarry_pop_label(), QUARRY_INVALID_ARGUMENT);
+
+  std::vector<Holder> seen;
+  const auto list = [&] {
+    seen.clear();
+    return quarry_visit_holders(
+        QUARRY_HOST,
+        [](void* data, const char* label, uint64_t bytes, uint64_t blocks, uint64_t at_peak) {
+          static_cast<std::vector<Holder>*>(data)->push_back({label, bytes, blocks, at_peak});
+        },
+        &seen);
+  };
+  EXPECT_EQ(list(), QUARRY_SUCCESS);
+  EXPECT_THAT(seen, ElementsAre(FieldsAre("outer/inner", 100, 1, 100)));
+  quarry_free(block, nullptr);
+  EXPECT_EQ(quarry_reset_peaks(QUARRY_HOST) + list(), QUARRY_SUCCESS);
+  EXPECT_TRUE(seen.empty());
+}
+
+}  // namespace
+}  // namespace quarry::test

@@ -16,35 +16,77 @@ project(
 
 fs = import('fs')
 
-# The runtime is linked dynamically, so that a program and Quarry share one copy of it.
-cudart_dep = dependency(
-  'cuda',
-  version: '>=13.0',
-  modules: ['cudart'],
-  static: false,
-  include_type: 'system',
-)
+cuda_version = meson.get_compiler('cuda').version()
+if cuda_version.version_compare('<12.8')
+  error(f'Quarry needs CUDA 12.8 or later, and nvcc is @cuda_version@')
+endif
 
-# Meson's CUDA dependency leaves out CCCL, which nvcc finds by itself and g++ does not.
-cuda_root = fs.parent(fs.parent(find_program('nvcc', '/usr/local/cuda/bin/nvcc').full_path()))
-cuda_includedirs = [cuda_root / 'include', cuda_root / 'include' / 'cccl']
-cuda_libdir = cuda_root / (fs.is_dir(cuda_root / 'lib64') ? 'lib64' : 'lib')
-# A flag, since include_directories() refuses a toolkit that lies inside the checkout.
-cccl_dep = declare_dependency(compile_args: '-I' + cuda_includedirs[1]).as_system()
+# Toolkits are laid out in several ways, and nvcc may be a link or a wrapper, so it is asked where
+# its own headers are.
+nvcc_plan = run_command(
+  meson.get_compiler('cuda').cmd_array(),
+  ['--dryrun', '-E', '-x', 'cu', '/dev/null'],
+  check: true,
+).stderr()
+cuda_include = run_command('realpath', nvcc_plan.split('#$ INCLUDES="-I')[1].split('"')[0], check: true).stdout().strip()
+cuda_target = fs.parent(cuda_include)
+cuda_libdir = cuda_target / (fs.exists(cuda_target / 'lib64/libcudart.so') ? 'lib64' : 'lib')
+# From CUDA 13 on, CCCL has a folder of its own, which nvcc finds by itself and g++ does not.
+cuda_includedirs = [cuda_include] + (fs.is_dir(cuda_include / 'cccl') ? [cuda_include / 'cccl'] : [])
+
+# The runtime is linked dynamically, so that a program and Quarry share one copy of it. The folders
+# are flags, since include_directories() refuses a toolkit that lies inside the checkout.
+cudart_dep = declare_dependency(
+  compile_args: '-I' + cuda_include,
+  dependencies: meson.get_compiler('cpp').find_library('cudart', dirs: cuda_libdir),
+).as_system()
+cccl_dep = declare_dependency(compile_args: '-I' + cuda_includedirs[-1]).as_system()
 cuda_dep = declare_dependency(
   dependencies: [cudart_dep, cccl_dep],
   link_args: '-Wl,-rpath,' + cuda_libdir,  # The loader may not know the toolkit's folder.
 )
 
-# Machine code for each architecture, and PTX of the last for GPUs that come later.
-cuda_archs = get_option('gpu_arch') == 'common' ? ['75', '80', '90', '100', '120'] : [get_option('gpu_arch')]
+# Machine code runs on the later GPUs of its own generation, so "common" takes the first of each that
+# the toolkit has. The PTX of the last is for GPUs that come later.
+cuda_archs = get_option('gpu_arch').replace(',', ' ').replace(';', ' ').replace('sm_', '').replace('.', '').split()
+if cuda_archs == ['common']
+  cuda_archs = []
+  generations = []
+  supported = run_command(meson.get_compiler('cuda').cmd_array(), '--list-gpu-code', check: true).stdout().split()
+  foreach number : range(50, 300)
+    if f'sm_@number@' in supported and number / 10 not in generations
+      cuda_archs += number.to_string()
+      generations += number / 10
+    endif
+  endforeach
+endif
+assert(cuda_archs != [], 'gpu_arch names no architecture')
 foreach arch : cuda_archs
   add_project_arguments(f'-gencode=arch=compute_@arch@,code=sm_@arch@', language: 'cuda')
 endforeach
 add_project_arguments(
   '-gencode=arch=compute_@0@,code=compute_@0@'.format(cuda_archs[-1]),
+  '-Wno-deprecated-gpu-targets',
   language: 'cuda',
 )
+
+# A wheel has everything inside the Python package.
+wheel = get_option('wheel')
+top_level = not meson.is_subproject()
+builds_tools = get_option('tools').disable_auto_if(not top_level).allowed()
+builds_python = builds_tools and get_option('default_library') != 'static'
+if builds_python
+  python_package_dir = import('python').find_installation(pure: not wheel).get_install_dir() / 'quarry'
+endif
+install_dirs = {}
+foreach name : ['libdir', 'bindir', 'includedir']
+  install_dirs += {name: wheel ? python_package_dir / name.replace('dir', '') : get_option(name)}
+endforeach
+# Where the CUDA runtime may be: in the toolkit, or beside the wheel in NVIDIA's own packages.
+runtime_paths = [cuda_libdir]
+if wheel
+  runtime_paths += ['$ORIGIN/../../nvidia/cu13/lib', '$ORIGIN/../../nvidia/cuda_runtime/lib']
+endif
 
 # Precompiled headers halve a cold build, but would keep ccache from serving a warm one.
 precompile = not meson.get_compiler('cpp').cmd_array()[0].endswith('ccache')
@@ -52,12 +94,11 @@ precompile = not meson.get_compiler('cpp').cmd_array()[0].endswith('ccache')
 subdir('include')
 subdir('lib')
 
-top_level = not meson.is_subproject()
-if get_option('tools').disable_auto_if(not top_level).allowed()
+if builds_tools
   subdir('tools')
-  if get_option('default_library') != 'static'
-    subdir('lib/python/quarry')
-  endif
+endif
+if builds_python
+  subdir('lib/python/quarry')
 endif
 if get_option('tests').disable_auto_if(not top_level).allowed()
   subdir('tests')

@@ -1,3 +1,3 @@
 public_includes = include_directories('.')
 
-install_subdir('quarry', install_dir: get_option('includedir'))
+install_subdir('quarry', install_dir: install_dirs['includedir'])

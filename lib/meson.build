@@ -38,7 +38,8 @@ quarry_lib = library(
   version: meson.project_version(),
   soversion: abi_version,
   install: true,
-  install_rpath: cuda_libdir,
+  install_dir: install_dirs['libdir'],
+  install_rpath: ':'.join(runtime_paths),
 )
 
 quarry_dep = declare_dependency(
@@ -48,4 +49,6 @@ quarry_dep = declare_dependency(
 )
 meson.override_dependency('quarry', quarry_dep)
 
-subdir('packaging')
+if not wheel
+  subdir('packaging')
+endif

@@ -61,7 +61,15 @@ foreach name, sources : {'real': tests_on_real, 'simulated': tests_on_simulator}
     kwargs: test_settings,
   )
   # Meson would have malloc write all of each block, and some of them are gigabytes long.
-  test(name, program, protocol: 'gtest', timeout: 600, env: {'MALLOC_PERTURB_': '0'})
+  # Tests on a real GPU fill it, so nothing else runs meanwhile.
+  test(
+    name,
+    program,
+    protocol: 'gtest',
+    timeout: 600,
+    env: {'MALLOC_PERTURB_': '0'},
+    is_parallel: name != 'real',
+  )
 endforeach
 
 # The stress test alone, for builds with -Db_sanitize. It needs no kernel, and so no nvcc.

@@ -32,8 +32,8 @@ replay_dep = declare_dependency(
 )
 
 libdir_from_bindir = fs.relative_to(
-  get_option('prefix') / get_option('libdir'),
-  get_option('prefix') / get_option('bindir'),
+  get_option('prefix') / install_dirs['libdir'],
+  get_option('prefix') / install_dirs['bindir'],
 )
 command_program = executable(
   'quarry',
@@ -48,7 +48,8 @@ command_program = executable(
   link_language: 'cpp',
   override_options: not_timed,
   install: true,
-  install_rpath: ':'.join('$ORIGIN' / libdir_from_bindir, cuda_libdir),
+  install_dir: install_dirs['bindir'],
+  install_rpath: ':'.join(['$ORIGIN' / libdir_from_bindir] + runtime_paths),
 )
 
 tour_program = executable('quarry-tour', 'scripts/demo.cpp', dependencies: replay_dep, link_language: 'cpp')

@@ -19,7 +19,7 @@ void* Recovery::retry(std::size_t bytes, std::size_t requested, const std::funct
   }
 }
 
-void* Recovery::retry_after_trimming(std::size_t bytes, const std::function<void*()>& ask) const {
+void* Recovery::retry_after_trimming(std::size_t bytes, const std::function<void*()>& ask) {
   // Emptying the caches for a request that can never fit would only slow the program down.
   const std::size_t needed = live_.stats().live_bytes + bytes;
   if (needed > reserved_.limit().value_or(needed) ||
@@ -29,6 +29,7 @@ void* Recovery::retry_after_trimming(std::size_t bytes, const std::function<void
   Allocator& allocator = strategy_.allocator();
   log(Level::info, allocator.spec(), " is out of memory for ", bytes,
       " bytes, and empties the caches");
+  ++retries;
   allocator.trim();
   if (reserved_.foreign_bytes() != 0) trim_foreign_allocator(strategy_.device());
   if (void* pointer = ask()) return pointer;

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 
 #include "core/live_counter.hpp"
@@ -26,8 +28,10 @@ class Recovery {
   [[nodiscard]] void* retry(std::size_t bytes, std::size_t requested,
                             const std::function<void*()>& ask);
 
+  std::atomic<std::uint64_t> retries{0};  ///< How often it has emptied the caches.
+
  private:
-  void* retry_after_trimming(std::size_t bytes, const std::function<void*()>& ask) const;
+  void* retry_after_trimming(std::size_t bytes, const std::function<void*()>& ask);
   void trim_other_allocators() const;
   bool ask_handler(std::size_t requested);
 

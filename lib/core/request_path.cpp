@@ -240,10 +240,12 @@ void* RequestPath::grow(StrategyBlock block, std::size_t bytes, const Stream& st
     if (pointer != nullptr) uncount.commit();
     return pointer;
   };
+  if (label != nullptr) parts_.labels.enlarge(*label, added);
+  Rollback shrink_label([&] { label != nullptr ? parts_.labels.enlarge(*label, -added) : void(); });
   void* pointer = ask();
   if (pointer == nullptr) pointer = parts_.recovery.retry(added, bytes, ask);
   if (pointer == nullptr) refuse({.bytes = bytes, .label = label}, stream, "");
-  if (label != nullptr) parts_.labels.enlarge(*label, added);
+  shrink_label.commit();
   if (!counts_first) parts_.live.add_past_limit(added);
   parts_.live.remove(0);
   block = {pointer, bytes};

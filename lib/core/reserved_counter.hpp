@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <limits>
 #include <optional>
 
@@ -39,15 +40,20 @@ class alignas(thread_spacing) ReservedCounter {
     do {
       if (bytes > room_beside(before)) return {};
     } while (!bytes_.compare_exchange_weak(before, before + bytes));
-    Rollback rollback([&] { unreserve(bytes); });
+    Rollback rollback([&] { bytes_ -= bytes; });
     const auto result = take();
     if (!result) return result;
     rollback.commit();
     raise_peak(before + bytes + foreign_);
+    bytes_obtained += bytes;
+    ++growths;
     return result;
   }
 
-  void unreserve(std::size_t bytes) noexcept { bytes_ -= bytes; }
+  void unreserve(std::size_t bytes) noexcept {
+    bytes_ -= bytes;
+    if (bytes != 0) ++releases;
+  }
 
   void set_foreign_bytes(std::size_t bytes) noexcept {
     foreign_ = bytes;
@@ -55,6 +61,11 @@ class alignas(thread_spacing) ReservedCounter {
   }
 
   void reset_peak() noexcept { peak_ = bytes_ + foreign_; }
+
+  // Totals, for the statistics of frameworks.
+  std::atomic<std::uint64_t> bytes_obtained{0};
+  std::atomic<std::uint64_t> growths{0};
+  std::atomic<std::uint64_t> releases{0};
 
  private:
   static constexpr std::size_t unlimited = std::numeric_limits<std::size_t>::max();

@@ -1,7 +1,3 @@
-#include <pthread.h>
-
-#include <cstdlib>
-#include <cstring>
 #include <string>
 
 #include <quarry/quarry.h>
@@ -13,65 +9,14 @@
 
 #include "buffers/raw.hpp"
 #include "core/registry.hpp"
+#include "interop/c_status.hpp"
 
 namespace quarry {
 namespace {
 
-/// A string that each thread has its own of.
-///
-/// A `thread_local` string would be gone before the exit handlers run. An array would not fit in
-/// the little static thread-local storage that a library gets when it is loaded by `dlopen`.
-class ThreadText {
- public:
-  ThreadText() noexcept { pthread_key_create(&key_, std::free); }
-
-  /// Leaves it empty if there is no memory.
-  void set(const char* text) const noexcept {
-    void* const old = pthread_getspecific(key_);
-    pthread_setspecific(key_, strdup(text));
-    std::free(old);
-  }
-
-  [[nodiscard]] const char* get() const noexcept {
-    const void* text = pthread_getspecific(key_);
-    return text != nullptr ? static_cast<const char*>(text) : "";
-  }
-
- private:
-  pthread_key_t key_{};
-};
-
-const ThreadText& last_error() noexcept {
-  static const ThreadText text;
-  return text;
-}
-
-quarry_status fail(quarry_status status, const char* message) noexcept {
-  last_error().set(message);
-  return status;
-}
-
-template <class Call>
-quarry_status status_of(const Call& call) noexcept {
-  try {
-    call();
-    return QUARRY_SUCCESS;
-  } catch (const std::bad_alloc& error) {
-    return fail(QUARRY_OUT_OF_MEMORY, error.what());
-  } catch (const InvalidArgument& error) {
-    return fail(QUARRY_INVALID_ARGUMENT, error.what());
-  } catch (const Unsupported& error) {
-    return fail(QUARRY_UNSUPPORTED, error.what());
-  } catch (const DeviceLost& error) {
-    return fail(QUARRY_DEVICE_LOST, error.what());
-  } catch (const CudaError& error) {
-    return fail(QUARRY_CUDA_ERROR, error.what());
-  } catch (const std::exception& error) {
-    return fail(QUARRY_ERROR, error.what());
-  } catch (...) {
-    return fail(QUARRY_ERROR, "a strategy threw something that is not a std::exception");
-  }
-}
+using detail::last_error;
+using detail::status_of_call;
+using detail::ThreadText;
 
 Device device_of(int device) {
   if (device == QUARRY_CURRENT_GPU) return Device::current();
@@ -107,7 +52,7 @@ QUARRY_API const char* quarry_last_error() { return last_error().get(); }
 
 QUARRY_API quarry_status quarry_allocate(int device, size_t bytes, cudaStream_t stream,
                                          void** pointer) {
-  return status_of([&] {
+  return status_of_call([&] {
     require(pointer, "pointer");
     *pointer = detail::allocate_raw(detail::framework_binding(device_of(device)), bytes,
                                     default_alignment, stream);
@@ -115,13 +60,13 @@ QUARRY_API quarry_status quarry_allocate(int device, size_t bytes, cudaStream_t 
 }
 
 QUARRY_API quarry_status quarry_free(void* pointer, cudaStream_t stream) {
-  return status_of([&] {
+  return status_of_call([&] {
     if (!free_raw(pointer, stream)) refuse_pointer();
   });
 }
 
 QUARRY_API quarry_status quarry_use_on(void* pointer, cudaStream_t stream) {
-  return status_of([&] {
+  return status_of_call([&] {
     if (pointer == nullptr) return;
     const std::optional<RawBlock> block = find_raw(pointer);
     if (!block) refuse_pointer();
@@ -130,14 +75,14 @@ QUARRY_API quarry_status quarry_use_on(void* pointer, cudaStream_t stream) {
 }
 
 QUARRY_API quarry_status quarry_set_allocator(int device, const char* spec) {
-  return status_of([&] {
+  return status_of_call([&] {
     require(spec, "spec");
     Context::for_device(device_of(device)).set_allocator(spec);
   });
 }
 
 QUARRY_API quarry_status quarry_get_allocator(int device, const char** spec) {
-  return status_of([&] {
+  return status_of_call([&] {
     require(spec, "spec");
     static const ThreadText copy;
     copy.set(allocator_of(device)->spec().c_str());
@@ -146,7 +91,7 @@ QUARRY_API quarry_status quarry_get_allocator(int device, const char** spec) {
 }
 
 QUARRY_API quarry_status quarry_get_stats(int device, quarry_stats* stats) {
-  return status_of([&] {
+  return status_of_call([&] {
     require(stats, "stats");
     const Stats now = allocator_of(device)->stats();
     *stats = {.live_bytes = now.live_bytes,
@@ -161,25 +106,25 @@ QUARRY_API quarry_status quarry_get_stats(int device, quarry_stats* stats) {
 }
 
 QUARRY_API quarry_status quarry_reset_peaks(int device) {
-  return status_of([&] { allocator_of(device)->reset_peaks(); });
+  return status_of_call([&] { allocator_of(device)->reset_peaks(); });
 }
 
 QUARRY_API quarry_status quarry_push_label(const char* name) {
-  return status_of([&] {
+  return status_of_call([&] {
     require(name, "name");
     innermost_label = new PushedLabel{Label(name), innermost_label};
   });
 }
 
 QUARRY_API quarry_status quarry_pop_label() {
-  return status_of([&] {
+  return status_of_call([&] {
     if (innermost_label == nullptr) throw InvalidArgument("this thread has no label to pop");
     delete std::exchange(innermost_label, innermost_label->outer);
   });
 }
 
 QUARRY_API quarry_status quarry_visit_holders(int device, quarry_holder_visitor visit, void* data) {
-  return status_of([&] {
+  return status_of_call([&] {
     if (visit == nullptr) require(nullptr, "visit");
     for (const Holder& each : allocator_of(device)->holders()) {
       visit(data, each.label.c_str(), each.live_bytes, each.live_blocks, each.bytes_at_peak);
@@ -188,7 +133,7 @@ QUARRY_API quarry_status quarry_visit_holders(int device, quarry_holder_visitor 
 }
 
 QUARRY_API quarry_status quarry_trim(int device) {
-  return status_of([&] {
+  return status_of_call([&] {
     const std::shared_ptr<Allocator> present = allocator_of(device);
     present->trim();
     detail::trim_foreign_allocator(present->device());

@@ -36,14 +36,16 @@ std::vector<std::shared_ptr<Allocator>> framework_allocators() {
   return allocators;
 }
 
-void trim_framework_allocators() {
-  for (const auto& allocator : framework_allocators()) allocator->trim();
+ReservationCounts reservation_counts(Allocator& allocator) noexcept {
+  const AllocatorCore& core = AllocatorCore::of(allocator);
+  return {core.reserved.bytes_obtained, core.reserved.growths, core.reserved.releases,
+          core.recovery.retries, core.reserved.room()};
 }
 
-void count_foreign_block(Allocator& allocator, std::int64_t bytes) noexcept {
+void count_foreign_blocks(Allocator& allocator, std::int64_t blocks, std::size_t bytes) noexcept {
   LiveCounter& live = AllocatorCore::of(allocator).live;
-  if (bytes < 0) return live.remove(-bytes);
-  live.add_past_limit(bytes);
+  for (; blocks > 0; --blocks) live.add_past_limit(std::exchange(bytes, 0));
+  for (; blocks < 0; ++blocks) live.remove(std::exchange(bytes, 0));
 }
 
 void set_foreign_bytes(Allocator& allocator, std::size_t bytes) noexcept {

@@ -1,1 +1,1 @@
-lib_sources += files('c_api.cpp', 'libtorch.cpp',  'pytorch.cpp', 'frameworks.cpp')
+lib_sources += files('c_api.cpp', 'frameworks.cpp', 'libtorch.cpp', 'python.cpp', 'pytorch.cpp')

@@ -101,7 +101,9 @@ QUARRY_API void quarry_torch_record_stream(void* pointer, cudaStream_t stream) {
   get_or_make(LockedRegistry()->torch).recorded_blocks.insert(pointer);
 }
 
-QUARRY_API void quarry_torch_empty_cache() { detail::trim_framework_allocators(); }
+QUARRY_API void quarry_torch_empty_cache() {
+  for (const auto& allocator : detail::framework_allocators()) allocator->trim();
+}
 
 QUARRY_API void quarry_torch_set_memory_fraction(double fraction, int device) {
   if (!(fraction >= 0 && fraction <= 1)) {

@@ -6,7 +6,7 @@ import('pkgconfig').generate(
   name: 'quarry',
   description: 'Memory for CUDA programs',
   variables: {'cudaincludedir': cuda_includedirs[0], 'cudalibdir': cuda_libdir},
-  extra_cflags: ['-I${cudaincludedir}', '-I${cudaincludedir}/cccl'],
+  extra_cflags: ['-I${cudaincludedir}'] + (cuda_includedirs.length() > 1 ? ['-I${cudaincludedir}/cccl'] : []),
   libraries: [
     '-L${libdir}',
     '-lquarry',
@@ -15,7 +15,8 @@ import('pkgconfig').generate(
     '-Xlinker',
     '-rpath=${libdir}:${cudalibdir}',
   ],
-  libraries_private: '-lpthread',
+  # A C program's link does not bring the C++ runtime, and glibc before 2.34 keeps these apart.
+  libraries_private: ['-lstdc++', '-lm', '-ldl', '-lpthread'],
 )
 
 cmake_dir = get_option('prefix') / get_option('libdir') / 'cmake' / 'quarry'

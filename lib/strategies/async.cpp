@@ -43,7 +43,7 @@ struct FreeingStream {
   std::shared_ptr<Fence> last_free;  ///< For a bare stream, which may be gone by the next trim.
 };
 
-constexpr std::size_t least_streams_to_sweep = 64;
+constexpr std::size_t least_streams_to_sweep = 4;
 
 /// cudaMallocAsync, on a pool of its own so that the device's default pool stays as it is.
 class Async final : public BuiltinAllocator {

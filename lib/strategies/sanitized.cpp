@@ -1,7 +1,11 @@
 #include "strategies/sanitized.hpp"
 
 #include <cuda_runtime_api.h>
+
+#include "platform/toolkit.hpp"
+#ifdef QUARRY_HAS_NVTX_MEMORY
 #include <nvtx3/nvToolsExtMem.h>
+#endif
 
 #include <cstdlib>
 #include <unordered_map>
@@ -12,6 +16,7 @@
 #include "support/rollback.hpp"
 
 namespace quarry::detail {
+#ifdef QUARRY_HAS_NVTX_MEMORY
 namespace {
 
 template <class Description>
@@ -86,6 +91,21 @@ class DeclaredSlabs final : public SlabSource {
 
 }  // namespace
 
+std::shared_ptr<Allocator> make_sanitized(Device device, std::size_t initial) {
+  auto pool = std::make_shared<SlabPool>(device, std::make_unique<DeclaredSlabs>(device));
+  if (initial != 0 && !pool->reserve(initial)) fail_to_reserve(device, initial);
+  return pool;
+}
+
+#else
+
+// The sanitizer sees each block of cudaMalloc's by itself.
+std::shared_ptr<Allocator> make_sanitized(Device device, std::size_t /*initial*/) {
+  return direct_strategy().make(device, Spec("direct"));
+}
+
+#endif
+
 Option sanitize_option() {
   return {"sanitize", "show each block to compute-sanitizer (default: on when run under it)"};
 }
@@ -95,12 +115,6 @@ bool wants_sanitizing(Device device, const Spec& spec) {
   const bool is_watched =
       tool != nullptr && std::string_view(tool).find("libsanitizer") != std::string_view::npos;
   return spec.flag("sanitize").value_or(is_watched) && !device.is_host();
-}
-
-std::shared_ptr<Allocator> make_sanitized(Device device, std::size_t initial) {
-  auto pool = std::make_shared<SlabPool>(device, std::make_unique<DeclaredSlabs>(device));
-  if (initial != 0 && !pool->reserve(initial)) fail_to_reserve(device, initial);
-  return pool;
 }
 
 }  // namespace quarry::detail

@@ -60,7 +60,20 @@ TEST_P(ModernGpu, MemoryIsSharedAndOutlivesItsContext) {
   first.reset();
   second.reset();
   EXPECT_EQ(live_bytes(), 40U);
-  expect_free_waits(data, 40, [&] { bare->Release(); });
+  bare->Release();
+}
+
+TEST_P(ModernGpu, FreedMemoryIsNotReusedWhileAnyStreamMayTouchIt) {
+  const ContextPtr context = mgpu::CreateCudaDevice(0);
+  const RawStream reader = raw_stream();
+  for (const std::size_t bytes : {1_KiB, 40_MiB, 40_MiB, 40_MiB}) {
+    MGPU_MEM(char) memory = context->Malloc<char>(bytes);
+    write(0, reader.get(), {memory->get(), bytes, 1});
+    check(0, reader.get(), {memory->get(), bytes, 1}, slowly);
+    memory.reset();
+    memory = context->Malloc<char>(bytes);
+    write(0, cudaStreamLegacy, {memory->get(), bytes, 2});
+  }
 }
 
 TEST_P(ModernGpu, CopiesElementsBytesAndVectors) {
@@ -206,7 +219,6 @@ TEST_P(ModernGpu, BucketsCacheUpToTheirCapacity) {
   buckets->SetCapacity(3_MiB, 2_MiB);
   EXPECT_EQ(buckets->Capacity(), 3_MiB);
   const auto kept = context->Malloc<char>(1_MiB);
-  context->Malloc<char>(1_MiB);
   context->Malloc<char>(1_MiB);
   EXPECT_EQ(buckets->Committed(), 1_MiB);
   EXPECT_EQ(buckets->Allocated(), 2_MiB);

@@ -54,6 +54,7 @@ TEST(Holders, AreForgottenOnceTheyHoldNothing) {
 }
 
 TEST(Holders, CanBeNamedAndListedFromC) {
+  const std::shared_ptr<Allocator> previous = Context::host().allocator();
   ASSERT_EQ(quarry_set_allocator(QUARRY_HOST, "pool"), QUARRY_SUCCESS);
   void* block = nullptr;
   quarry_push_label("outer");
@@ -77,6 +78,7 @@ TEST(Holders, CanBeNamedAndListedFromC) {
   quarry_free(block, nullptr);
   EXPECT_EQ(quarry_reset_peaks(QUARRY_HOST) + list(), QUARRY_SUCCESS);
   EXPECT_TRUE(seen.empty());
+  Context::host().set_allocator(previous);
 }
 
 }  // namespace

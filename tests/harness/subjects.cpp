@@ -9,6 +9,8 @@
 
 #include <quarry/quarry.hpp>
 
+#include "platform/toolkit.hpp"
+
 namespace quarry::test {
 namespace {
 
@@ -53,7 +55,11 @@ std::vector<Subject> strategies_under_test() {
       {.strategy = "caching", .caches = true},
       {.strategy = "async", .caches = true},
       {.strategy = "pool", .works_on_host = true, .caches = true},
+#ifdef QUARRY_HAS_NVTX_MEMORY
       {.strategy = "pool", .variant = "sanitize", .caches = true, .waits = true},
+#else
+      {.strategy = "pool", .variant = "sanitize"},
+#endif
       {.strategy = "pinned", .caches = true, .host_visible = true},
       {.strategy = "managed", .host_visible = true},
       {.strategy = "homemade", .works_on_host = true},

@@ -148,6 +148,8 @@ def test_the_shared_library_exports_only_what_the_headers_declare(prefix):
     symbols = run(*command, libdir(prefix) / "libquarry.so").splitlines()
     assert "quarry::Allocator::trim()" in symbols
     for symbol in symbols:
+        if symbol.startswith("quarry_python_"):  # Only the Python package calls these.
+            continue
         name = re.search(r"quarry::(?:detail::)?(\w+)[^ ]*?(?:[(<]|$)", symbol)
         assert (name[1] if name else symbol) in declared, symbol
 

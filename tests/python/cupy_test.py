@@ -92,8 +92,16 @@ def test_an_array_keeps_its_stream_alive_until_it_is_freed():
         array = block(MIB)
     alive = weakref.ref(stream)
     del stream
+
+    def use_other_streams():
+        for _ in range(50):
+            with cupy.cuda.Stream():
+                block(1)
+
+    use_other_streams()
     assert alive() is not None
     del array
+    use_other_streams()
     assert alive() is None
 
 
@@ -106,3 +114,45 @@ def test_arrays_outlive_a_swap():
 
 def test_the_manuals_examples_run_and_exit_quietly_with_arrays_alive():
     assert run(examples("cupy")) == (0, "")
+
+
+def test_every_array_can_back_a_texture():
+    texture, runtime = cupy.cuda.texture, cupy.cuda.runtime
+    channel = texture.ChannelFormatDescriptor(32, 0, 0, 0, runtime.cudaChannelFormatKindFloat)
+    for array in [cupy.zeros(10, cupy.float32) for _ in range(8)]:
+        resource = texture.ResourceDescriptor(
+            runtime.cudaResourceTypeLinear, arr=array, chDesc=channel, sizeInBytes=array.nbytes
+        )
+        description = texture.TextureDescriptor(readMode=runtime.cudaReadModeElementType)
+        assert texture.TextureObject(resource, description).ptr
+
+
+def test_threads_whose_null_streams_are_their_own_share_no_busy_block(monkeypatch):
+    monkeypatch.setenv("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "1")
+    program = f"""
+import threading, cupy, quarry
+quarry.use_in_cupy()
+quarry.set_allocator("pool:limit=64MiB")
+busy_wait = cupy.RawKernel({BUSY_WAIT!r}, "busy_wait")
+busy_wait.compile()
+freed, checked = threading.Event(), threading.Event()
+
+def free_a_busy_block():
+    with cupy.cuda.Stream.null:
+        first = cupy.empty(48 << 20, cupy.uint8)
+        busy_wait((1,), (1,), ())
+        first.data.memset_async(1, first.size)
+        del first
+    freed.set()
+    checked.wait(10)
+
+threading.Thread(target=free_a_busy_block).start()
+freed.wait()
+with cupy.cuda.Stream.null:
+    second = cupy.empty(48 << 20, cupy.uint8)
+    second.data.memset_async(2, second.size)
+    cupy.cuda.Device().synchronize()
+    checked.set()
+    assert (second.get() == 2).all()
+"""
+    assert run(program) == (0, "")

@@ -1,14 +1,15 @@
 if is_variable('python_package_parent')
   python_package_env = pytest_env
   python_package_env.prepend('PYTHONPATH', python_package_parent)
-  foreach name : ['python', 'frameworks', 'pytorch', 'cupy']
+  python_package_env.set('QUARRY_TORCH_DIRS', get_option('torch_dir'), get_option('newest_torch_dir'))
+  foreach name : ['python', 'frameworks', 'launcher', 'torch_extension', 'pytorch', 'torch_parity', 'cupy', 'numba']
     test(
       name,
       python,
       args: [pytest, f'--junitxml=@name@.xml', files(f'@name@_test.py')],
       env: python_package_env,
       depends: quarry_lib,
-      timeout: 300,
+      timeout: 600,
     )
   endforeach
 endif

@@ -83,3 +83,21 @@ def test_importing_it_loads_neither_a_framework_nor_the_library():
     program = "import sys, quarry; print(*sys.modules, open('/proc/self/maps').read())"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert not re.search(r"\btorch\b|\bcupy\b|libquarry", loaded)
+
+
+def test_labels_nest_and_name_the_holders():
+    with quarry.label("model"):
+        kept = allocate(100)
+        with pytest.raises(ZeroDivisionError), quarry.label("décodeur"):
+            _abi.free(allocate(900), 0)
+            raise ZeroDivisionError
+    plain = allocate(5)
+    assert quarry.holders("host") == [
+        quarry.Holder("model", 100, 1, 100),
+        quarry.Holder("", 5, 1, 0),
+        quarry.Holder("model/décodeur", 0, 0, 900),
+    ]
+    quarry.reset_peaks("host")
+    assert quarry.stats("host").peak_live_bytes == 105
+    for block in (kept, plain):
+        _abi.free(block, 0)

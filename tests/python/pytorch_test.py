@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import quarry
@@ -41,6 +42,7 @@ def torch_on_quarry():
 def new_pool():
     gc.collect()
     torch.cuda.synchronize()
+    torch.cuda.empty_cache()
     quarry.set_allocator("pool")
 
 
@@ -168,3 +170,56 @@ def test_it_is_too_late_once_pytorch_has_used_a_gpu():
 
 def test_the_manuals_examples_run_and_exit_quietly_with_tensors_alive():
     assert run(examples("torch")) == (0, "")
+
+
+def test_one_limit_and_one_count_cover_a_private_pool_and_each_gives_way_to_the_other():
+    quarry.set_allocator("pool:limit=128MiB")
+    block(100 * MIB)
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        private = block(100 * MIB)
+        with pytest.raises(torch.OutOfMemoryError):
+            block(40 * MIB)
+    assert quarry.stats().live_bytes == quarry.stats().reserved_bytes == 100 * MIB
+    with pytest.raises(torch.OutOfMemoryError, match="a limit of 128"):
+        block(40 * MIB)
+    del private, pool
+    with external_stream() as stream, torch.cuda.stream(stream):
+        block(100 * MIB)
+    block(100 * MIB)
+    assert quarry.stats().peak_reserved_bytes <= 128 * MIB
+
+
+def test_labels_and_peaks_reach_tensors():
+    with quarry.label("activations"):
+        block(8 * MIB)
+    assert quarry.holders() == [quarry.Holder("activations", 0, 0, 8 * MIB)]
+    quarry.reset_peaks()
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+
+
+def test_a_receiver_that_is_not_on_quarry_is_told_so():
+    sent = bytes(ForkingPickler.dumps(block(MIB)))
+    status, errors = run(f"import pickle; pickle.loads({sent!r})")
+    assert status == 1
+    assert "comes from a process on Quarry" in errors
+
+
+def test_tensors_come_from_quarry_without_the_extension_too(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CXX", "false")
+    program = """
+import quarry, torch
+quarry.use_in_torch()
+assert torch.cuda.get_allocator_backend() == "pluggable"
+tensor = torch.ones(1024, device="cuda")
+tensor.record_stream(torch.cuda.Stream())
+assert quarry.stats().live_bytes == torch.cuda.memory_allocated() == 4096
+del tensor
+try:
+    torch.empty(1 << 42, device="cuda")
+except torch.OutOfMemoryError:
+    torch.cuda.empty_cache()
+assert quarry.stats().reserved_bytes == 0
+"""
+    assert run(program) == (0, "")

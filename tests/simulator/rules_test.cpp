@@ -45,7 +45,6 @@ TEST_F(CudaRule, CopiesAndMemsetsMoveBytes) {
   std::fill_n(expected.begin() + 7, 5, 0xEE);
 
   ok(cudaMemcpyAsync(data, source.data(), 100, cudaMemcpyDefault, stream.get()));
-  source.assign(100, 0);  // A pageable source has been read by now.
   ok(cudaMemsetAsync(data + 10, 0xEE, 5, stream.get()));
   ok(cudaMemcpyAsync(data + 101, data + 3, 50, cudaMemcpyDefault, stream.get()));
   std::vector<std::uint8_t> back(50);

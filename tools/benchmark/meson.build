@@ -1,4 +1,4 @@
-curand_dep = dependency('cuda', modules: ['curand'], static: false, include_type: 'system')
+curand_dep = meson.get_compiler('cpp').find_library('curand', dirs: cuda_libdir)
 
 # All but main.cpp, so that the tests can use it.
 benchmark_lib = static_library(
@@ -14,6 +14,7 @@ benchmark_lib = static_library(
   'sections/bursts.cpp',
   'sections/calls.cpp',
   'sections/drift.cpp',
+  'sections/everyday.cu',
   'sections/factories.cu',
   'sections/generators.cu',
   'sections/growth.cpp',

@@ -18,7 +18,7 @@ std::vector<Section> all_sections() {
   return {calls_section,     replay_section,    drift_section,     growth_section,
           services_section,  long_runs_section, tenants_section,   survivors_section,
           bursts_section,    kernels_section,   factories_section, generators_section,
-          transfers_section, limits_section};
+          transfers_section, everyday_section,  limits_section};
 }
 
 }  // namespace quarry::bench

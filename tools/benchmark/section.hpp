@@ -79,6 +79,7 @@ extern const Section kernels_section;
 extern const Section factories_section;
 extern const Section generators_section;
 extern const Section transfers_section;
+extern const Section everyday_section;
 extern const Section limits_section;
 
 /// Every section, in the order they run.

@@ -1,4 +1,5 @@
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <cstdlib>
@@ -14,6 +15,14 @@ void load(const std::string& library) {
   if (dlopen(std::filesystem::absolute(library).c_str(), RTLD_NOW) == nullptr) {
     throw std::runtime_error(dlerror());
   }
+}
+
+/// The Python package serves `run`, since it knows where its own files are.
+[[noreturn]] void run_in_python(std::vector<const char*> arguments) {
+  arguments.insert(arguments.begin(), {"python3", "-m", "quarry"});
+  arguments.push_back(nullptr);
+  execvp(arguments[0], const_cast<char* const*>(arguments.data()));  // NOLINT(*-const-cast)
+  throw std::system_error(errno, std::generic_category(), "cannot run python3");
 }
 
 void add_comparison_options(CLI::App& command, quarry::tools::ComparisonOptions& options) {
@@ -37,12 +46,16 @@ void add_comparison_options(CLI::App& command, quarry::tools::ComparisonOptions&
 }  // namespace
 
 int main(int argc, char** argv) try {
+  if (argc > 1 && std::string_view(argv[1]) == "run") run_in_python({argv + 1, argv + argc});
+
   CLI::App app("Looks at GPU memory, and compares allocators on a program's own requests.",
                "quarry");
   app.set_version_flag("--version", "quarry " QUARRY_VERSION);
   app.require_subcommand(0, 1);
 
   CLI::App* info = app.add_subcommand("info", "List the devices, strategies and options");
+
+  app.add_subcommand("run", "Run a Python program with PyTorch, CuPy and Numba on Quarry");
 
   quarry::tools::ComparisonOptions options;
   bool json = false;

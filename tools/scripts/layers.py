@@ -13,7 +13,8 @@ LAYERS = [
     ("tools/", ""),
     (
         "lib/python/ lib/interop/ lib/compat/",
-        "quarry.h interop/ compat/ detail/compat.hpp detail/frameworks.hpp detail/gpu_source.hpp",
+        """quarry.h interop/ compat/ detail/compat.hpp detail/frameworks.hpp
+        detail/gpu_source.hpp""",
     ),
     (
         "lib/context/ lib/buffers/ lib/factories/",
@@ -24,8 +25,14 @@ LAYERS = [
     ),
     ("lib/strategies/", ""),
     ("lib/core/", "allocator.hpp spec.hpp strategy.hpp"),
-    ("lib/platform/", "device.hpp event.hpp stream.hpp detail/alignment.hpp detail/memory_kind.hpp"),
-    ("lib/support/ lib/pch/", "diagnostics.hpp element.hpp error.hpp detail/export.hpp detail/needs_cpp20.hpp"),
+    (
+        "lib/platform/",
+        "device.hpp event.hpp stream.hpp detail/alignment.hpp detail/memory_kind.hpp",
+    ),
+    (
+        "lib/support/ lib/pch/",
+        "diagnostics.hpp element.hpp error.hpp detail/export.hpp detail/needs_cpp20.hpp",
+    ),
 ]
 SUPPORT = len(LAYERS) - 1
 PLACEMENT = "lib/strategies/pool/placement/"

@@ -17,16 +17,25 @@ namespace quarry::detail {
 [[nodiscard]] QUARRY_API std::shared_ptr<const Binding> framework_binding(Device device);
 
 /// The allocators that have served a framework and still exist, swapped out or not.
-[[nodiscard]] std::vector<std::shared_ptr<Allocator>> framework_allocators();
+[[nodiscard]] QUARRY_API std::vector<std::shared_ptr<Allocator>> framework_allocators();
 
-/// Trims all of those.
-QUARRY_API void trim_framework_allocators();
+/// What an allocator has asked of its device so far.
+struct ReservationCounts {
+  std::uint64_t bytes = 0;  ///< All that it has ever reserved.
+  std::uint64_t growths = 0;
+  std::uint64_t releases = 0;
+  std::uint64_t retries = 0;  ///< How often it emptied the caches for a request.
+  std::size_t room = 0;       ///< How much more its limit allows.
+};
+[[nodiscard]] QUARRY_API ReservationCounts reservation_counts(Allocator& allocator) noexcept;
 
 // A framework may have an allocator of its own beside Quarry's. These tie the two together, so that
 // one limit and one set of statistics cover both.
 
-/// Counts a foreign block that was allocated or, with a negative size, freed.
-QUARRY_API void count_foreign_block(Allocator& allocator, std::int64_t bytes) noexcept;
+/// Counts foreign blocks of `bytes` in all, which were allocated or, if `blocks` is negative,
+/// freed.
+QUARRY_API void count_foreign_blocks(Allocator& allocator, std::int64_t blocks,
+                                     std::size_t bytes) noexcept;
 
 /// Sets the bytes that the foreign allocator holds.
 QUARRY_API void set_foreign_bytes(Allocator& allocator, std::size_t bytes) noexcept;

@@ -1,9 +1,20 @@
-"""Puts PyTorch and CuPy on Quarry's GPU memory allocators.
+"""Puts PyTorch, CuPy and Numba on Quarry's GPU memory allocators.
 
 A `device` is a CUDA ordinal, "host" for the host device, or None for the current GPU.
 """
 
-from quarry._allocators import Device, Stats, get_allocator, set_allocator, stats, trim
+from quarry._allocators import (
+    Device,
+    Holder,
+    Stats,
+    get_allocator,
+    holders,
+    label,
+    reset_peaks,
+    set_allocator,
+    stats,
+    trim,
+)
 from quarry._cupy import use_in_cupy
 from quarry._errors import (
     CudaError,
@@ -20,14 +31,26 @@ __all__ = [
     "Device",
     "DeviceLostError",
     "Error",
+    "Holder",
     "InvalidArgumentError",
     "OutOfMemoryError",
     "Stats",
     "UnsupportedError",
     "get_allocator",
+    "holders",
+    "label",
+    "reset_peaks",
     "set_allocator",
     "stats",
     "trim",
     "use_in_cupy",
+    "use_in_numba",
     "use_in_torch",
 ]
+
+
+def use_in_numba() -> None:
+    """Makes Numba take its GPU memory from Quarry. Call it before Numba first uses a GPU."""
+    from quarry import _numba
+
+    _numba.install()

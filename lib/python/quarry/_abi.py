@@ -2,16 +2,18 @@
 
 import ctypes
 import functools
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint64, c_void_p
-from pathlib import Path
+from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 
-from quarry._errors import BY_STATUS
+from quarry import _paths
+from quarry._errors import BY_STATUS, Error
 
 CURRENT_GPU = -1
 HOST = -2
 
 # quarry_stats, whose fields are all uint64_t.
 Counters = c_uint64 * 16
+
+HolderVisitor = CFUNCTYPE(None, c_void_p, c_char_p, c_uint64, c_uint64, c_uint64)
 
 _PARAMETERS: dict[str, list[type]] = {
     "quarry_allocate": [c_int, c_size_t, c_void_p, POINTER(c_void_p)],
@@ -20,27 +22,39 @@ _PARAMETERS: dict[str, list[type]] = {
     "quarry_get_allocator": [c_int, POINTER(c_char_p)],
     "quarry_get_stats": [c_int, POINTER(Counters)],
     "quarry_trim": [c_int],
+    "quarry_reset_peaks": [c_int],
+    "quarry_push_label": [c_char_p],
+    "quarry_visit_holders": [c_int, HolderVisitor, c_void_p],
+    "quarry_python_open_stream": [c_int, c_void_p, c_bool, POINTER(c_void_p)],
+    "quarry_python_close_stream": [c_void_p],
+    "quarry_python_allocate_for_every_stream": [c_int, c_size_t, POINTER(c_void_p)],
+    "quarry_python_free_later": [c_void_p],
 }
-
-
-def library_path() -> Path:
-    package = Path(__file__).resolve().parent
-    return (package / (package / "library-path").read_text().strip()).resolve()
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
     """Loaded on first use, so that a framework imported by then has chosen the CUDA runtime."""
-    loaded = ctypes.CDLL(str(library_path()))
+    loaded = ctypes.CDLL(str(_paths.find("library")))
     loaded.quarry_last_error.restype = c_char_p
+    loaded.quarry_python_close_stream.restype = c_bool
     for name, parameters in _PARAMETERS.items():
         getattr(loaded, name).argtypes = parameters
     return loaded
 
 
+def address_of(function: str) -> int | None:
+    return ctypes.cast(library()[function], c_void_p).value
+
+
+def error_of(status: int) -> Error:
+    """The exception for this thread's latest failure."""
+    return BY_STATUS[status](library().quarry_last_error().decode(errors="replace"))
+
+
 def check(status: int) -> None:
     if status != 0:
-        raise BY_STATUS[status](library().quarry_last_error().decode(errors="replace"))
+        raise error_of(status)
 
 
 def allocate(device: int, size: int, stream: int) -> int:

@@ -1,7 +1,9 @@
 """Choosing, watching and trimming a device's allocator."""
 
+import contextlib
 import ctypes
 import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from typing import Literal, TypeAlias
 
@@ -29,6 +31,21 @@ class Stats:
     """Blocks given back."""
     moved_bytes: int
     """Idle memory that `pool` mapped at a new address."""
+
+
+@dataclass(frozen=True)
+class Holder:
+    """The memory that was allocated under one label."""
+
+    label: str
+    """Empty for the memory that has none."""
+    live_bytes: int
+    live_blocks: int
+    bytes_at_peak: int
+    """What it had when the allocator's live bytes were highest."""
+
+
+after_peak_reset: list[Callable[[Device], None]] = []
 
 
 def _number_of(device: Device) -> int:
@@ -69,3 +86,35 @@ def stats(device: Device = None) -> Stats:
 def trim(device: Device = None) -> None:
     """Gives unused memory back to the device, after waiting for the work that last used it."""
     _abi.check(_abi.library().quarry_trim(_number_of(device)))
+
+
+def reset_peaks(device: Device = None) -> None:
+    """Lowers the peaks to the present values, so that one phase of a program can be measured."""
+    _abi.check(_abi.library().quarry_reset_peaks(_number_of(device)))
+    for reset in after_peak_reset:
+        reset(device)
+
+
+@contextlib.contextmanager
+def label(name: str) -> Iterator[None]:
+    """Names the memory that this thread allocates meanwhile. Nested names are joined by a slash."""
+    if "\0" in name:
+        raise InvalidArgumentError(f"the label {name!r} holds a null character")
+    _abi.check(_abi.library().quarry_push_label(name.encode(errors="replace")))
+    try:
+        yield
+    finally:
+        _abi.check(_abi.library().quarry_pop_label())
+
+
+def holders(device: Device = None) -> list[Holder]:
+    """Who holds the live memory, or held it at the peak, from the largest holder down."""
+    found = []
+
+    def add(_data: object, name: bytes, *figures: int) -> None:
+        found.append(Holder(name.decode(errors="replace"), *figures))
+
+    _abi.check(
+        _abi.library().quarry_visit_holders(_number_of(device), _abi.HolderVisitor(add), None)
+    )
+    return found

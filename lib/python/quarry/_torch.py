@@ -1,19 +1,25 @@
-"""PyTorch, through its pluggable allocator and the callbacks of quarry/interop/pytorch.hpp."""
+"""PyTorch, through the extension in torch_extension/."""
 
 import ctypes
 import functools
+import warnings
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from quarry import _abi
-from quarry._allocators import stats
+from quarry import _abi, _allocators, _torch_callbacks, _torch_extension
 from quarry._errors import UnsupportedError
+
+_HANDLE_PREFIX = b"quarry:"
+_Reduced = tuple[Callable[..., object], tuple[Any, ...]]
 
 
 @functools.cache
 def use_in_torch() -> None:
     """Makes PyTorch take its GPU memory from Quarry, on every device, until exit.
 
-    Call it before PyTorch first uses a GPU. It initialises none, and a second call is ignored.
+    Call it before PyTorch first uses a GPU. It initialises none, and a second call is ignored. The
+    first call with each PyTorch compiles a small extension, which takes some seconds.
     """
     import torch
 
@@ -25,39 +31,56 @@ def use_in_torch() -> None:
             "call quarry.use_in_torch() before the first use of a GPU"
         )
 
-    def address(name: str) -> int | None:
-        return ctypes.cast(_abi.library()[name], ctypes.c_void_p).value
+    _abi.library()
+    try:
+        extension = ctypes.CDLL(str(_torch_extension.build(Path(torch.__file__).parent)))
+    except (_torch_extension.BuildError, OSError) as error:
+        warnings.warn(
+            f"Quarry's extension for PyTorch {torch.__version__} cannot be had ({error}). Tensors "
+            "still come from Quarry, but these will not work: cudnn.benchmark, resetting peaks, "
+            "memory_summary, torch.accelerator's statistics, reduce-overhead, MemPool, shared "
+            "graph pools, memory profiling and snapshots, and sending tensors to other processes.",
+            stacklevel=2,
+        )
+        _torch_callbacks.install()
+        return
+    extension.quarry_install_in_torch()
+    _allocators.after_peak_reset.append(_reset_peaks)
+    _explain_to_receivers()
 
-    pluggable = torch.cuda.memory.CUDAPluggableAllocator(
-        str(_abi.library_path()), "quarry_torch_allocate", "quarry_torch_free"
-    )
-    callbacks = pluggable.allocator()
-    callbacks.set_record_stream_fn(address("quarry_torch_record_stream"))
-    callbacks.set_reset_fn(address("quarry_torch_empty_cache"))
-    callbacks.set_memory_fraction_fn(address("quarry_torch_set_memory_fraction"))
-    torch.cuda.memory.change_current_allocator(pluggable)
 
-    # There is no callback for statistics, but memory_allocated and the like all call this one.
-    torch.cuda.memory.memory_stats_as_nested_dict = _memory_stats
-    torch.cuda.memory_stats_as_nested_dict = _memory_stats
-
-
-def _memory_stats(device: object = None) -> dict[str, Any]:
+def _reset_peaks(device: _allocators.Device) -> None:
     import torch
 
-    if not torch.cuda.is_initialized():
-        return {}
-    now = stats(torch.cuda._get_device_index(device, optional=True))
-    live = {"current": now.live_bytes, "peak": now.peak_live_bytes}
-    counters = {
-        "allocated_bytes": live,
-        "active_bytes": live,
-        "requested_bytes": live,
-        "reserved_bytes": {"current": now.reserved_bytes, "peak": now.peak_reserved_bytes},
-        "allocation": {
-            "current": now.allocations - now.deallocations,
-            "allocated": now.allocations,
-            "freed": now.deallocations,
-        },
-    }
-    return {name: {"all": values} for name, values in counters.items()}
+    if device != "host" and torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def _explain_to_receivers() -> None:
+    """Has a tensor that is sent to another process check first that it is on Quarry too."""
+    from multiprocessing.reduction import ForkingPickler
+
+    import torch
+
+    for kind in (torch.Tensor, torch.nn.Parameter):
+        ForkingPickler.register(kind, _reduce_tensor)
+
+
+def _reduce_tensor(tensor: object) -> _Reduced:
+    from torch.multiprocessing.reductions import reduce_tensor
+
+    rebuild, arguments = reduce_tensor(tensor)
+    if any(isinstance(each, bytes) and each.startswith(_HANDLE_PREFIX) for each in arguments):
+        return _rebuild_tensor, (rebuild, arguments)
+    return rebuild, arguments
+
+
+def _rebuild_tensor(rebuild: Callable[..., object], arguments: tuple[Any, ...]) -> object:
+    import torch
+
+    if torch.cuda.get_allocator_backend() != "quarry":
+        raise UnsupportedError(
+            "this tensor comes from a process on Quarry, and only another one can receive it: "
+            "call quarry.use_in_torch() here too, or start the program with `quarry run`"
+        )
+    return rebuild(*arguments)

@@ -1,30 +1,41 @@
 # The package is also copied into the build folder, so that it can be tried without installing it.
-# Each copy is told where its library is, by a path that still holds when the whole tree is moved.
+# Each copy is told where the rest of Quarry is, by paths that still hold when the tree is moved.
 python_package_parent = fs.parent(meson.current_build_dir())
-python_package_dir = import('python').find_installation(pure: true).get_install_dir() / 'quarry'
-shared_library_name = 'libquarry.so.' + meson.project_version()
 
-foreach file : ['__init__.py', '_abi.py', '_allocators.py', '_cupy.py', '_errors.py', '_torch.py', 'py.typed']
-  configure_file(input: file, output: file, copy: true, install_dir: python_package_dir)
+foreach file : [
+  '__init__.py',
+  '__main__.py',
+  '_abi.py',
+  '_allocators.py',
+  '_cupy.py',
+  '_errors.py',
+  '_numba.py',
+  '_paths.py',
+  '_torch.py',
+  '_torch_callbacks.py',
+  '_torch_extension.py',
+  'py.typed',
+]
+  configure_file(input: file, output: file, copy: true, install_dir: python_package_dir, install_tag: 'python-runtime')
 endforeach
+subdir('_startup')
+subdir('torch_extension')
 
+paths = {'VERSION': meson.project_version(), 'CUDA_INCLUDEDIR': cuda_includedirs[0]}
 configure_file(
-  input: 'library-path.in',
-  output: 'library-path',
-  configuration: {'FOLDER': '../..', 'NAME': shared_library_name},
+  input: 'paths.json.in',
+  output: 'paths.json',
+  configuration: paths + {
+    'LIBDIR': '../..',
+    'BINDIR': '../../../tools',
+    'INCLUDEDIR': fs.relative_to(meson.project_source_root() / 'include', meson.current_build_dir()),
+  },
 )
+foreach name, folder : install_dirs
+  paths += {name.to_upper(): fs.relative_to(get_option('prefix') / folder, get_option('prefix') / python_package_dir)}
+endforeach
 install_data(
-  configure_file(
-    input: 'library-path.in',
-    output: 'installed-library-path',
-    configuration: {
-      'FOLDER': fs.relative_to(
-        get_option('prefix') / get_option('libdir'),
-        get_option('prefix') / python_package_dir,
-      ),
-      'NAME': shared_library_name,
-    },
-  ),
-  rename: 'library-path',
+  configure_file(input: 'paths.json.in', output: 'installed-paths.json', configuration: paths),
+  rename: 'paths.json',
   install_dir: python_package_dir,
 )

@@ -184,8 +184,13 @@ Handover::Fences Handover::fence_all() {
 }
 
 void Handover::collect_all() {
-  for (StreamCache& cache : caches_.queue()) {
-    if (cache.has_fenced() && cache.fenced_by->passed()) cache.fenced->move_all_to(shared_);
+  auto next = caches_.queue().begin();
+  for (std::size_t left = caches_.queue().size(); left != 0; --left) {
+    const auto cache = next++;
+    if (cache->has_fenced() && cache->fenced_by->passed()) cache->fenced->move_all_to(shared_);
+    if (!cache->has_ended()) continue;
+    const std::scoped_lock lock(cache->lock);
+    caches_.requeue(cache);
   }
   collect_unfenced();
   if (shared_fence_ != nullptr) shared_fence_->wait();

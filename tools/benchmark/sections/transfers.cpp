@@ -106,7 +106,11 @@ void measure_batch(const Bench& bench, const Context& context) {
       std::size_t first = 0;
       check_cuda(cudaMemcpyBatchAsync((upwards ? on_device : on_host).data(),
                                       (upwards ? on_host : on_device).data(), lengths.data(), count,
-                                      &attributes, &first, 1, context.stream()),
+                                      &attributes, &first, 1,
+#if CUDART_VERSION < 13000
+                                      &first,  // The index of a copy that failed.
+#endif
+                                      context.stream()),
                  "cudaMemcpyBatchAsync");
     };
     try {

@@ -1,0 +1,110 @@
+// What the Python package needs beyond quarry.h. None of it is public.
+
+#include <dlfcn.h>
+
+#include <atomic>
+#include <cstddef>
+#include <optional>
+
+#include <quarry/detail/frameworks.hpp>
+#include <quarry/raw.hpp>
+
+#include "buffers/raw.hpp"
+#include "interop/c_status.hpp"
+
+namespace quarry::detail {
+namespace {
+
+/// One of CuPy's streams, and how many blocks are live on it.
+struct CupyStream {
+  cudaStream_t handle;
+  std::optional<Stream>
+      borrowed;  ///< Set if Python keeps it alive, which spares each free an event.
+  std::atomic<std::size_t> blocks{0};
+};
+
+/// Lets other Python threads run until the end of the scope. CuPy calls its hook with the
+/// interpreter locked, and a request may wait for a host function that needs that lock.
+class UnlockedInterpreter {
+ public:
+  UnlockedInterpreter() noexcept = default;
+  // At exit, Python ends a thread that asks for the lock, by unwinding its stack.
+  ~UnlockedInterpreter() noexcept(false) {
+    static const auto restore =
+        reinterpret_cast<void (*)(void*)>(dlsym(RTLD_DEFAULT, "PyEval_RestoreThread"));
+    restore(thread_);
+  }
+
+  UnlockedInterpreter(const UnlockedInterpreter&) = delete;
+  UnlockedInterpreter& operator=(const UnlockedInterpreter&) = delete;
+
+ private:
+  static void* save() noexcept {
+    static const auto function =
+        reinterpret_cast<void* (*)()>(dlsym(RTLD_DEFAULT, "PyEval_SaveThread"));
+    return function();
+  }
+
+  void* thread_ = save();
+};
+
+thread_local quarry_status cupy_status = QUARRY_SUCCESS;
+
+}  // namespace
+
+extern "C" {
+
+QUARRY_API quarry_status quarry_python_open_stream(int device, cudaStream_t handle,
+                                                   bool is_kept_alive, void** opened) {
+  return status_of_call([&] {
+    // A default stream is that of whichever device is current.
+    const bool is_default =
+        handle == nullptr || handle == cudaStreamLegacy || handle == cudaStreamPerThread;
+    *opened = new CupyStream{handle, is_kept_alive && !is_default
+                                         ? std::optional(Stream::borrow(device, handle))
+                                         : std::nullopt};
+  });
+}
+
+/// Does nothing, and returns false, while the stream has blocks.
+QUARRY_API bool quarry_python_close_stream(void* opened) {
+  auto* stream = static_cast<CupyStream*>(opened);
+  if (stream->blocks != 0) return false;
+  delete stream;
+  return true;
+}
+
+/// Null on failure, whose status `quarry_python_cupy_status` then has.
+QUARRY_API void* quarry_python_cupy_malloc(void* opened, std::size_t bytes, int device) {
+  auto& stream = *static_cast<CupyStream*>(opened);
+  const UnlockedInterpreter unlocked;
+  void* pointer = nullptr;
+  const quarry_status status = status_of_call([&] {
+    pointer =
+        allocate_raw(framework_binding(device), bytes, default_alignment,
+                     stream.borrowed ? StreamRef(*stream.borrowed) : StreamRef(stream.handle));
+    ++stream.blocks;
+  });
+  if (status != QUARRY_SUCCESS) cupy_status = status;
+  return pointer;
+}
+
+QUARRY_API quarry_status quarry_python_cupy_status() { return cupy_status; }
+
+QUARRY_API void quarry_python_cupy_free(void* opened, void* pointer, int /*device*/) {
+  const UnlockedInterpreter unlocked;
+  free_raw(pointer);
+  --static_cast<CupyStream*>(opened)->blocks;
+}
+
+QUARRY_API quarry_status quarry_python_allocate_for_every_stream(int device, std::size_t bytes,
+                                                                 void** pointer) {
+  return status_of_call([&] {
+    *pointer = allocate_raw(framework_binding(device), bytes, default_alignment, std::nullopt);
+  });
+}
+
+QUARRY_API void quarry_python_free_later(void* pointer) { free_raw_later(pointer); }
+
+}  // extern "C"
+}  // namespace quarry::detail

@@ -1,0 +1,59 @@
+"""Puts a framework on Quarry as soon as it is imported.
+
+`quarry run` puts this folder on PYTHONPATH, so every Python process under it runs this file first.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import sys
+import warnings
+from pathlib import Path
+from types import ModuleType
+
+_HERE = Path(__file__).resolve().parent
+
+
+class _AfterImport:
+    """An import hook that finds nothing itself."""
+
+    def __init__(self) -> None:
+        self.functions = {"torch": "use_in_torch", "cupy": "use_in_cupy"}
+
+    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
+        function = self.functions.pop(name, None)
+        if function is None:
+            return None
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.functions[name] = function
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_and_switch(module: ModuleType) -> None:
+            execute(module)
+            import quarry
+
+            try:
+                getattr(quarry, function)()
+            except quarry.UnsupportedError as error:
+                warnings.warn(f"{name} is not on Quarry: {error}", stacklevel=1)
+
+        spec.loader.exec_module = execute_and_switch  # type: ignore[method-assign]
+        return spec
+
+
+def _run_hidden_sitecustomize() -> None:
+    others = [folder for folder in sys.path if Path(folder).resolve() != _HERE]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec is not None and spec.loader is not None:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+sys.meta_path.insert(0, _AfterImport())
+if importlib.util.find_spec("quarry") is None:
+    sys.path.append(str(_HERE.parents[1]))
+_run_hidden_sitecustomize()

@@ -1,0 +1,72 @@
+"""`quarry run`, on stand-ins for the frameworks."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+WORKER = """
+import multiprocessing, os, sys
+
+def report():
+    import cupy
+    spec = os.environ.get("QUARRY_ALLOCATOR")
+    print(cupy.cuda.set_allocator.called, spec, sys.argv[1:], flush=True)
+
+if __name__ == "__main__":
+    report()
+    worker = multiprocessing.get_context("spawn").Process(target=report)
+    worker.start()
+    worker.join()
+    sys.exit(3)
+"""
+FAKE_CUPY = """
+from unittest import mock
+cuda = mock.Mock()
+cuda.memory.OutOfMemoryError = MemoryError
+"""
+
+
+@pytest.fixture(autouse=True)
+def among_stand_ins(tmp_path, monkeypatch):
+    (tmp_path / "cupy.py").write_text(FAKE_CUPY)
+    (tmp_path / "script.py").write_text(WORKER)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delenv("QUARRY_ALLOCATOR", raising=False)
+    monkeypatch.chdir(tmp_path)
+
+
+def quarry_run(*arguments):
+    command = [sys.executable, "-m", "quarry", "run", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_a_script_and_its_workers_are_on_quarry_with_their_own_arguments_and_status():
+    result = quarry_run("-a", "pool:limit=80%", "script.py", "-a", "--help")
+    assert result.stdout == "True pool:limit=80% ['-a', '--help']\n" * 2, result.stderr
+    assert result.returncode == 3
+
+
+def test_any_command_can_start_them():
+    assert (
+        quarry_run("--", "sh", "-c", f"{sys.executable} script.py").stdout == "True None []\n" * 2
+    )
+
+
+def test_it_imports_no_framework_and_keeps_the_users_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.marked = True")
+    program = "import sys; print(sys.marked, 'cupy' in sys.modules, 'quarry' in sys.modules)"
+    assert quarry_run(sys.executable, "-c", program).stdout == "True False False\n"
+
+
+def test_a_pytorch_without_cuda_still_runs(tmp_path):
+    (tmp_path / "torch.py").write_text("class version: cuda = None")
+    result = quarry_run(sys.executable, "-c", "import torch")
+    assert result.returncode == 0
+    assert "torch is not on Quarry: this PyTorch was built without CUDA" in result.stderr
+
+
+def test_a_missing_command_is_named():
+    assert "cannot run absent: No such file" in quarry_run("absent").stderr
+    assert "name a script or a program" in quarry_run().stderr

@@ -1,0 +1,58 @@
+"""Numba on Quarry."""
+
+import gc
+
+import pytest
+import quarry
+from frameworks import MIB, examples, needs, optional_import, run
+
+numpy = optional_import("numpy")
+pytestmark = needs("numba")
+
+
+@pytest.fixture
+def cuda():
+    quarry.use_in_numba()
+    quarry.set_allocator("pool")
+    from numba import cuda
+
+    return cuda
+
+
+def test_arrays_come_from_quarry_and_go_back_with_their_last_slice(cuda):
+    @cuda.jit
+    def double(values):
+        values[cuda.grid(1)] *= 2
+
+    stream = cuda.stream()
+    part = cuda.to_device(numpy.arange(MIB), stream=stream)[64:128]
+    gc.collect()
+    assert quarry.stats().live_bytes == 8 * MIB
+    double[1, 64, stream](part)
+    found = part.copy_to_host(stream=stream)
+    stream.synchronize()
+    assert found.tolist() == list(range(128, 256, 2))
+    del part
+    gc.collect()
+    quarry.trim()
+    assert quarry.stats().reserved_bytes == 0
+
+
+def test_out_of_memory_names_the_limit_and_other_memory_still_works(cuda):
+    quarry.set_allocator("pool:limit=64MiB")
+    with pytest.raises(MemoryError, match="a limit of 64"):
+        cuda.device_array(65 * MIB, numpy.uint8)
+    assert cuda.pinned_array(10).size + cuda.device_array(0).size == 10
+    assert cuda.current_context().get_memory_info().total > 0
+
+
+def test_it_is_too_late_once_numba_has_used_a_gpu():
+    status, errors = run(
+        "import quarry; from numba import cuda; cuda.device_array(1); quarry.use_in_numba()"
+    )
+    assert status == 1
+    assert "before the first use of a GPU" in errors
+
+
+def test_the_manuals_examples_run_and_exit_quietly_with_arrays_alive():
+    assert run(examples("numba.cuda")) == (0, "")

@@ -1,0 +1,271 @@
+// What a C++ program does besides allocating: raw blocks, contexts, downloads, appends, budgets and
+// traces, each beside what it replaces.
+
+#include <unistd.h>
+
+#include <barrier>
+#include <filesystem>
+#include <functional>
+#include <latch>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include <quarry/compat/moderngpu.hpp>
+#include <quarry/quarry.hpp>
+#include <quarry/raw.hpp>
+
+#include "benchmark/section.hpp"
+#include "benchmark/workloads.hpp"
+
+namespace quarry::bench {
+namespace {
+
+constexpr const char* table = "Everyday calls";
+constexpr const char* ours = "Quarry";
+constexpr const char* basis = "beside";
+
+constexpr const char* context_row = "a context for a request, us; with another alive";
+constexpr const char* raw_row =
+    "allocate_raw and free_raw at the worst size, us; cudaMalloc of 4 KiB";
+constexpr const char* texture_row = "a pair aligned for a texture, ns; a plain one";
+constexpr const char* kernels_row =
+    "four small kernels with MGPU_MEM temporaries, us; preallocated";
+constexpr const char* download_row = "to_host of 1 GiB, ms; a copy into a new vector";
+constexpr const char* append_row = "256 appends up to 2 GiB, ms; the same on async";
+constexpr const char* append_memory_row = "their reserved over live bytes; the same on async";
+constexpr const char* budget_row = "making and ending a budget, ns; with a request in it";
+constexpr const char* budget_rate_row =
+    "8 threads in a budget, million pairs a second; in its parent";
+constexpr const char* trace_row = "a traced pair, ns; a plain one";
+constexpr const char* late_thread_row = "a pair on the 400th thread, ns; on the first";
+
+/// The median seconds for one call of `step`, over batches of `count`.
+template <class Step>
+double seconds_each(int count, const Step& step) {
+  return tools::median_of(9, tools::Seconds(1.5), [&] {
+    const tools::Stopwatch watch;
+    for (int i = 0; i < count; ++i) step();
+    check_cuda(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
+    return watch.elapsed().count() / count;
+  });
+}
+
+double pair_ns(Allocator& allocator, const Stream& stream,
+               std::size_t alignment = default_alignment) {
+  return 1e9 * seconds_each(100'000, [&] {
+           allocator.deallocate(allocator.allocate(4 * kib, stream, alignment), 4 * kib, stream);
+         });
+}
+
+void report(const Bench& bench, const char* row, double own, double other) {
+  bench.report({table, row, ours, own});
+  bench.report({table, row, basis, other});
+}
+
+/// It has to come before anything makes the standard context, which keeps the default pool alive.
+void measure_contexts(const Bench& bench) {
+  const auto request = [&] {
+    const Context context = Context::create(bench.device);
+    std::ignore = context.fill<float>(mib, 1);
+    context.synchronize();
+  };
+  const double alone = seconds_each(100, request);
+  const Context other = Context::create(bench.device);
+  report(bench, context_row, 1e6 * alone, 1e6 * seconds_each(100, request));
+}
+
+void measure_raw(const Bench& bench) {
+  double worst = 0;
+  for (const std::size_t bytes : {std::size_t{4}, 4 * kib, 2 * mib, gib}) {
+    worst =
+        std::max(worst, seconds_each(1000, [&] { free_raw(allocate_raw(bench.device, bytes)); }));
+  }
+  report(bench, raw_row, 1e6 * worst, 1e6 * seconds_each(1000, [] {
+                                        void* block = nullptr;
+                                        check_cuda(cudaMalloc(&block, 4 * kib), "cudaMalloc");
+                                        cudaFree(block);
+                                      }));
+}
+
+__global__ void increment(const int* source, int* target) {
+  const unsigned index = blockIdx.x * blockDim.x + threadIdx.x;
+  target[index] = source[index] + 1;
+}
+
+/// Shaped like a small mergesort: a buffer to alternate with, and one for the partitions.
+void measure_kernels(const Bench& bench) {
+  constexpr int threads = 128;
+  constexpr int blocks = 128;
+  const mgpu::ContextPtr context = mgpu::CreateCudaDevice(bench.device.ordinal());
+  const MGPU_MEM(int) keys = context->Fill(threads * blocks, 0);
+  const auto sort = [&](int* other, int* partitions) {
+    for (const auto& [from, to] : {std::pair(keys->get(), other), {other, keys->get()}}) {
+      increment<<<1, threads>>>(from, partitions);
+      increment<<<blocks, threads>>>(from, to);
+    }
+  };
+  const auto temporary = [&](int count) { return context->Malloc<int>(count); };
+  const MGPU_MEM(int) other = temporary(threads * blocks);
+  const MGPU_MEM(int) partitions = temporary(threads);
+  const double with_temporaries =
+      seconds_each(2000, [&] { sort(*temporary(threads * blocks), *temporary(threads)); });
+  report(bench, kernels_row, 1e6 * with_temporaries,
+         1e6 * seconds_each(2000, [&] { sort(*other, *partitions); }));
+}
+
+void measure_download(const Bench& bench, const Context& context) {
+  const auto buffer = context.fill<char>(gib, 1);
+  report(bench, download_row, 1e3 * seconds_each(1, [&] { std::ignore = buffer.to_host(); }),
+         1e3 * seconds_each(1, [&] {
+           std::vector<char> values(gib);
+           copy(values, buffer);
+         }));
+}
+
+void measure_appends(const Bench& bench) {
+  const auto measure = [&](const char* spec, const char* column) {
+    double waste = 0;
+    const double seconds = tools::median_of(5, tools::Seconds(1), [&] {
+      const Context context = Context::create(bench.device);
+      context.set_allocator(spec);
+      const auto batch = context.fill<char>(8 * mib, 1);
+      context.synchronize();
+      const tools::Stopwatch watch;
+      auto all = context.allocate<char>(0);
+      for (int i = 0; i < 256; ++i) all.append(batch);
+      context.synchronize();
+      const double elapsed = watch.elapsed().count();
+      waste = static_cast<double>(context.allocator()->stats().peak_reserved_bytes) /
+              static_cast<double>(all.size() + batch.size());
+      return elapsed;
+    });
+    bench.report({table, append_row, column, 1e3 * seconds});
+    bench.report({table, append_memory_row, column, waste});
+  };
+  measure("pool", ours);
+  measure("async", basis);
+}
+
+/// Million pairs a second when eight threads each churn 100 blocks of up to 1 MiB.
+double churn_rate(Allocator& allocator) {
+  constexpr int threads = 8;
+  constexpr int pairs = 200'000;
+  constexpr int rounds = 6;
+  std::barrier together(threads + 1);
+  const auto churn = [&](unsigned seed) {
+    const Stream stream = Stream::create(allocator.device());
+    std::minstd_rand random(seed);
+    std::vector<std::pair<void*, std::size_t>> live(100);
+    for (int round = 0; round < rounds; ++round) {
+      together.arrive_and_wait();
+      for (int pair = 0; pair < pairs; ++pair) {
+        auto& [block, bytes] = live[random() % live.size()];
+        allocator.deallocate(block, bytes, stream);
+        const std::size_t least = std::size_t{256} << random() % 12;
+        block = allocator.allocate(bytes = least + (random() & (least - 1)), stream);
+      }
+      together.arrive_and_wait();
+    }
+    for (const auto& [block, bytes] : live) allocator.deallocate(block, bytes, stream);
+  };
+  std::vector<std::jthread> workers;
+  for (unsigned seed = 1; seed <= threads; ++seed) workers.emplace_back(churn, seed);
+  return tools::median_of(rounds, tools::for_ever, [&] {
+    together.arrive_and_wait();
+    const tools::Stopwatch watch;
+    together.arrive_and_wait();
+    return threads * pairs / watch.elapsed().count() / 1e6;
+  });
+}
+
+void measure_budgets(const Bench& bench, const Stream& stream) {
+  const auto parent = make_allocator(bench.device, "pool");
+  report(bench, budget_row,
+         1e9 * seconds_each(20'000, [&] { std::ignore = make_budget(parent, gib); }),
+         1e9 * seconds_each(20'000, [&] {
+           const auto budget = make_budget(parent, gib);
+           budget->deallocate(budget->allocate(kib, stream), kib, stream);
+         }));
+  const double direct = churn_rate(*parent);
+  report(bench, budget_rate_row, churn_rate(*make_budget(parent, gib)), direct);
+}
+
+void measure_pairs(const Bench& bench, const Stream& stream) {
+  const auto pool = make_allocator(bench.device, "pool");
+  const double plain = pair_ns(*pool, stream);
+  report(bench, texture_row, pair_ns(*pool, stream, 512), plain);
+
+  const auto path =
+      std::filesystem::temp_directory_path() / ("quarry-bench-" + std::to_string(getpid()));
+  report(bench, trace_row,
+         pair_ns(*make_allocator(bench.device, "pool:trace=" + path.string()), stream), plain);
+  std::filesystem::remove(path);
+
+  constexpr int idle_threads = 399;
+  std::latch started(idle_threads);
+  std::latch measured(1);
+  std::vector<std::jthread> idle(idle_threads);
+  for (std::jthread& thread : idle) {
+    thread = std::jthread([&] {
+      std::ignore = pool->stats();
+      started.count_down();
+      measured.wait();
+    });
+  }
+  started.wait();
+  double late = 0;
+  std::jthread([&] {
+    const DeviceGuard guard(bench.device);
+    late = pair_ns(*pool, stream);
+  }).join();
+  measured.count_down();
+  report(bench, late_thread_row, late, plain);
+}
+
+void run(const Bench& bench) {
+  const DeviceGuard guard(bench.device);
+  measure_contexts(bench);
+  measure_raw(bench);
+  measure_kernels(bench);
+  const Context context = Context::create(bench.device);
+  measure_download(bench, context);
+  measure_appends(bench);
+  measure_budgets(bench, context.stream());
+  measure_pairs(bench, context.stream());
+}
+
+std::vector<Goal> goals(const Results& results) {
+  const auto own = [&](const char* row) { return Side{ours, results.find(table, row, ours)}; };
+  const auto other = [&](const char* row) { return Side{basis, results.find(table, row, basis)}; };
+  const auto at_most = [&](const char* name, const char* row, double bound) {
+    return Goal{name, own(row).value, Better::lower, bound};
+  };
+  const auto within = [&](const char* name, const char* row, double bound) {
+    return ratio_at_most(name, own(row), other(row), bound);
+  };
+  return {
+      within("a context for each request: time over that with another alive", context_row, 1.25),
+      at_most("allocate_raw and free_raw: us", raw_row, 4),
+      within("a block for a texture: time over a plain one", texture_row, 1.25),
+      within("MGPU_MEM temporaries: time over preallocated memory", kernels_row, 1.1),
+      ratio_at_least("to_host: times faster than a copy into a new vector", other(download_row),
+                     own(download_row), 3),
+      at_most("appends: ms", append_row, 15),
+      at_most("appends: reserved over live", append_memory_row, 1.05),
+      at_most("making and ending a budget: ns", budget_row, 1000),
+      ratio_at_least("a budget: share of its parent's throughput", own(budget_rate_row),
+                     other(budget_rate_row), 0.8),
+      at_most("a traced pair: ns", trace_row, 500),
+      within("the 400th thread: time over the first's", late_thread_row, 3)};
+}
+
+bool includes(const Contender& contender, const Conditions& conditions) {
+  return contender.name == rows::pool && !conditions.device.is_host();
+}
+
+}  // namespace
+
+const Section everyday_section{"everyday", includes, run, goals};
+
+}  // namespace quarry::bench

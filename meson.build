@@ -9,6 +9,8 @@ project(
     'b_ndebug=if-release',
     'cpp_std=c++20',
     'cuda_std=c++20',
+    # Meson gives nvcc the LDFLAGS that are meant for g++, and conda sets those.
+    'cuda_args=-forward-unknown-to-host-compiler',
     'default_library=both',
     'warning_level=2',
   ],

@@ -71,7 +71,7 @@ bool LiveCounter::has_room_in_total(std::int64_t bytes) const noexcept {
 bool LiveCounter::add_slowly(std::int64_t bytes) noexcept {
   const auto locked = lock();
   ThreadCounts& mine = find_or_make_mine();
-  if (!fits(mine, bytes) && limit_ != std::numeric_limits<std::int64_t>::max()) {
+  if (!fits(mine, bytes) && peak_ + bytes > limit_ / 2) {
     if (const Sums sums = sum(&mine); sums.live + sums.unused + bytes > limit_) {
       lower_other_ceilings(&mine, 0);
       if (const Sums now = sum(&mine); now.live + now.unused + bytes > limit_) return false;
@@ -135,6 +135,7 @@ void LiveCounter::rebalance(ThreadCounts& mine) noexcept {
   }
   const std::int64_t promised = sums.live + sums.unused;
   peak_ = std::max(peak_, promised);
+  if (read(room_above_peak_) != limit_ - peak_) room_above_peak_ = limit_ - peak_;
   const std::int64_t room = std::max<std::int64_t>(std::min(peak_, limit_) - promised, 0);
   mine.ceiling.store(read(mine.live) + room, std::memory_order_relaxed);
 }
@@ -143,6 +144,7 @@ void LiveCounter::set_limit(std::optional<std::size_t> bytes) noexcept {
   const std::scoped_lock lock(mutex_);
   constexpr std::size_t none = std::numeric_limits<std::int64_t>::max();
   limit_ = static_cast<std::int64_t>(std::min(bytes.value_or(none), none));
+  room_above_peak_ = limit_ - peak_;
   if (limit_ < peak_) lower_other_ceilings(nullptr, 0);
 }
 

@@ -54,9 +54,10 @@ class LiveCounter {
 
   /// Whether `add` would succeed as things stand.
   [[nodiscard]] bool has_room_for(std::size_t bytes) const noexcept {
+    const auto amount = static_cast<std::int64_t>(bytes);
+    if (amount <= read(room_above_peak_)) return true;
     const ThreadCounts* const mine = find_mine();
-    return (mine != nullptr && fits(*mine, static_cast<std::int64_t>(bytes))) ||
-           has_room_in_total(static_cast<std::int64_t>(bytes));
+    return (mine != nullptr && fits(*mine, amount)) || has_room_in_total(amount);
   }
 
   /// Caps the live bytes from now on. The ceilings then never add up to more.
@@ -133,6 +134,7 @@ class LiveCounter {
   void count_conflict() noexcept;
 
   std::array<std::atomic<Group*>, ThreadSlot::capacity / group_size> groups_{};
+  Counter room_above_peak_{0};  // Up to the limit.
   mutable ThreadCounts slotless_{};
 
   mutable Mutex mutex_;

@@ -38,12 +38,13 @@ class Budget final : public BuiltinAllocator {
 
  private:
   // The core skips its checks of the legacy stream for a strategy that guards itself.
-  static RequestPath::Checked checked(StreamRef stream) noexcept {
+  static RequestPath::Checked checked(const StreamRef& stream) noexcept {
     return RequestPath::Checked{stream.get() != CU_STREAM_LEGACY &&
                                 stream.get() != CU_STREAM_PER_THREAD};
   }
 
-  void* take(std::size_t bytes, StreamRef stream, std::size_t alignment) {
+  [[gnu::always_inline]] void* take(std::size_t bytes, const StreamRef& stream,
+                                    std::size_t alignment) {
     if (!live_.has_room_for(bytes)) return nullptr;
     return parent_core_.requests.allocate(bytes, stream, alignment, checked(stream));
   }

@@ -71,12 +71,14 @@ TEST_P(FactoriesInPlace, AnElementDependsOnItsIndexAndNotOnItsAddress) {
 }
 
 TEST_P(FactoriesInPlace, BadInputChangesNeitherTheMemoryNorTheSeeds) {
+  ctx().set_seed(1);
   const auto buffer = ctx().fill(9, 1);
   EXPECT_THAT([&] { ctx().random(buffer, 2, 1); }, refused_for("reversed"));
   EXPECT_THAT([&] { ctx().upload(buffer, std::array{5, 6}); }, refused_for("sizes differ"));
   EXPECT_THAT(buffer.to_host(), Each(1));
   ctx().random(buffer, 0, 1 << 30);
-  EXPECT_EQ(buffer.to_host(), Context::create(device()).random(9, 0, 1 << 30).to_host());
+  ctx().set_seed(1);
+  EXPECT_EQ(buffer.to_host(), ctx().random(9, 0, 1 << 30).to_host());
 }
 
 TEST_P(FactoriesInPlace, TakeTheirTurnOnAnotherContextsBuffer) {

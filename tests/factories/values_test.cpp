@@ -158,6 +158,9 @@ TEST_P(Factories, NoElementsTakeNoMemory) {
 }
 
 TEST_P(Factories, BadInputIsNamedAndChangesNothing) {
+  const Context fresh = Context::create(device());
+  fresh.set_seed(1);
+  ctx().set_seed(1);
   constexpr float nan = std::numeric_limits<float>::quiet_NaN();
   constexpr double infinity = std::numeric_limits<double>::infinity();
   constexpr std::size_t huge = std::numeric_limits<std::size_t>::max() / 2;
@@ -181,8 +184,7 @@ TEST_P(Factories, BadInputIsNamedAndChangesNothing) {
   EXPECT_THAT([&] { return c.sorted_random(huge, 0, 1); }, refused_for("overflow"));
 
   EXPECT_EQ(c.allocator()->stats().allocations, 0);
-  EXPECT_EQ(c.random(9, 0, 1 << 30).to_host(),
-            Context::create(device()).random(9, 0, 1 << 30).to_host());
+  EXPECT_EQ(c.random(9, 0, 1 << 30).to_host(), fresh.random(9, 0, 1 << 30).to_host());
 }
 
 QUARRY_RUN_ON_EACH_DEVICE(Factories);

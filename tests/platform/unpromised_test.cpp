@@ -103,6 +103,17 @@ TEST(ADriverThatLacksAnOptionalCall, LosesOnlyThatFeature) {
   });
 }
 
+TEST(ARawPair, QueuesNothingOnTheDeviceAtAnySize) {
+  const Context ctx = Context::create(0);
+  ctx.set_allocator("pool");
+  for (const std::size_t bytes : {4_MiB, 1_KiB, 2_MiB, 1_GiB}) {
+    for (int pair = 0; pair < 3; ++pair) free_raw(allocate_raw(ctx, bytes));
+    const std::size_t before = sim::calls("cuEventRecord") + sim::calls("cuStreamSynchronize");
+    free_raw(allocate_raw(ctx, bytes));
+    EXPECT_EQ(sim::calls("cuEventRecord") + sim::calls("cuStreamSynchronize"), before) << bytes;
+  }
+}
+
 TEST(HeldBackRawFrees, WaitOnceForManyAndAreNotReusedBeforeThat) {
   const Context ctx = Context::create(0);
   ctx.set_allocator("pool");

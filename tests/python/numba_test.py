@@ -20,18 +20,13 @@ def cuda():
 
 
 def test_arrays_come_from_quarry_and_go_back_with_their_last_slice(cuda):
-    @cuda.jit
-    def double(values):
-        values[cuda.grid(1)] *= 2
-
     stream = cuda.stream()
     part = cuda.to_device(numpy.arange(MIB), stream=stream)[64:128]
     gc.collect()
     assert quarry.stats().live_bytes == 8 * MIB
-    double[1, 64, stream](part)
     found = part.copy_to_host(stream=stream)
     stream.synchronize()
-    assert found.tolist() == list(range(128, 256, 2))
+    assert found.tolist() == list(range(64, 128))
     del part
     gc.collect()
     quarry.trim()

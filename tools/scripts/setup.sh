@@ -72,10 +72,10 @@ download_cuda() {
 need_cuda() {
   local nvcc
   for nvcc in nvcc "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc" "$deps/cuda/bin/nvcc" ''; do
-    at_least "$nvcc" 13.0 && break
+    at_least "$nvcc" 12.8 && break
   done
   if [[ -z $nvcc ]]; then
-    say "there is no CUDA Toolkit 13 here"
+    say "there is no CUDA Toolkit of 12.8 or later here"
     download_cuda
     nvcc=$deps/cuda/bin/nvcc
   fi
@@ -83,6 +83,21 @@ need_cuda() {
   CUDA_PATH=$(dirname "$(dirname "$(command -v "$nvcc")")")
   export CUDA_PATH PATH=$CUDA_PATH/bin:$PATH
   unset CUDA_HOME CUDA_ROOT
+}
+
+# Builds from now on with conda-forge's CUDA 12.8 and g++ 13, against glibc 2.28: the oldest of each
+# that Quarry supports, in another layout than NVIDIA's.
+use_oldest_toolchain() {
+  local conda=$deps/conda
+  have micromamba || die "micromamba is missing"
+  [[ -x $conda/bin/nvcc ]] ||
+    micromamba create --quiet --yes --prefix "$conda" --channel conda-forge \
+      cuda-version=12.8 cuda-nvcc cuda-cudart-dev cuda-nvtx-dev gcc_linux-64=13 gxx_linux-64=13 \
+      sysroot_linux-64=2.28 spdlog gtest gmock cli11 nlohmann_json >&2
+  export CC=$conda/bin/x86_64-conda-linux-gnu-gcc CXX=$conda/bin/x86_64-conda-linux-gnu-g++
+  export NVCC_CCBIN=$CXX PATH=$conda/bin:$PATH
+  export PKG_CONFIG_LIBDIR=$conda/lib/pkgconfig:$conda/share/pkgconfig
+  export LDFLAGS="-Wl,-rpath,$conda/lib"
 }
 
 # need_libraries PKG_CONFIG_NAME:DEBIAN_PACKAGE...
@@ -126,7 +141,7 @@ need_rmm() {
 }
 
 # The oldest GPU of this machine, since code for one architecture builds several times faster than
-# code for all. Without a GPU, the oldest that CUDA 13 supports.
+# code for all. Without a GPU, the oldest that CUDA 13 has.
 gpu_arch() {
   nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | sort -n |
     awk '/^[0-9]+$/ && !arch { arch = $0 } END { print arch ? arch : 75 }' || true

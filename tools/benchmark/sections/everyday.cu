@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include <array>
 #include <barrier>
 #include <filesystem>
 #include <functional>
@@ -26,8 +27,6 @@ constexpr const char* ours = "Quarry";
 constexpr const char* basis = "beside";
 
 constexpr const char* context_row = "a context for a request, us; with another alive";
-constexpr const char* raw_row =
-    "allocate_raw and free_raw at the worst size, us; cudaMalloc of 4 KiB";
 constexpr const char* texture_row = "a pair aligned for a texture, ns; a plain one";
 constexpr const char* kernels_row =
     "four small kernels with MGPU_MEM temporaries, us; preallocated";
@@ -42,13 +41,24 @@ constexpr const char* late_thread_row = "a pair on the 400th thread, ns; on the 
 
 /// The median seconds for one call of `step`, over batches of `count`.
 template <class Step>
-double seconds_each(int count, const Step& step) {
-  return tools::median_of(9, tools::Seconds(1.5), [&] {
+double seconds_each(int count, const Step& step, std::size_t batches = 9) {
+  return tools::median_of(batches, tools::Seconds(1.5), [&] {
     const tools::Stopwatch watch;
     for (int i = 0; i < count; ++i) step();
     check_cuda(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
     return watch.elapsed().count() / count;
   });
+}
+
+/// The same for two steps. They take turns, so that a slow spell of the machine falls on both.
+template <class First, class Second>
+std::pair<double, double> race(int count, const First& first, const Second& second) {
+  std::array<std::vector<double>, 2> samples;
+  for (int round = 0; round < 21; ++round) {
+    samples[0].push_back(seconds_each(count, first, 1));
+    samples[1].push_back(seconds_each(count, second, 1));
+  }
+  return {tools::median(samples[0]), tools::median(samples[1])};
 }
 
 double pair_ns(Allocator& allocator, const Stream& stream,
@@ -75,17 +85,23 @@ void measure_contexts(const Bench& bench) {
   report(bench, context_row, 1e6 * alone, 1e6 * seconds_each(100, request));
 }
 
+constexpr std::array raw_sizes{std::size_t{4}, 4 * kib, 2 * mib, gib};
+
+std::string raw_row(std::size_t bytes) {
+  return "allocate_raw and free_raw of " + format_size(bytes) + ", us; cudaMalloc of 4 KiB";
+}
+
 void measure_raw(const Bench& bench) {
-  double worst = 0;
-  for (const std::size_t bytes : {std::size_t{4}, 4 * kib, 2 * mib, gib}) {
-    worst =
-        std::max(worst, seconds_each(1000, [&] { free_raw(allocate_raw(bench.device, bytes)); }));
+  const auto plain = [] {
+    void* block = nullptr;
+    check_cuda(cudaMalloc(&block, 4 * kib), "cudaMalloc");
+    cudaFree(block);
+  };
+  for (const std::size_t bytes : raw_sizes) {
+    const auto [own, other] =
+        race(500, [&] { free_raw(allocate_raw(bench.device, bytes)); }, plain);
+    report(bench, raw_row(bytes).c_str(), 1e6 * own, 1e6 * other);
   }
-  report(bench, raw_row, 1e6 * worst, 1e6 * seconds_each(1000, [] {
-                                        void* block = nullptr;
-                                        check_cuda(cudaMalloc(&block, 4 * kib), "cudaMalloc");
-                                        cudaFree(block);
-                                      }));
 }
 
 __global__ void increment(const int* source, int* target) {
@@ -108,10 +124,10 @@ void measure_kernels(const Bench& bench) {
   const auto temporary = [&](int count) { return context->Malloc<int>(count); };
   const MGPU_MEM(int) other = temporary(threads * blocks);
   const MGPU_MEM(int) partitions = temporary(threads);
-  const double with_temporaries =
-      seconds_each(2000, [&] { sort(*temporary(threads * blocks), *temporary(threads)); });
-  report(bench, kernels_row, 1e6 * with_temporaries,
-         1e6 * seconds_each(2000, [&] { sort(*other, *partitions); }));
+  const auto [with_temporaries, preallocated] = race(
+      1024, [&] { sort(*temporary(threads * blocks), *temporary(threads)); },
+      [&] { sort(*other, *partitions); });
+  report(bench, kernels_row, 1e6 * with_temporaries, 1e6 * preallocated);
 }
 
 void measure_download(const Bench& bench, const Context& context) {
@@ -184,11 +200,16 @@ void measure_budgets(const Bench& bench, const Stream& stream) {
   report(bench, budget_row,
          1e9 * seconds_each(20'000, [&] { std::ignore = make_budget(parent, gib); }),
          1e9 * seconds_each(20'000, [&] {
-           const auto budget = make_budget(parent, gib);
-           budget->deallocate(budget->allocate(kib, stream), kib, stream);
+           const auto brief = make_budget(parent, gib);
+           brief->deallocate(brief->allocate(kib, stream), kib, stream);
          }));
-  const double direct = churn_rate(*parent);
-  report(bench, budget_rate_row, churn_rate(*make_budget(parent, gib)), direct);
+  const auto budget = make_budget(parent, gib);
+  std::array<std::vector<double>, 2> rates;
+  for (int round = 0; round < 3; ++round) {
+    rates[0].push_back(churn_rate(*budget));
+    rates[1].push_back(churn_rate(*parent));
+  }
+  report(bench, budget_rate_row, tools::median(rates[0]), tools::median(rates[1]));
 }
 
 void measure_pairs(const Bench& bench, const Stream& stream) {
@@ -244,9 +265,13 @@ std::vector<Goal> goals(const Results& results) {
   const auto within = [&](const char* name, const char* row, double bound) {
     return ratio_at_most(name, own(row), other(row), bound);
   };
+  std::vector<Goal> raw;
+  raw.reserve(raw_sizes.size());
+  for (const std::size_t bytes : raw_sizes)
+    raw.push_back(at_most(format_size(bytes).c_str(), raw_row(bytes).c_str(), 4));
   return {
       within("a context for each request: time over that with another alive", context_row, 1.25),
-      at_most("allocate_raw and free_raw: us", raw_row, 4),
+      worst_of("allocate_raw and free_raw at the worst size: us", raw),
       within("a block for a texture: time over a plain one", texture_row, 1.25),
       within("MGPU_MEM temporaries: time over preallocated memory", kernels_row, 1.1),
       ratio_at_least("to_host: times faster than a copy into a new vector", other(download_row),

@@ -25,12 +25,10 @@ endif
 
 # Toolkits are laid out in several ways, and nvcc may be a link or a wrapper, so it is asked where
 # its own headers are.
-nvcc_plan = run_command(
-  meson.get_compiler('cuda').cmd_array(),
-  ['--dryrun', '-E', '-x', 'cu', '/dev/null'],
-  check: true,
-).stderr()
-cuda_include = run_command('realpath', nvcc_plan.split('#$ INCLUDES="-I')[1].split('"')[0], check: true).stdout().strip()
+nvcc = meson.get_compiler('cuda').cmd_array()
+implicit_headers = run_command(nvcc, '-M', '-x', 'cu', '/dev/null', check: true).stdout()
+cuda_include = implicit_headers.split('/cuda_runtime.h')[0].split('\n')[-1].strip().replace('\\ ', ' ')
+cuda_include = run_command('realpath', cuda_include, check: true).stdout().strip()
 cuda_target = fs.parent(cuda_include)
 cuda_libdir = cuda_target / (fs.exists(cuda_target / 'lib64/libcudart.so') ? 'lib64' : 'lib')
 # From CUDA 13 on, CCCL has a folder of its own, which nvcc finds by itself and g++ does not.
@@ -54,7 +52,7 @@ cuda_archs = get_option('gpu_arch').replace(',', ' ').replace(';', ' ').replace(
 if cuda_archs == ['common']
   cuda_archs = []
   generations = []
-  supported = run_command(meson.get_compiler('cuda').cmd_array(), '--list-gpu-code', check: true).stdout().split()
+  supported = run_command(nvcc, '--list-gpu-code', check: true).stdout().split()
   foreach number : range(50, 300)
     if f'sm_@number@' in supported and number / 10 not in generations
       cuda_archs += number.to_string()

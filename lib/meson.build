@@ -3,7 +3,8 @@ spdlog_dep = dependency('spdlog', include_type: 'system').partial_dependency(
   compile_args: true,
   includes: true,
 )
-threads_dep = dependency('threads')
+# glibc before 2.34 keeps both apart from the C library.
+system_deps = [dependency('threads'), dependency('dl')]
 private_includes = include_directories('.')
 
 lib_sources = []
@@ -13,7 +14,6 @@ subdir('core')
 subdir('strategies')
 subdir('context')
 subdir('buffers')
-lib_sources_without_kernels = lib_sources
 subdir('factories')
 subdir('interop')
 subdir('compat')
@@ -27,7 +27,7 @@ quarry_lib = library(
   'quarry',
   lib_sources,
   include_directories: [public_includes, private_includes],
-  dependencies: [cuda_dep, spdlog_dep, threads_dep, dependency('dl')],
+  dependencies: [cuda_dep, spdlog_dep, system_deps],
   cpp_pch: precompile ? 'pch/standard.hpp' : [],
   gnu_symbol_visibility: 'inlineshidden',
   cuda_args: '-Xcompiler=-fvisibility=hidden',  # Meson does not pass the line above on to nvcc.
@@ -45,7 +45,7 @@ quarry_lib = library(
 quarry_dep = declare_dependency(
   link_with: quarry_lib,
   include_directories: public_includes,
-  dependencies: [cuda_dep, threads_dep],
+  dependencies: [cuda_dep, system_deps],
 )
 meson.override_dependency('quarry', quarry_dep)
 

@@ -71,14 +71,3 @@ foreach name, sources : {'real': tests_on_real, 'simulated': tests_on_simulator}
     is_parallel: name != 'real',
   )
 endforeach
-
-# The stress test alone, for builds with -Db_sanitize. It needs no kernel, and so no nvcc.
-executable(
-  'quarry-stress',
-  lib_sources_without_kernels + simulator_sources + harness_sources + stress_sources,
-  'harness/platform_simulated.cpp',
-  include_directories: [public_includes, private_includes],
-  dependencies: [cuda_dep, spdlog_dep, threads_dep, gtest_dep, gmock_dep],
-  build_by_default: false,
-  kwargs: test_settings,
-)

@@ -1,6 +1,5 @@
 cli11_dep = dependency('CLI11', version: '>=2.1', include_type: 'system')
 json_dep = dependency('nlohmann_json', version: '>=3.10', include_type: 'system')
-dl_dep = dependency('dl')
 tools_includes = include_directories('.')
 
 # For code that only reads arguments and prints. It compiles in half the time.
@@ -44,7 +43,7 @@ command_program = executable(
   'command/report.cpp',
   'command/report/page.cpp',
   cpp_args: '-DQUARRY_VERSION="@0@"'.format(meson.project_version()),
-  dependencies: [replay_dep, cli11_dep, json_dep, dl_dep],
+  dependencies: [replay_dep, cli11_dep, json_dep],
   link_language: 'cpp',
   override_options: not_timed,
   install: true,

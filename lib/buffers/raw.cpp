@@ -26,8 +26,8 @@ struct Record {
   void* pointer = nullptr;
   std::size_t bytes = 0;
   std::shared_ptr<const Binding> binding;
-  std::optional<Stream> shared_stream{};
-  cudaStream_t bare_stream = nullptr;  // Null if the block is for every stream.
+  std::optional<StreamRef> stream;  // Empty if the block is for every stream.
+  std::shared_ptr<const void> keeps_stream_open;
 
   [[nodiscard]] AllocatorCore& core() const noexcept {
     return AllocatorCore::of(*binding->allocator);
@@ -35,8 +35,7 @@ struct Record {
   [[nodiscard]] const Epoch& epoch() const noexcept { return core().strategy.epoch(); }
 
   void free(std::optional<StreamRef> on, bool may_hold_back) const noexcept {
-    if (!on && shared_stream) on = *shared_stream;
-    if (!on && bare_stream != nullptr) on = bare_stream;
+    if (!on) on = stream;
     if (on) return core().requests.deallocate(pointer, bytes, *on);
     core().requests.deallocate_from_every_stream({pointer, bytes}, may_hold_back);
   }
@@ -105,7 +104,10 @@ void* detail::allocate_raw(std::shared_ptr<const Binding> binding, std::size_t b
                            std::size_t alignment, std::optional<StreamRef> stream) {
   if (bytes == 0) return nullptr;
   const Device device = binding->stream.device();
-  Record record{.bytes = bytes, .binding = std::move(binding)};
+  Record record{.bytes = bytes,
+                .binding = std::move(binding),
+                .stream = stream,
+                .keeps_stream_open = nullptr};
   auto& known_epoch = unlocked_state(device).epoch_of_raw_blocks;
   if (known_epoch.load(std::memory_order_relaxed) != record.epoch().id()) {
     free_blocks_lost_in_reset(device);
@@ -114,9 +116,8 @@ void* detail::allocate_raw(std::shared_ptr<const Binding> binding, std::size_t b
 
   alignment = alignment_like_cuda_malloc(device, alignment);
   RequestPath& requests = record.core().requests;
-  if (stream) {
-    record.bare_stream = stream->get();
-    if (const auto* state = StreamAccess::state(*stream)) record.shared_stream = state->share();
+  if (const auto* state = stream ? StreamAccess::state(*stream) : nullptr) {
+    record.keeps_stream_open = state->keep_open();
   }
   void* const pointer = record.pointer = stream
                                              ? requests.allocate(bytes, *stream, alignment)

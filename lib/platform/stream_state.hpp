@@ -28,6 +28,9 @@ class StreamState : public std::enable_shared_from_this<StreamState> {
   /// Another `Stream` over this state. The caller must already hold one.
   [[nodiscard]] Stream share() const;
 
+  /// Counts as another `Stream` over this state for as long as it is held.
+  [[nodiscard]] std::shared_ptr<const void> keep_open() const noexcept { return streams_.lock(); }
+
   /// A fence behind all the work queued so far. Null while a capture is in the way, and for ever if
   /// the stream ended inside one: only `wait_for_device` can wait for that work.
   /// It records `spare`, if that is given, in place of a new event.

@@ -69,7 +69,8 @@ std::shared_ptr<Allocator> make_default(Device device) try {
   if (allocator->spec() != "pool") return allocator;
   AllocatorCore::of(*allocator).kept_when_unused = kept_bytes;
   // Its users share a second reference count.
-  return {allocator.get(), [allocator, wanted](Allocator* /*unused*/) mutable {
+  return {allocator.get(),
+          [allocator, wanted = std::string(wanted)](Allocator* /*unused*/) mutable {
             detail::attempt("keep the default pool",
                             [&] { keep_for_next_user(std::move(allocator), std::move(wanted)); });
           }};

@@ -1,5 +1,4 @@
-stress_sources = files('stress_test.cpp', 'stress_worker.cpp')
-tests_on_both += stress_sources + files(
+tests_on_both += files(
   'capture_test.cpp',
   'check_test.cpp',
   'contract_test.cpp',
@@ -10,6 +9,8 @@ tests_on_both += stress_sources + files(
   'per_thread_stream_test.cpp',
   'process_test.cpp',
   'spec_test.cpp',
+  'stress_test.cpp',
+  'stress_worker.cpp',
   'texture_alignment_test.cpp',
   'threads_test.cpp',
   'trace_test.cpp',

@@ -1,4 +1,4 @@
-harness_sources = files(
+tests_on_both += files(
   'child.cpp',
   'conformance.cpp',
   'cuda.cpp',
@@ -7,6 +7,5 @@ harness_sources = files(
   'subjects.cpp',
   'work.cpp',
 )
-tests_on_both += harness_sources
 tests_on_real += files('platform_real.cu')
 tests_on_simulator += files('platform_simulated.cpp')

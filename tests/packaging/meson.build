@@ -4,13 +4,15 @@ packaging_env.set('QUARRY_PREFIX', get_option('prefix'))
 packaging_env.set('QUARRY_GPU_ARCH', cuda_archs[0])
 packaging_env.set('QUARRY_VERSION', meson.project_version())
 
-# These build the library once more, as a subproject, which takes minutes. So they start first.
-test(
-  'packaging',
-  python,
-  args: [pytest, '--junitxml=packaging.xml', files('packaging_test.py')],
-  env: packaging_env,
-  suite: 'packaging',
-  priority: 1,
-  timeout: 1800,
-)
+# The first two build the library once more, which takes minutes. So they start first.
+foreach name, priority : {'sources': 1, 'wheel': 1, 'linking': 0, 'headers': 0}
+  test(
+    name,
+    python,
+    args: [pytest, f'--junitxml=@name@.xml', files(f'@name@_test.py')],
+    env: packaging_env,
+    suite: 'packaging',
+    priority: priority,
+    timeout: 1800,
+  )
+endforeach

@@ -1,4 +1,4 @@
-simulator_sources = files(
+tests_on_simulator += files(
   'accesses.cpp',
   'address_space.cpp',
   'call.cpp',
@@ -17,9 +17,9 @@ simulator_sources = files(
   'schedule.cpp',
   'simulator.cpp',
   'streams.cpp',
+  'violations_test.cpp',
   'virtual_memory.cpp',
   'work.cpp',
 )
 
-tests_on_simulator += simulator_sources + files('violations_test.cpp')
 tests_on_both += files('capture_rules_test.cpp', 'rules_test.cpp')

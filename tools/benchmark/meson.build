@@ -28,7 +28,7 @@ benchmark_lib = static_library(
   'sections/transfers.cpp',
   'workloads.cpp',
   cpp_pch: precompile ? '../../lib/pch/standard.hpp' : [],
-  dependencies: [replay_dep, json_dep, dl_dep, curand_dep],
+  dependencies: [replay_dep, json_dep, curand_dep],
 )
 benchmark_dep = declare_dependency(link_with: benchmark_lib, dependencies: [replay_dep, json_dep])
 

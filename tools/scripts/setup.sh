@@ -79,25 +79,32 @@ need_cuda() {
     download_cuda
     nvcc=$deps/cuda/bin/nvcc
   fi
-  # Meson looks at three variables, and would mix toolkits if they disagreed.
-  CUDA_PATH=$(dirname "$(dirname "$(command -v "$nvcc")")")
-  export CUDA_PATH PATH=$CUDA_PATH/bin:$PATH
-  unset CUDA_HOME CUDA_ROOT
+  # Started through a link, nvcc would look for the rest of the toolkit beside the link.
+  nvcc=$(command -v "$nvcc")
+  [[ $(realpath "$nvcc") != */nvcc ]] || nvcc=$(realpath "$nvcc")
+  export PATH=${nvcc%/*}:$PATH
+  cuda_include=$(nvcc -M -x cu /dev/null 2>/dev/null | sed -n 's|^ *\(.*\)/cuda_runtime.h.*|\1|p')
 }
 
-# Builds from now on with conda-forge's CUDA 12.8 and g++ 13, against glibc 2.28: the oldest of each
-# that Quarry supports, in another layout than NVIDIA's.
-use_oldest_toolchain() {
-  local conda=$deps/conda
-  have micromamba || die "micromamba is missing"
+# conda_install FOLDER PACKAGE...
+conda_install() {
+  have micromamba || die "micromamba is missing: it installs packages from conda-forge"
+  say "installing ${*:2}"
+  micromamba create --quiet --yes --prefix "$1" --channel conda-forge "${@:2}" >&2
+}
+
+# use_conda_toolchain CUDA_VERSION: builds from now on with conda-forge's CUDA and g++ 13, against
+# glibc 2.28. Their folder is then $conda.
+use_conda_toolchain() {
+  conda=$deps/conda-$1
   [[ -x $conda/bin/nvcc ]] ||
-    micromamba create --quiet --yes --prefix "$conda" --channel conda-forge \
-      cuda-version=12.8 cuda-nvcc cuda-cudart-dev cuda-nvtx-dev gcc_linux-64=13 gxx_linux-64=13 \
-      sysroot_linux-64=2.28 spdlog gtest gmock cli11 nlohmann_json >&2
+    conda_install "$conda" "cuda-version=$1" cuda-nvcc cuda-cudart-dev cuda-nvtx-dev \
+      libcurand-dev gcc_linux-64=13 gxx_linux-64=13 sysroot_linux-64=2.28 \
+      spdlog gtest gmock cli11 nlohmann_json
   export CC=$conda/bin/x86_64-conda-linux-gnu-gcc CXX=$conda/bin/x86_64-conda-linux-gnu-g++
   export NVCC_CCBIN=$CXX PATH=$conda/bin:$PATH
   export PKG_CONFIG_LIBDIR=$conda/lib/pkgconfig:$conda/share/pkgconfig
-  export LDFLAGS="-Wl,-rpath,$conda/lib"
+  export LDFLAGS=-Wl,-rpath,$conda/lib
 }
 
 # need_libraries PKG_CONFIG_NAME:DEBIAN_PACKAGE...

@@ -42,15 +42,15 @@ inline constexpr bool packable = pack_bytes % sizeof(T) == 0;
 template <class T>
 inline constexpr unsigned lanes = packable<T> ? pack_bytes / sizeof(T) : 1;
 
-/// The pack of `value(0)`, `value(1)` and so on.
-template <class T, class Lane>
-__host__ __device__ Pack pack_of(const Lane& value) {
+/// The pack of `value(first)`, `value(first + 1)` and so on.
+template <class T, class Lane, class Index = unsigned>
+__host__ __device__ Pack pack_of(const Lane& value, Index first = 0) {
   Pack pack{};
 #ifdef __CUDA_ARCH__
 #pragma unroll
 #endif
   for (unsigned lane = 0; lane < lanes<T>; ++lane) {
-    const T element = value(lane);
+    const T element = static_cast<T>(value(first + lane));
     if constexpr (sizeof(T) < 4) {
       std::conditional_t<sizeof(T) == 1, std::uint8_t, std::uint16_t> bits = 0;
       std::memcpy(&bits, &element, sizeof(T));
@@ -125,7 +125,7 @@ class Tiling {
     if constexpr (requires { typename Element::MakesPacks; }) {
       return element.pack(first);
     } else {
-      return pack_of<T>([&](unsigned lane) { return static_cast<T>(element(first + lane)); });
+      return pack_of<T>(element, first);
     }
   }
 

@@ -2,60 +2,9 @@
 
 #include <algorithm>
 
+#include "strategies/pool/placement/chunk_lists.hpp"
+
 namespace quarry::detail {
-namespace {
-
-/// The range of `free`, which is sorted by address, that holds all of `part`; or null.
-const Range* range_around(std::span<const Range> free, Range part) {
-  const auto after = std::ranges::upper_bound(free, part.start, {}, &Range::start);
-  return after != free.begin() && part.end() <= after[-1].end() ? &after[-1] : nullptr;
-}
-
-/// Calls `visit` with the home addresses of the first `size` bytes, for as long as it returns true.
-/// Returns how many bytes it got through.
-template <class Visit>
-std::size_t for_each_piece(std::span<const Range> homes, std::size_t size, const Visit& visit) {
-  std::size_t done = 0;
-  for (const Range home : homes) {
-    const Range piece{home.start, std::min(home.size, size - done)};
-    if (piece.empty() || !visit(piece)) break;
-    done += piece.size;
-  }
-  return done;
-}
-
-std::size_t total_size(std::span<const Range> ranges) noexcept {
-  std::size_t size = 0;
-  for (const Range range : ranges) size += range.size;
-  return size;
-}
-
-/// How many of the first `size` bytes are free, up to the first chunk that is not.
-std::size_t free_prefix(std::span<const Range> homes, std::size_t size,
-                        std::span<const Range> free) {
-  return for_each_piece(homes, size, [&](Range piece) { return range_around(free, piece); });
-}
-
-/// Adds whole chunks of `free` that are not in `homes` yet, until they hold `size` bytes. Returns
-/// how many bytes it added. The largest ranges come first, being likely to be free together again.
-std::size_t add_free_chunks(std::vector<Range>& homes, std::size_t size, std::vector<Range> free,
-                            const AddressMap& addresses) {
-  std::vector<Range> present = homes;
-  std::ranges::sort(present, {}, &Range::start);
-  std::ranges::sort(free, std::greater(), &Range::size);
-  std::size_t added = 0;
-  for (Range rest : free) {
-    while (added < size) {
-      const Range home = addresses.whole_chunks(rest, 1);
-      if (home.empty()) break;
-      rest = {home.end(), rest.end() - home.end()};
-      if (range_around(present, home) == nullptr) added += homes.emplace_back(home).size;
-    }
-  }
-  return added;
-}
-
-}  // namespace
 
 Aliases::~Aliases() {
   for (const Alias& alias : aliases_) mapper_.unmap(alias.mapped_range(), alias.addresses);
@@ -186,110 +135,6 @@ void Aliases::mark_idle(Alias& alias, std::shared_ptr<const Fence> last_use) noe
   alias.freed_at = ++frees_;
 }
 
-Aliases::Homes Aliases::homes_of(Range bytes) const {
-  Homes homes;
-  std::uintptr_t next = 0;  // The address, as the block has it, of the chunk to look at.
-  const auto add = [&](Range home) {
-    if (homes.chunks.empty()) homes.offset = bytes.start - next;
-    if (next + home.size > bytes.start && next < bytes.end()) homes.chunks.push_back(home);
-    next += home.size;
-  };
-  if (const std::size_t index = index_of(bytes.start); index != aliases_.size()) {
-    next = aliases_[index].addresses.start;
-    std::ranges::for_each(aliases_[index].homes, add);
-    return homes;
-  }
-  auto chunk = std::prev(addresses_.chunks().upper_bound(bytes.start));
-  for (next = chunk->first; next < bytes.end(); ++chunk) add({chunk->first, chunk->second.size});
-  return homes;
-}
-
-std::uintptr_t Aliases::home_end_of(Range block) const {
-  const auto [chunks, offset] = homes_of(block);
-  return chunks.back().end() - (total_size(chunks) - offset - block.size);
-}
-
-Aliases::Grown Aliases::grow(Request& request, Range block, std::size_t reserved) {
-  retire_some(request, reserved);
-  aliases_.reserve(aliases_.size() + 1);
-  const std::size_t index = index_of(block.start);
-  Alias* const old = index != aliases_.size() ? &aliases_[index] : nullptr;
-  if (old != nullptr && request.size <= old->block) return {.start = block.start};
-
-  // A grown block takes all of its last chunk, so that it can grow again without a copy.
-  const std::size_t owned = old != nullptr ? old->block : block.size;
-  Homes homes = homes_of({block.start, owned});
-  const Range last = homes.chunks.back();
-  const Range rest = last.after(last.size - (total_size(homes.chunks) - homes.offset - owned));
-  Heap& heap = request.cache.heap;
-  const auto set_of = [&](Range range) -> FreeSet& {
-    return heap.of_class(addresses_.class_at(range.start));
-  };
-  const bool keeps_last = rest.empty() || set_of(rest).size_starting_at(rest.start) >= rest.size;
-  Range copied;
-  if (!keeps_last) {
-    homes.chunks.pop_back();
-    copied = Range{last.start, last.size - rest.size}.after(
-        homes.chunks.empty() ? std::exchange(homes.offset, 0) : 0);
-  }
-  const std::size_t kept_count = homes.chunks.size();
-  const std::size_t kept = total_size(homes.chunks);
-  const std::size_t wanted =
-      homes.offset + request.size - std::min(homes.offset + request.size, kept);
-  const std::vector<Range> free = heap.large_ranges();
-  const std::size_t total = kept + add_free_chunks(homes.chunks, wanted, free, addresses_);
-  if (total - kept < wanted) return {.lacking = wanted - (total - kept)};
-
-  // From the last address down, so that each range of `free` keeps its start.
-  std::vector<Range> taken(homes.chunks.begin() + static_cast<std::ptrdiff_t>(kept_count),
-                           homes.chunks.end());
-  std::ranges::sort(taken, std::greater(), &Range::start);
-  taken.reserve(taken.size() + 1);
-  for (const Range chunk : taken) {
-    set_of(chunk).carve(range_around(free, chunk)->start, chunk);
-    mapper_.pages().vacate(chunk.start, chunk.size);
-  }
-  if (keeps_last && !rest.empty()) set_of(rest).carve(rest.start, taken.emplace_back(rest));
-  Rollback put_back([&] {
-    for (const Range range : taken) set_of(range).put(range);
-    request.cache.note_use(epoch_, request.stream);
-  });
-
-  const bool stays = old != nullptr && keeps_last && old->homes.size() == kept_count &&
-                     total <= old->addresses.size;
-  const std::size_t room = policy.alias_room_factor * total + policy.most_chunk;
-  const Range addresses =
-      stays ? old->addresses : mapper_.reserve_addresses(total, room, addresses_.page());
-  if (addresses.empty()) return {};
-  Range mapped{addresses.start + (stays ? kept : 0), 0};
-  Rollback unmap([&] { mapper_.unmap(mapped, stays ? Range{} : addresses); });
-  const std::span added = std::span(homes.chunks).subspan(stays ? kept_count : 0);
-  const bool is_ready = added.empty() || request.unlocked([&] {
-    if (!mapper_.map_again(mapped.start, added, addresses_.chunks())) return false;
-    mapped.size = total_size(added);
-    if (!stays) {
-      mapper_.pages().move_contents(addresses.start + homes.offset, block.start, block.size,
-                                    kept - homes.offset, request.stream);
-    }
-    return true;
-  });
-  if (!is_ready) return {};
-  unmap.commit();
-  put_back.commit();
-  chunks_mapped += added.size();
-  moved_bytes += mapped.size;
-
-  if (!copied.empty()) set_of(copied).put(copied);
-  request.cache.note_use(epoch_, request.stream);
-  if (old != nullptr && !stays) mark_idle(*old, request.cache.fence(epoch_));
-  Alias& alias = stays ? *old : aliases_.emplace_back(addresses);
-  alias.homes = std::move(homes.chunks);
-  alias.mapped = total;
-  alias.offset = homes.offset;
-  alias.block = total - homes.offset;
-  return {.start = addresses.start + alias.offset};
-}
-
 // Drops the chunks past the first `bytes`, and returns the addresses to unmap.
 Range Aliases::shorten(Alias& alias, std::size_t bytes) noexcept {
   const std::size_t before = alias.mapped;
@@ -301,7 +146,8 @@ Range Aliases::shorten(Alias& alias, std::size_t bytes) noexcept {
 }
 
 void Aliases::wait_for(const Alias& alias) const {
-  alias.last_use != nullptr&& epoch_.alive() ? alias.last_use->wait() : wait_for_device(epoch_);
+  if (alias.last_use == nullptr || !epoch_.alive()) return wait_for_device(epoch_);
+  alias.last_use->wait();
 }
 
 // Each new alias retires up to two old ones, so idle ones stay within bounds with no long pause.

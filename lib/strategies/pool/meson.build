@@ -10,6 +10,7 @@ lib_sources += placement_sources + files(
   'block_growth.cpp',
   'growth.cpp',
   'handover.cpp',
+  'invariants.cpp',
   'mapper.cpp',
   'pool.cpp',
   'stream_caches.cpp',

@@ -151,6 +151,8 @@ void Pool::deallocate_slowly(Range block, StreamRef stream) noexcept {
 void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
   epoch().require("allocator");
   Request request = begin_request(stream, size);
+  assert(slow_requests_ < next_check_ ||
+         invariants_hold({&request.cache.heap, &handover_.shared()}));
   reserve_nodes(request);
 
   std::uintptr_t start = take_without_mapping(request);
@@ -319,7 +321,7 @@ void Pool::trim_to(std::size_t kept_bytes) {
   lock.lock();
   handover_.collect_all();
   handover_.takes_gaps = false;
-  assert(handover_.shared().valid());
+  assert(invariants_hold({&handover_.shared()}));
   aliases_.unmap_unused(lock);
   growth_.shrink(lock, most);
 }

@@ -62,6 +62,7 @@ class Pool final : public BuiltinAllocator {
 
   void reserve_nodes(Request& request);
   void update_sharing();
+  [[nodiscard]] bool invariants_hold(std::initializer_list<Heap*> heaps);
 
   // The steps of the slow path. Each returns the block's start, or 0.
   std::uintptr_t take_without_mapping(Request& request);
@@ -88,8 +89,9 @@ class Pool final : public BuiltinAllocator {
   std::unordered_map<std::uint64_t, Stream> lasting_;  // Over the bare streams, by key.
   std::size_t reserved_at_gaps_ = 0;  // When streams began to take each other's gaps.
   std::uint64_t slow_requests_ = 0;
-  ForkSafe<FairMutex>
-      mapping_mutex_;  // Taken before `mutex_`, and held while the device maps or unmaps.
+  std::uint64_t next_check_ = 0;  // The slow request at which a debug build checks again.
+  // Taken before `mutex_`, and held while the device maps or unmaps.
+  ForkSafe<FairMutex> mapping_mutex_;
   Mutex mutex_;
 };
 

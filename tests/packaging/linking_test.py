@@ -1,0 +1,102 @@
+"""Each way to link a program to the build under test, once that is installed."""
+
+import re
+import shutil
+
+import pytest
+from steps import (
+    CC,
+    CXX,
+    VERSION,
+    check_program,
+    compile_consumer,
+    libdir,
+    needed_libraries,
+    pkg_config,
+    run,
+)
+
+needs_cmake = pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+
+
+def test_gxx_links_the_shared_library_through_pkg_config(prefix):
+    compile_consumer(CXX, "main.cpp", *pkg_config(prefix))
+    check_program("consumer", shared=True)
+
+
+def test_gxx_links_the_static_library_through_pkg_config(static_prefix):
+    compile_consumer(CXX, "main.cpp", *pkg_config(static_prefix, "--static"))
+    check_program("consumer", shared=False)
+
+
+def test_nvcc_links_the_shared_library_through_pkg_config(prefix):
+    compile_consumer("nvcc", "-x", "cu", "main.cpp", *pkg_config(prefix))
+    check_program("consumer", shared=True)
+
+
+def test_nvcc_links_the_static_library_through_pkg_config(static_prefix):
+    compile_consumer("nvcc", "-x", "cu", "main.cpp", *pkg_config(static_prefix, "--static"))
+    check_program("consumer", shared=False)
+
+
+def test_meson_finds_it(prefix):
+    search = libdir(prefix) / "pkgconfig"
+    relocate = f"pkg-config --define-variable=prefix={prefix}"
+    run("meson", "setup", "build", PKG_CONFIG_PATH=search, PKG_CONFIG=relocate)
+    run("meson", "compile", "-C", "build")
+    check_program("build/consumer", shared=True)
+
+
+@needs_cmake
+def test_cmake_finds_it_unless_the_version_is_wrong(prefix):
+    configure = ["cmake", "-GNinja", "-Bbuild", f"-DCMAKE_PREFIX_PATH={prefix}"]
+    with pytest.raises(AssertionError, match="compatible"):
+        run(*configure, "-DWANTED_VERSION=99")
+    run(*configure, f"-DWANTED_VERSION={VERSION}")
+    run("cmake", "--build", "build")
+    check_program("build/consumer", shared=True)
+    check_program("build/static-consumer", shared=False)
+
+
+@needs_cmake
+@pytest.mark.parametrize("kind", ["prefix", "static_prefix"])
+@pytest.mark.parametrize("project", ["c", "cpp17"])
+def test_cmake_links_a_program_in_an_older_language(project, kind, request):
+    root = request.getfixturevalue(kind)
+    run("cmake", "-GNinja", f"-S{project}", "-Bbuild", f"-DCMAKE_PREFIX_PATH={root}")
+    run("cmake", "--build", "build")
+    check_program("build/consumer", shared=kind == "prefix")
+
+
+def test_a_c_program_links_the_static_library_through_pkg_config(static_prefix):
+    compile_consumer(CC, "c/main.c", *pkg_config(static_prefix, "--static"), standard="c11")
+    check_program("consumer", shared=False)
+
+
+@pytest.mark.parametrize("compiler", [[CXX], ["nvcc", "-x", "cu"]], ids=["g++", "nvcc"])
+def test_a_cpp17_program_uses_the_allocator_layer(prefix, compiler):
+    compile_consumer(*compiler, "cpp17/main.cpp", *pkg_config(prefix), standard="c++17")
+    check_program("consumer", shared=True)
+
+
+def test_the_command_runs(prefix):
+    assert run(prefix / "bin/quarry", "--version") == f"quarry {VERSION}\n"
+
+
+def test_the_shared_library_is_versioned_and_needs_no_logging_library(prefix):
+    library = libdir(prefix) / f"libquarry.so.{VERSION}"
+    assert re.search(r"SONAME.*libquarry\.so\.\d", run("readelf", "--dynamic", library))
+    assert not re.search("spdlog|fmt|libcuda.so", needed_libraries(library))
+
+
+def test_the_shared_library_exports_only_what_the_headers_declare(prefix):
+    headers = "".join(file.read_text() for file in (prefix / "include").rglob("*.*"))
+    declared = set(re.findall(r"\w+", " ".join(re.findall(r"QUARRY_API[^;{]*", headers))))
+    command = ["nm", "--dynamic", "--demangle", "--defined-only", "--format=just-symbols"]
+    symbols = run(*command, libdir(prefix) / "libquarry.so").splitlines()
+    assert "quarry::Allocator::trim()" in symbols
+    for symbol in symbols:
+        if symbol.startswith("quarry_python_"):  # Only the Python package calls these.
+            continue
+        name = re.search(r"quarry::(?:detail::)?(\w+)[^ ]*?(?:[(<]|$)", symbol)
+        assert (name[1] if name else symbol) in declared, symbol

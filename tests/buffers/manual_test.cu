@@ -42,6 +42,23 @@ TEST_P(BuffersManual, MakeABuffer) {
   EXPECT_THAT(squares.to_host(), ElementsAre(0, 1, 4, 9));
 }
 
+TEST_P(BuffersManual, DrawASlice) {
+  const quarry::Context ctx = this->ctx();
+  const std::size_t count = 100;
+  const std::size_t rank = 3;
+  auto slice = ctx.random(count, 0.0F, 1.0F, /*seed*/ 42, /*first*/ rank * count);
+  EXPECT_EQ(slice.to_host(), ctx.random(400, 0.0F, 1.0F, 42).view(300, 100).to_host());
+}
+
+TEST_P(BuffersManual, Append) {
+  const quarry::Context ctx = this->ctx();
+  auto log = ctx.allocate<int>(0);
+  for (int batch = 0; batch < 100; ++batch) log.append(ctx.fill(50'000, batch));
+  int last = log.element(log.size() - 1);
+  EXPECT_EQ(last, 99);
+  EXPECT_EQ(log.element(50'000), 1);
+}
+
 TEST_P(BuffersManual, WorkOnPartOfABuffer) {
   const quarry::Context ctx = this->ctx();
   auto buffer = ctx.fill(6, 0);

@@ -1,6 +1,7 @@
 // cuBLAS and NCCL on pool buffers, with their examples from docs/interop.md. They have a program of
 // their own, so that the other tests start on a machine that lacks either library.
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <gtest/gtest.h>
 
@@ -52,7 +53,30 @@ TEST_F(OnPoolBuffers, CublasMultipliesMatrices) {
 #endif
 }
 
-TEST_F(OnPoolBuffers, NcclReducesOverOneRank) {
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+  quarry::check_cuda(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
+                     name);
+  return reinterpret_cast<Function*>(function);
+}
+
+TEST_F(OnPoolBuffers, RdmaCanBeUsedWhereTheDeviceAllows) {
+  const auto buffer = quarry::Context::create(0).allocate<char>(1000);
+  int is_allowed = 0;
+  ASSERT_EQ(driver_function<decltype(cuDeviceGetAttribute)>("cuDeviceGetAttribute")(
+                &is_allowed, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, 0),
+            CUDA_SUCCESS);
+  if (is_allowed == 0) GTEST_SKIP() << "needs a GPU that has RDMA for virtual memory";
+  int is_capable = 0;
+  ASSERT_EQ(driver_function<decltype(cuPointerGetAttribute)>("cuPointerGetAttribute")(
+                &is_capable, CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE,
+                reinterpret_cast<CUdeviceptr>(buffer.data())),
+            CUDA_SUCCESS);
+  EXPECT_NE(is_capable, 0);
+}
+
+TEST_F(OnPoolBuffers, NcclReducesAndRegistersOverOneRank) {
 #ifdef QUARRY_HAS_NCCL
   constexpr std::size_t count = 5'000'000;
   constexpr int ranks = 1;
@@ -74,6 +98,10 @@ TEST_F(OnPoolBuffers, NcclReducesOverOneRank) {
 
   EXPECT_EQ(sum.allocator()->spec(), "pool");
   EXPECT_TRUE(sum.to_host() == gradient.to_host());
+
+  void* registration = nullptr;
+  check(ncclCommRegister(communicator, sum.data(), sum.size_bytes(), &registration));
+  check(ncclCommDeregister(communicator, registration));
   check(ncclCommDestroy(communicator));
 #else
   GTEST_SKIP() << "needs NCCL";

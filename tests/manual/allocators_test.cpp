@@ -1,8 +1,10 @@
-// The examples of the README, and of the manual's pages on allocators, streams and debugging.
+// The examples of the README, and of the manual's pages on allocators, streams, sharing and
+// debugging.
 
 #include <cuda_runtime_api.h>
 
 #include <cstring>
+#include <sstream>
 #include <vector>
 
 #include <quarry/quarry.hpp>
@@ -52,6 +54,41 @@ TEST_P(AllocatorsManual, UsesAnAllocatorOnItsOwn) {
 
   EXPECT_EQ(stats.peak_live_bytes, 4096U);
   EXPECT_EQ(stats.reserved_bytes, 0U);
+}
+
+TEST_P(AllocatorsManual, GivesAQueryABudget) {
+  const Context ctx = Context::create(device());
+  const quarry::Context query = quarry::Context::create(ctx.device());
+  query.set_allocator(quarry::make_budget(ctx.allocator(), /*limit*/ 1 << 20));
+  auto rows = query.allocate<char>(600'000);  // a second one would throw OutOfMemory
+  std::size_t used = query.allocator()->stats().peak_live_bytes;
+
+  EXPECT_EQ(used, rows.size());
+  EXPECT_THROW(std::ignore = query.allocate<char>(600'000), OutOfMemory);
+}
+
+TEST_P(AllocatorsManual, ListsWhoHoldsTheMemory) {
+  const Context ctx = Context::create(device());
+  ctx.set_allocator("pool");
+  const Label label("cache");
+  const auto kept = ctx.allocate<char>(100);
+  std::ignore = ctx.allocate<char>(50);
+  std::ostringstream out;
+  for (const quarry::Holder& holder : ctx.allocator()->holders()) {
+    out << holder.label << ": " << holder.live_bytes << " of " << holder.bytes_at_peak << '\n';
+  }
+  EXPECT_EQ(out.str(), "cache: 100 of 150\n");
+}
+
+TEST(SharingManual, OpensAHandle) {
+  QUARRY_NEEDS_GPUS(1);
+  const Context ctx = Context::create(0);
+  auto weights = ctx.fill(1000, 1.0F);
+  const quarry::SharedHandle handle = quarry::share(weights);
+
+  const quarry::SharedView<float> shared(ctx, handle);
+  std::vector<float> values = shared.view().to_host();
+  EXPECT_EQ(values, std::vector(1000, 1.0F));
 }
 
 TEST_P(AllocatorsManual, DropsACacheWhenMemoryRunsOut) {

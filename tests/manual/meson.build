@@ -8,6 +8,7 @@ foreach file : [
   'interop/adaptors_test.cu',
   'interop/libraries_test.cpp',
   'interop/manual.c',
+  'interop/rmm_test.cpp',
   'manual/allocators_test.cpp',
   'manual/first_program.cpp',
 ]
@@ -23,6 +24,7 @@ foreach page : [
   'interop',
   'migrating',
   'python',
+  'sharing',
   'streams',
 ]
   foreach passage : fs.read(f'../../docs/@page@.md').split('```')

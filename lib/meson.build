@@ -35,7 +35,8 @@ quarry_lib = library(
   # Threads and graphs call back into the library when they end, so dlclose must leave it loaded.
   link_args: ['-Wl,--version-script=' + meson.current_source_dir() / exports, '-Wl,-z,nodelete'],
   link_depends: exports,
-  version: meson.project_version(),
+  # A wheel holds no links, so there the file itself has the name that programs ask for.
+  version: wheel ? abi_version : meson.project_version(),
   soversion: abi_version,
   install: true,
   install_dir: install_dirs['libdir'],

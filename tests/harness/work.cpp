@@ -14,6 +14,7 @@ namespace {
 std::atomic<std::uint64_t> host_mismatches = 0;
 
 void write_on_host(const Pattern& pattern) {
+  if (pattern.bytes == 0) return;
   auto* const data = static_cast<std::byte*>(pattern.pointer);
   std::size_t done = std::min(pattern.bytes, sizeof(pattern.value));
   std::memcpy(data, &pattern.value, done);
@@ -23,6 +24,7 @@ void write_on_host(const Pattern& pattern) {
 }
 
 void check_on_host(const Pattern& pattern) {
+  if (pattern.bytes == 0) return;
   const auto* const data = static_cast<const std::byte*>(pattern.pointer);
   const std::size_t period = std::min(pattern.bytes, sizeof(pattern.value));
   if (std::memcmp(data, &pattern.value, period) != 0 ||

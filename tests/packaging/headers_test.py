@@ -23,6 +23,7 @@ CLANG = next(filter(shutil.which, (f"clang++-{version}" for version in range(30,
 def messages(compiler, standard, headers, prefix):
     flags = [flag for flag in pkg_config(prefix) if flag.startswith("-I")]
     flags[1:] = [flag.replace("-I", "-isystem", 1) for flag in flags[1:]]
+    flags += ["-DLIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE"]
     result = subprocess.run(
         [compiler, f"-std={standard}", "-Wall", "-Wextra", "-fsyntax-only", *flags, "-xc++", "-"],
         input="".join(f"#include <quarry/{header}>\n" for header in headers),

@@ -184,14 +184,14 @@ TEST(TraceReader, CountsLinesRightThroughoutALongLog) {
   std::string log = replaced(header, "\n", "\r\n");
   for (int i = 0; i < 20'000; ++i) log += "1,0,allocate,0x10,8,0\r\n1,0,free,0x10,8,0\r\n\r\n";
   EXPECT_EQ(read(log).logged_events(), 40'000);
-  EXPECT_THAT(error_of(log + "bad\r\n"), StartsWith("line 60002:"));
+  EXPECT_THAT(error_of(log + "1,0,bad\r\n"), StartsWith("line 60002:"));
 }
 
 TEST(TraceReader, SaysWhyAFileIsNoLog) {
   EXPECT_EQ(error_of(""), "it is empty");
   EXPECT_EQ(error_of(header), "it holds no allocation");
   EXPECT_EQ(error_of(replaced(clean, "Size", "Bytes")), "line 1: the header has no column Size");
-  EXPECT_THAT(error_of(clean.substr(header.size())), HasSubstr("header of an RMM log"));
+  EXPECT_THAT(error_of("1,2,3\n4,5,6\n"), HasSubstr("which has the header Thread,Time"));
   EXPECT_THAT(error_of(std::string(1 << 20, 'x')), HasSubstr("longer than 64 KiB"));
 }
 

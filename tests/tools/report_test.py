@@ -174,7 +174,8 @@ def test_it_shows_who_holds_memory_at_the_peak_and_what_was_never_freed():
         *("weights", "1", "2.00 KiB", "2.00 KiB", "2.00 KiB"),
         *("no label", "1", "1.00 KiB", "0 B", "1.00 KiB"),
     ]
-    assert page.texts["labels"][-4:] == ["13 others", "13", "13 B", "13 B"]
+    last_row = page.texts["labels"].index("13 others")
+    assert page.texts["labels"][last_row:][:4] == ["13 others", "13", "13 B", "13 B"]
     assert page.tags["label-chart", "path"] == 9
     assert read_figures()["labels"]["points"][31][:4] == [4096, 2048, 0, 1]
     assert "img" not in [tag for _, tag in page.tags]

@@ -21,7 +21,7 @@ endforeach
 subdir('_startup')
 subdir('torch_extension')
 
-paths = {'VERSION': meson.project_version(), 'CUDA_INCLUDEDIR': cuda_includedirs[0]}
+paths = {'ABI_VERSION': abi_version, 'CUDA_INCLUDEDIR': cuda_includedirs[0]}
 configure_file(
   input: 'paths.json.in',
   output: 'paths.json',

@@ -4,6 +4,7 @@
 
 #include <quarry/allocator.hpp>
 #include <quarry/device.hpp>
+#include <quarry/error.hpp>
 #include <quarry/event.hpp>
 #include <quarry/raw.hpp>
 #include <quarry/strategy.hpp>

@@ -1,7 +1,7 @@
 #include "core/label_counter.hpp"
 
 #include <algorithm>
-#include <functional>
+#include <tuple>
 
 namespace quarry::detail {
 
@@ -60,8 +60,9 @@ std::vector<Holder> LabelCounter::holders() const {
   holders.push_back(rest);
   std::erase_if(holders,
                 [](const Holder& each) { return each.live_bytes + each.bytes_at_peak == 0; });
-  std::ranges::stable_sort(holders, std::greater(), [](const Holder& each) {
-    return std::pair(each.live_bytes, each.bytes_at_peak);
+  std::ranges::sort(holders, [](const Holder& a, const Holder& b) {
+    return std::tie(b.live_bytes, b.bytes_at_peak, a.label) <
+           std::tie(a.live_bytes, a.bytes_at_peak, b.label);
   });
   return holders;
 }

@@ -29,7 +29,7 @@ std::shared_ptr<Allocator> allocator_of(int device) {
   return Context::for_device(device_of(device)).allocator();
 }
 
-void require(const void* argument, const char* name) {
+void require(auto* argument, const char* name) {
   if (argument == nullptr) throw InvalidArgument(std::string("the argument ") + name + " is null");
 }
 
@@ -125,7 +125,7 @@ QUARRY_API quarry_status quarry_pop_label() {
 
 QUARRY_API quarry_status quarry_visit_holders(int device, quarry_holder_visitor visit, void* data) {
   return status_of_call([&] {
-    if (visit == nullptr) require(nullptr, "visit");
+    require(visit, "visit");
     for (const Holder& each : allocator_of(device)->holders()) {
       visit(data, each.label.c_str(), each.live_bytes, each.live_blocks, each.bytes_at_peak);
     }

@@ -22,7 +22,7 @@ class Column {
     const std::size_t start = buffer.size();
     buffer.resize(start + bytes);
     const Pattern part = fresh_pattern(buffer.data() + start, bytes);
-    parts_.push_back({start, part});
+    parts_.emplace_back(start, part);
     write(device(), buffer.stream(), part);
   }
 

@@ -48,4 +48,5 @@ def test_any_other_header_gives_one_error_as_cpp17(header, prefix):
 @pytest.mark.skipif(CLANG is None, reason="needs Clang 16 or later")
 def test_clang_compiles_them_without_a_warning(prefix):
     assert messages(CLANG, "c++17", ALLOCATOR_LAYER, prefix) == ""
-    assert messages(CLANG, "c++20", [each for each in HEADERS if each not in NEED_MORE], prefix) == ""
+    headers = [each for each in HEADERS if each not in NEED_MORE]
+    assert messages(CLANG, "c++20", headers, prefix) == ""

@@ -20,7 +20,9 @@ from steps import (
 
 
 def configure_library(*options, **variables):
-    run("meson", "setup", "b", SOURCE, "-Dtests=disabled", "-Dtools=disabled", *options, **variables)
+    run(
+        "meson", "setup", "b", SOURCE, "-Dtests=disabled", "-Dtools=disabled", *options, **variables
+    )
 
 
 def architectures(kind):

@@ -56,6 +56,14 @@ bool is_reserved(CUdeviceptr address, std::size_t size) {
          address + size <= std::prev(after)->first + std::prev(after)->second;
 }
 
+// A descriptor is a file that names its chunk. Another process has a machine of its own, and so
+// gets a new chunk of the same size.
+struct Exported {
+  pid_t process;
+  std::size_t index;
+  std::size_t size;
+};
+
 }  // namespace
 
 void memory_get_granularity(std::size_t* bytes, const CUmemAllocationProp* properties,
@@ -121,14 +129,6 @@ void memory_set_access(CUdeviceptr address, std::size_t size, const CUmemAccessD
     apply_grants(mapping.open_to, mapping.storage->memory.gpu(), {grants, count});
   }
 }
-
-// A descriptor is a file that names its chunk. Another process has a machine of its own, and so
-// gets a new chunk of the same size.
-struct Exported {
-  pid_t process;
-  std::size_t index;
-  std::size_t size;
-};
 
 void memory_export(void* descriptor, CUmemGenericAllocationHandle handle,
                    CUmemAllocationHandleType type, unsigned long long /*flags*/) {

@@ -19,8 +19,8 @@ LAYERS = [
     (
         "lib/context/ lib/buffers/ lib/factories/",
         """quarry.hpp batch.hpp buffer.hpp context.hpp copy.hpp layout.hpp mdspan.hpp
-        pitched_buffer.hpp raw.hpp sharing.hpp staging.hpp view.hpp detail/binding.hpp detail/checks.hpp
-        detail/context_templates.hpp detail/elementwise.hpp detail/factories.hpp
+        pitched_buffer.hpp raw.hpp sharing.hpp staging.hpp view.hpp detail/binding.hpp
+        detail/checks.hpp detail/context_templates.hpp detail/elementwise.hpp detail/factories.hpp
         detail/ownership.hpp detail/region.hpp detail/transfer.hpp""",
     ),
     ("lib/strategies/", ""),

@@ -83,6 +83,7 @@ need_cuda() {
   nvcc=$(command -v "$nvcc")
   [[ $(realpath "$nvcc") != */nvcc ]] || nvcc=$(realpath "$nvcc")
   export PATH=${nvcc%/*}:$PATH
+  # shellcheck disable=SC2034 # For the caller.
   cuda_include=$(nvcc -M -x cu /dev/null 2>/dev/null | sed -n 's|^ *\(.*\)/cuda_runtime.h.*|\1|p')
 }
 

@@ -7,6 +7,17 @@
 #include "strategies/pool/pool.hpp"
 
 namespace quarry::detail {
+namespace {
+
+// Returns the block's bytes in that chunk, of which the last `others_bytes` are not the block's.
+Range drop_last_chunk(Aliases::Homes& homes, std::size_t others_bytes) {
+  const Range last = homes.chunks.back();
+  homes.chunks.pop_back();
+  const std::size_t offset = homes.chunks.empty() ? std::exchange(homes.offset, 0) : 0;
+  return Range{last.start, last.size - others_bytes}.after(offset);
+}
+
+}  // namespace
 
 bool Pool::can_grow(StrategyBlock block) { return block.bytes > policy.largest_block.back(); }
 
@@ -114,12 +125,7 @@ Aliases::Grown Aliases::grow(Request& request, Range block, std::size_t reserved
     return heap.of_class(addresses_.class_at(range.start));
   };
   const bool keeps_last = rest.empty() || set_of(rest).size_starting_at(rest.start) >= rest.size;
-  Range copied;
-  if (!keeps_last) {
-    homes.chunks.pop_back();
-    copied = Range{last.start, last.size - rest.size}.after(
-        homes.chunks.empty() ? std::exchange(homes.offset, 0) : 0);
-  }
+  const Range copied = keeps_last ? Range{} : drop_last_chunk(homes, rest.size);
   const std::size_t kept_count = homes.chunks.size();
   const std::size_t kept = total_size(homes.chunks);
   const std::size_t wanted =
@@ -170,7 +176,7 @@ Aliases::Grown Aliases::grow(Request& request, Range block, std::size_t reserved
   if (!copied.empty()) set_of(copied).put(copied);
   request.cache.note_use(epoch_, request.stream);
   if (old != nullptr && !stays) mark_idle(*old, request.cache.fence(epoch_));
-  Alias& alias = stays ? *old : aliases_.emplace_back(addresses);
+  Alias& alias = old != nullptr && stays ? *old : aliases_.emplace_back(addresses);
   alias.homes = std::move(homes.chunks);
   alias.mapped = total;
   alias.offset = homes.offset;

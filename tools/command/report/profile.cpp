@@ -64,7 +64,8 @@ void chart_labels(const Trace& trace, Profile& profile) {
     const std::size_t change = event.action == Action::allocate ? event.bytes : -event.bytes;
     live[labels.next(event)] += change;
     const std::size_t point = index / profile.live.step();
-    if ((total += change) != profile.live.highs()[point]) continue;
+    total += change;
+    if (total != profile.live.highs()[point]) continue;
     for (std::size_t i = 0; i < std::min(profile.label_order.size(), Profile::charted_labels);
          ++i) {
       profile.label_bytes[point].at(i) = live[profile.label_order[i]];

@@ -63,8 +63,8 @@ template <class T>
 class CudaDeviceMem : public CudaBase {
  public:
   /// `count` uninitialised elements from `allocator`.
-  CudaDeviceMem(AllocPtr allocator, std::size_t count)
-      : allocator_(std::move(allocator)), size_(count) {
+  CudaDeviceMem(const AllocPtr& allocator, std::size_t count)
+      : allocator_(allocator), size_(count) {
     const std::size_t bytes = quarry::detail::checked_bytes(count, sizeof(T));
     static_cast<void>(quarry::detail::take_failure());
     const cudaError_t status = bytes == 0 ? cudaSuccess : allocator_->Malloc(bytes, &data_);

@@ -39,7 +39,7 @@ class intrusive_ptr {
   }
 
   void reset(T* held = nullptr) { *this = intrusive_ptr(held); }
-  void swap(intrusive_ptr& other) { std::swap(held_, other.held_); }
+  void swap(intrusive_ptr& other) noexcept { std::swap(held_, other.held_); }
   T* get() const { return held_; }
   T* operator->() const { return held_; }
   operator T*() const { return held_; }

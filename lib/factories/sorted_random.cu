@@ -212,8 +212,9 @@ __device__ __noinline__ PositionRange find_range(const Gaps& gaps, std::uint64_t
 
 template <class T>
 __global__ void __launch_bounds__(threads, 4)
-    sorted_kernel(const __grid_constant__ Elements<T> target, const __grid_constant__ Gaps gaps,
-                  const __grid_constant__ PositionToValue<T> to_value) {
+    sorted_kernel(const QUARRY_GRID_CONSTANT Elements<T> target,
+                  const QUARRY_GRID_CONSTANT Gaps gaps,
+                  const QUARRY_GRID_CONSTANT PositionToValue<T> to_value) {
   __shared__ PositionRange range;
   // A thread computes consecutive values, but coalesced stores need them spread over a warp, so
   // they are transposed here. The spare column avoids bank conflicts.

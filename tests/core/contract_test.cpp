@@ -212,6 +212,11 @@ TEST_P(EveryStrategy, ReservesItsInitialSizeUpFrontIfItTakesOne) {
   }
   EXPECT_ANY_THROW(std::ignore = subject().make("initial=128MiB,limit=64MiB"));
   remake("initial=128MiB");
+  // With CUDA 12, `sanitize` takes the option but keeps no cache to put the memory in.
+  if (!subject().caches) {
+    EXPECT_EQ(stats().reserved_bytes, 0U);
+    return;
+  }
   EXPECT_EQ(stats().reserved_bytes, 128_MiB);
   EXPECT_EQ(stats().allocations, 0U);
   EXPECT_EQ(stats().peak_live_bytes, 0U);

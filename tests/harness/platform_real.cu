@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <atomic>
 
+#include <quarry/detail/elementwise.hpp>
+
 #include "harness/platform.hpp"
 
 namespace quarry::test {
@@ -38,12 +40,14 @@ __device__ void apply(platform::Action action, T& element, T value) {
 }
 
 // One kernel does every job, because loading a second could wait for the first to finish.
-__global__ void run(const __grid_constant__ Job job) {
+__global__ void run(const QUARRY_GRID_CONSTANT Job job) {
   if (job.delay_ns != 0) {
     if (threadIdx.x == 0) {
       const std::int64_t end = nanoseconds_now() + job.delay_ns;
       while (nanoseconds_now() < end && (job.gate == nullptr || *job.gate < job.gate_value)) {
+#if __CUDA_ARCH__ >= 700
         __nanosleep(1000);
+#endif
       }
     }
     __syncthreads();

@@ -42,7 +42,8 @@ def test_it_has_what_the_extension_for_pytorch_is_compiled_from(programs):
 
 
 def test_the_command_draws_a_report(programs):
-    run(programs / "quarry", "report", SOURCE / "tests/release/trace.csv", "-o", "report.html")
+    trace = SOURCE / "tests/release/trace.csv"
+    run(programs / "quarry", "report", trace, "--device=host", "-o", "report.html")
     assert "Who holds the memory" in Path("report.html").read_text()
 
 

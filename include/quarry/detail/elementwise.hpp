@@ -19,6 +19,13 @@
 #include <quarry/error.hpp>
 #include <quarry/stream.hpp>
 
+// Lets a kernel take a parameter's address without copying it. CUDA 12 also has GPUs that cannot.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
+#define QUARRY_GRID_CONSTANT
+#else
+#define QUARRY_GRID_CONSTANT __grid_constant__
+#endif
+
 namespace quarry::detail {
 
 /// What a thread writes with one store. Narrower stores cannot fill the memory bus.
@@ -148,8 +155,8 @@ class Tiling {
 
 template <class T, class Element>
 __global__ void __launch_bounds__(elementwise_threads)
-    elementwise_kernel(const __grid_constant__ Tiling<T> tiling,
-                       const __grid_constant__ Element element) {
+    elementwise_kernel(const QUARRY_GRID_CONSTANT Tiling<T> tiling,
+                       const QUARRY_GRID_CONSTANT Element element) {
   const std::size_t first = std::size_t{blockIdx.x} * packs_per_block + threadIdx.x;
   if (blockIdx.x < tiling.full_blocks()) {
 #pragma unroll

@@ -1,5 +1,7 @@
 // The only file that includes CUB's allocator, which CCCL means to remove.
 
+#include <pthread.h>
+
 #include <bit>
 #include <mutex>
 
@@ -141,10 +143,13 @@ class Caching final : public BuiltinAllocator {
   }
 
   /// CUB locks its mutex by hand, and leaves it locked when one of its containers throws. No other
-  /// thread can be waiting for it, so it is replaced with a new one.
+  /// thread can hold it, so after a try to lock it, this one does in either case.
   template <class Step>
   cudaError_t guarded(const Step& step) {
-    Rollback unlock([&] { std::construct_at(&cub_.mutex); });
+    Rollback unlock([&] {
+      pthread_mutex_trylock(cub_.mutex.native_handle());
+      cub_.mutex.unlock();
+    });
     const cudaError_t status = step();
     unlock.commit();
     return status;

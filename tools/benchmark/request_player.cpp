@@ -1,10 +1,9 @@
 #include "benchmark/request_player.hpp"
 
 #include <algorithm>
-#include <exception>
-#include <functional>
 #include <new>
-#include <span>
+
+#include "command/replay/player.hpp"
 
 namespace quarry::bench {
 
@@ -33,27 +32,7 @@ RequestPlayer::RequestPlayer(const tools::Trace& trace, tools::Target& target, s
   }
 }
 
-RequestPlayer::~RequestPlayer() {
-  if (next_ == trace_.events.data()) return;
-  try {
-    // A slot holds a live block if its next event is a free.
-    std::vector<bool> seen(slots_.size());
-    std::vector<TraceEvent> frees;
-    for (const TraceEvent& event : std::span(next_, std::to_address(trace_.events.end()))) {
-      if (!seen[event.slot] && event.action == Action::free) frees.push_back(event);
-      seen[event.slot] = true;
-    }
-    // Blocks of different streams do not join. From the top down, an allocator that searches a
-    // sorted free list does not have to pass over those that were just freed.
-    std::ranges::sort(frees, std::greater(),
-                      [&](const TraceEvent& event) { return slots_[event.slot]; });
-    for (const TraceEvent& event : frees) {
-      target_.deallocate(slots_[event.slot], event.bytes, event.stream);
-    }
-  } catch (const std::exception&) {
-    // The device has failed, which the call that ended the run has already reported.
-  }
-}
+RequestPlayer::~RequestPlayer() { tools::free_live_blocks(trace_, next_, slots_, target_); }
 
 RequestTiming RequestPlayer::play(std::size_t requests, tools::Seconds budget) {
   RequestTiming total;

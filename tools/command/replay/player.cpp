@@ -2,33 +2,38 @@
 
 #include <algorithm>
 #include <exception>
-#include <span>
+#include <functional>
 
 namespace quarry::tools {
 
-// The spare slots keep the players of different threads off each other's cache lines.
-Player::Player(const Trace& trace, Target& target)
-    : trace_(trace), target_(target), next_(trace.events.data()), slots_(trace.slots + 16) {}
-
-Player::~Player() {
-  if (next_ == trace_.events.data()) return;
+void free_live_blocks(const Trace& trace, const TraceEvent* next, std::span<void* const> slots,
+                      Target& target) noexcept {
+  if (next == trace.events.data()) return;
   try {
     // A slot holds a live block if its next event is a free.
-    std::vector<bool> seen(slots_.size());
+    std::vector<bool> seen(slots.size());
     std::vector<TraceEvent> frees;
-    for (const TraceEvent& event : std::span(next_, std::to_address(trace_.events.end()))) {
+    for (const TraceEvent& event : std::span(next, std::to_address(trace.events.end()))) {
       if (!seen[event.slot] && event.action == Action::free) frees.push_back(event);
       seen[event.slot] = true;
     }
-    // Freeing in address order saves seconds with an allocator that has a linear free list.
-    std::ranges::sort(frees, {}, [&](const TraceEvent& event) { return slots_[event.slot]; });
+    // Blocks of different streams do not join. From the top down, an allocator that searches a
+    // sorted free list does not have to pass over those that were just freed.
+    std::ranges::sort(frees, std::greater(),
+                      [&](const TraceEvent& event) { return slots[event.slot]; });
     for (const TraceEvent& event : frees) {
-      target_.deallocate(slots_[event.slot], event.bytes, event.stream);
+      target.deallocate(slots[event.slot], event.bytes, event.stream);
     }
   } catch (const std::exception&) {
     // The device has failed, which the call that ended the pass has already reported.
   }
 }
+
+// The spare slots keep the players of different threads off each other's cache lines.
+Player::Player(const Trace& trace, Target& target)
+    : trace_(trace), target_(target), next_(trace.events.data()), slots_(trace.slots + 16) {}
+
+Player::~Player() { free_live_blocks(trace_, next_, slots_, target_); }
 
 Timing Player::advance(std::size_t events, Seconds budget) {
   const TraceEvent* const end = std::to_address(trace_.events.end());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -20,6 +21,10 @@ struct Timing {
     return time.count() * 1e9 / static_cast<double>(events);
   }
 };
+
+/// Frees the blocks in `slots` that are live when `trace` has been played up to `next`.
+void free_live_blocks(const Trace& trace, const TraceEvent* next, std::span<void* const> slots,
+                      Target& target) noexcept;
 
 /// Plays a trace against a target, starting again at its end. Both must outlive it.
 class Player {

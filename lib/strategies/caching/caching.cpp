@@ -147,7 +147,7 @@ class Caching final : public BuiltinAllocator {
   template <class Step>
   cudaError_t guarded(const Step& step) {
     Rollback unlock([&] {
-      pthread_mutex_trylock(cub_.mutex.native_handle());
+      static_cast<void>(pthread_mutex_trylock(cub_.mutex.native_handle()));
       cub_.mutex.unlock();
     });
     const cudaError_t status = step();

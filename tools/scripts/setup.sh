@@ -105,7 +105,7 @@ use_conda_toolchain() {
   export CC=$conda/bin/x86_64-conda-linux-gnu-gcc CXX=$conda/bin/x86_64-conda-linux-gnu-g++
   export NVCC_CCBIN=$CXX PATH=$conda/bin:$PATH
   export PKG_CONFIG_LIBDIR=$conda/lib/pkgconfig:$conda/share/pkgconfig
-  export LDFLAGS=-Wl,-rpath,$conda/lib
+  export LDFLAGS=-Wl,-rpath,$conda/lib,-rpath-link,$conda/lib # As activating the environment does.
 }
 
 # need_libraries PKG_CONFIG_NAME:DEBIAN_PACKAGE...

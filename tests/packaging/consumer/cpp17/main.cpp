@@ -1,5 +1,7 @@
 // A user's program in C++17, which has only the allocator layer. It prints "45 caught".
 
+#include <cuda_runtime_api.h>
+
 #include <iostream>
 
 #include <quarry/allocator.hpp>
@@ -15,6 +17,8 @@ static_assert(__cplusplus == 201703L, "linking to Quarry has changed the standar
 #endif
 
 int main() {
+  int version = 0;  // A call of its own shows which copy of the runtime the program has.
+  if (cudaRuntimeGetVersion(&version) != cudaSuccess) return 1;
   const quarry::Device host = quarry::Device::host();
   const quarry::Stream stream = quarry::Stream::create(host);
   const auto allocator = quarry::make_allocator(host, "pool:limit=1GiB");

@@ -63,6 +63,7 @@ template <class T>
 class CudaDeviceMem : public CudaBase {
  public:
   /// `count` uninitialised elements from `allocator`.
+  // NOLINTNEXTLINE(modernize-pass-by-value): moderngpu's own intrusive_ptr cannot be moved.
   CudaDeviceMem(const AllocPtr& allocator, std::size_t count)
       : allocator_(allocator), size_(count) {
     const std::size_t bytes = quarry::detail::checked_bytes(count, sizeof(T));

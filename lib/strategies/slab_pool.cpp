@@ -141,7 +141,7 @@ void SlabPool::reclaim_all() {
   for (auto& [start, slab] : slabs_) {
     if (slab.unfenced.empty()) continue;
     wait_for_device(epoch());
-    slab.unfenced.move_to(slab.free);
+    slab.unfenced.move_all_to(slab.free);
   }
 }
 

@@ -5,6 +5,12 @@
 #include "strategies/pool/placement/chunk_lists.hpp"
 
 namespace quarry::detail {
+namespace {
+
+// An alias ends with a whole chunk, and so may map up to this much more than its block.
+std::size_t largest_chunk(std::size_t reserved) { return std::min(policy.most_chunk, reserved); }
+
+}  // namespace
 
 Aliases::~Aliases() {
   for (const Alias& alias : aliases_) mapper_.unmap(alias.mapped_range(), alias.addresses);
@@ -36,11 +42,11 @@ Aliases::Alias* Aliases::choose_to_extend(std::size_t size, std::span<const Rang
   Alias* best = nullptr;
   std::size_t best_prefix = 0;
   for (Alias& alias : aliases_) {
-    if (alias.block != 0 || alias.offset != 0 || alias.addresses.size < size + policy.most_chunk)
-      continue;
+    if (alias.block != 0 || alias.offset != 0) continue;
+    if (alias.addresses.size < size + largest_chunk(reserved)) continue;
     const std::size_t prefix = free_prefix(alias.homes, size, free);
     if (prefix <= best_prefix) continue;
-    if (prefix == alias.mapped || (may_shorten && alias.last_use && alias.last_use->passed())) {
+    if (prefix == alias.mapped || (may_shorten && alias.is_finished())) {
       best = &alias;
       best_prefix = prefix;
     }
@@ -65,8 +71,7 @@ std::uintptr_t Aliases::make(Request& request, std::size_t reserved) {
 
   if (alias == nullptr) {
     aliases_.reserve(aliases_.size() + 1);
-    const std::size_t room = policy.alias_room_factor * total + policy.most_chunk;
-    const Range addresses = mapper_.reserve_addresses(total, room, addresses_.page());
+    const Range addresses = reserve_addresses(total, reserved);
     if (addresses.empty()) return 0;
     alias = &aliases_.emplace_back(addresses);
   }
@@ -90,6 +95,11 @@ std::uintptr_t Aliases::make(Request& request, std::size_t reserved) {
   rules_.note_move(added.size());
   log(Level::debug, "pool mapped ", total - kept, " bytes again, for a block of ", size);
   return alias->addresses.start;
+}
+
+Range Aliases::reserve_addresses(std::size_t mapped, std::size_t reserved) {
+  const std::size_t room = policy.alias_room_factor * mapped + largest_chunk(reserved);
+  return mapper_.reserve_addresses(mapped, room, addresses_.page());
 }
 
 void Aliases::occupy(Alias& alias, Request& request, std::span<const Range> free) {
@@ -145,28 +155,43 @@ Range Aliases::shorten(Alias& alias, std::size_t bytes) noexcept {
   return {alias.addresses.start + alias.mapped, before - alias.mapped};
 }
 
-void Aliases::wait_for(const Alias& alias) const {
-  if (alias.last_use == nullptr || !epoch_.alive()) return wait_for_device(epoch_);
-  alias.last_use->wait();
+void Aliases::wait_for(const Fence* last_use) const {
+  last_use != nullptr&& epoch_.alive() ? last_use->wait() : wait_for_device(epoch_);
+}
+
+// None while the idle aliases are within bounds. Else the oldest whose work has finished, so that a
+// request does not wait for another stream; and only far past the bounds, the oldest of all.
+std::vector<Aliases::Alias>::iterator Aliases::choose_to_retire(std::size_t reserved) {
+  std::vector<std::vector<Alias>::iterator> idle;
+  std::size_t mapped = 0;
+  std::size_t addresses = 0;
+  for (auto alias = aliases_.begin(); alias != aliases_.end(); ++alias) {
+    if (alias->block != 0) continue;
+    idle.push_back(alias);
+    mapped += alias->mapped;
+    addresses += alias->addresses.size;
+  }
+  const auto are_within = [&](std::size_t factor) {
+    return idle.size() <= factor * policy.idle_aliases &&
+           mapped <= factor * policy.idle_alias_factor * reserved &&
+           addresses <= factor * policy.idle_alias_shares * Mapper::address_share();
+  };
+  if (are_within(1)) return aliases_.end();
+  std::ranges::sort(idle, {}, &Alias::freed_at);
+  const auto finished = std::ranges::find_if(idle, &Alias::is_finished);
+  if (finished != idle.end()) return *finished;
+  return are_within(policy.busy_alias_factor) ? aliases_.end() : idle.front();
 }
 
 // Each new alias retires up to two old ones, so idle ones stay within bounds with no long pause.
 void Aliases::retire_some(Request& request, std::size_t reserved) {
   for (int step = 0; step < 2; ++step) {
-    auto oldest = aliases_.end();
-    std::size_t count = 0;
-    std::size_t bytes = 0;
-    for (auto alias = aliases_.begin(); alias != aliases_.end(); ++alias) {
-      if (alias->block != 0) continue;
-      ++count;
-      bytes += alias->mapped;
-      if (oldest == aliases_.end() || alias->freed_at < oldest->freed_at) oldest = alias;
-    }
-    if (count <= policy.idle_aliases && bytes <= policy.idle_alias_factor * reserved) return;
+    const auto oldest = choose_to_retire(reserved);
+    if (oldest == aliases_.end()) return;
     oldest->block = oldest->addresses.size;  // Keeps other threads from reusing it.
     Rollback rollback([&] { oldest->block = 0; });
     request.unlocked([&] {
-      wait_for(*oldest);
+      wait_for(oldest->last_use.get());
       mapper_.unmap(oldest->mapped_range(), oldest->addresses);
     });
     rollback.commit();
@@ -180,18 +205,28 @@ void Aliases::list_fences(std::vector<std::shared_ptr<const Fence>>& fences) con
   }
 }
 
-void Aliases::unmap_unused(std::unique_lock<Mutex>& lock) {
-  for (const Alias& alias : aliases_) wait_for(alias);
-  std::vector<std::pair<Range, Range>> unused;
+std::vector<Aliases::Unused> Aliases::take_unused() {
+  std::vector<Unused> unused;
   unused.reserve(aliases_.size());
   std::erase_if(aliases_, [&](Alias& alias) {
-    unused.emplace_back(shorten(alias, alias.block != 0 ? alias.offset + alias.block : 0),
-                        alias.block == 0 ? alias.addresses : Range{});
-    return alias.block == 0;
+    const bool is_idle = alias.block == 0;
+    const Range mapped = shorten(alias, is_idle ? 0 : alias.offset + alias.block);
+    if (is_idle || !mapped.empty()) {
+      unused.emplace_back(mapped, is_idle ? alias.addresses : Range{}, alias.last_use);
+    }
+    return is_idle;
   });
-  lock.unlock();
-  for (const auto& [mapped, addresses] : unused) mapper_.unmap(mapped, addresses);
-  lock.lock();
+  return unused;
+}
+
+void Aliases::unmap(std::span<const Unused> unused) noexcept {
+  for (const Unused& each : unused) {
+    // If the second wait fails too, the device has crashed and runs nothing any more.
+    if (!attempt("wait for an alias's users", [&] { wait_for(each.last_use.get()); })) {
+      attempt("wait for the device", [&] { wait_for_device(epoch_); });
+    }
+    mapper_.unmap(each.mapped, each.addresses);
+  }
 }
 
 void Aliases::list_mapped(std::vector<Range>& mapped) const {

@@ -7,7 +7,6 @@
 #include "strategies/pool/mapper.hpp"
 #include "strategies/pool/placement/waste_rules.hpp"
 #include "strategies/pool/stream_cache.hpp"
-#include "support/mutex.hpp"
 
 namespace quarry::detail {
 
@@ -57,12 +56,21 @@ class Aliases {
   /// Frees an alias's block into `heap`. `last_use` is null if no fence could be had.
   void free(std::uintptr_t start, Heap& heap, std::shared_ptr<const Fence> last_use) noexcept;
 
-  /// Adds the fences that `unmap_unused` would wait for.
+  /// Adds the fences that `unmap` would wait for.
   void list_fences(std::vector<std::shared_ptr<const Fence>>& fences) const;
 
-  /// Unmaps all that no block covers, since a chunk stays on the device while it is mapped
-  /// anywhere. It unlocks `lock` meanwhile.
-  void unmap_unused(std::unique_lock<Mutex>& lock);
+  /// An idle alias, or the end of a live one that its block does not cover.
+  struct Unused {
+    Range mapped;
+    Range addresses;  ///< Empty for a live alias.
+    std::shared_ptr<const Fence> last_use;
+  };
+
+  /// Forgets all that is unused, since a chunk stays on the device while it is mapped anywhere.
+  [[nodiscard]] std::vector<Unused> take_unused();
+
+  /// Waits for the last uses, and unmaps. It needs only the mapping mutex.
+  void unmap(std::span<const Unused> unused) noexcept;
 
   /// Adds the addresses that are mapped.
   void list_mapped(std::vector<Range>& mapped) const;
@@ -82,6 +90,7 @@ class Aliases {
     std::size_t offset = 0;
 
     [[nodiscard]] Range mapped_range() const noexcept { return {addresses.start, mapped}; }
+    [[nodiscard]] bool is_finished() const { return last_use != nullptr && last_use->passed(); }
   };
 
   [[nodiscard]] Alias* choose_to_extend(std::size_t size, std::span<const Range> free,
@@ -89,8 +98,10 @@ class Aliases {
   void occupy(Alias& alias, Request& request, std::span<const Range> free);
   [[nodiscard]] std::size_t index_of(std::uintptr_t address) const noexcept;
   void mark_idle(Alias& alias, std::shared_ptr<const Fence> last_use) noexcept;
-  void wait_for(const Alias& alias) const;
+  [[nodiscard]] Range reserve_addresses(std::size_t mapped, std::size_t reserved);
+  void wait_for(const Fence* last_use) const;
   Range shorten(Alias& alias, std::size_t bytes) noexcept;
+  [[nodiscard]] std::vector<Alias>::iterator choose_to_retire(std::size_t reserved);
   void retire_some(Request& request, std::size_t reserved);
 
   const Epoch epoch_;

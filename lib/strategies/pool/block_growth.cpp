@@ -29,9 +29,10 @@ void* Pool::grow(StrategyBlock block, std::size_t bytes, const Stream& stream) {
   const std::size_t added = request.size - old.size;
   if (added == 0) return block.pointer;
   const std::size_t live = caches_.live_bytes() + added;
-  if (!growth_.could_hold(live)) return nullptr;
+  mapper_.lacked_addresses = false;
+  if (!growth_.could_hold(live, request.size)) return nullptr;
   reserve_nodes(request);
-  rules_.note_live(live, caches_.live_blocks());
+  auto new_peak = rules_.expect_live(live, caches_.live_blocks());
 
   std::uintptr_t start = extend(request, old, rules_.grows_before_moving(reserved_bytes(), added));
   if (start == 0) {
@@ -44,7 +45,9 @@ void* Pool::grow(StrategyBlock block, std::size_t bytes, const Stream& stream) {
     handover_.merge_all(request);
     start = extend(request, old, true);
   }
-  if (start != 0) request.cache.count_bytes(static_cast<std::int64_t>(added));
+  if (start == 0) return nullptr;
+  new_peak.commit();
+  request.cache.count_bytes(static_cast<std::int64_t>(added));
   return reinterpret_cast<void*>(start);
 }
 
@@ -56,12 +59,7 @@ std::uintptr_t Pool::extend(Request& request, Range block, bool may_grow) {
   while (true) {
     const auto [start, lacking] = aliases_.grow(request, block, reserved_bytes());
     if (lacking == 0 || !may_grow) return start;
-    // The free chunks beside the site have been counted already.
-    AddressMap::Site site = growth_.site_for(request, lacking);
-    site.missing = std::min(round_up(lacking, addresses_.page()), site.gap.size);
-    const Range added = growth_.grow(request, site, lacking);
-    if (added.empty()) return 0;
-    request.own().put(added);
+    if (!growth_.add_chunks(request, lacking, lacking)) return 0;
   }
 }
 
@@ -151,9 +149,7 @@ Aliases::Grown Aliases::grow(Request& request, Range block, std::size_t reserved
 
   const bool stays = old != nullptr && keeps_last && old->homes.size() == kept_count &&
                      total <= old->addresses.size;
-  const std::size_t room = policy.alias_room_factor * total + policy.most_chunk;
-  const Range addresses =
-      stays ? old->addresses : mapper_.reserve_addresses(total, room, addresses_.page());
+  const Range addresses = stays ? old->addresses : reserve_addresses(total, reserved);
   if (addresses.empty()) return {};
   Range mapped{addresses.start + (stays ? kept : 0), 0};
   Rollback unmap([&] { mapper_.unmap(mapped, stays ? Range{} : addresses); });

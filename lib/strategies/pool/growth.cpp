@@ -26,12 +26,12 @@ Growth::~Growth() {
   for (const auto& [range, classes] : addresses_.regions()) mapper_.unmap({}, range);
 }
 
-bool Growth::could_hold(std::size_t bytes) const noexcept {
-  return bytes <= std::min(reserved_.limit().value_or(bytes), most_addresses_);
+bool Growth::could_hold(std::size_t total, std::size_t block) const noexcept {
+  return block <= device_bytes_ &&
+         total <= std::min(reserved_.limit().value_or(total), most_addresses_);
 }
 
 AddressMap::Site Growth::site_for(const Request& request, std::size_t size) {
-  if (size > device_bytes_) return {};
   // Streams of different threads grow in different places, so that each one's free ranges join.
   const Growing& last = last_growth_[request.size_class];
   const std::array ends{request.cache.growth_ends[request.size_class],
@@ -39,15 +39,16 @@ AddressMap::Site Growth::site_for(const Request& request, std::size_t size) {
   const auto find = [&] {
     return addresses_.site_for(size, request.own(), reserved_.bytes(), ends);
   };
-  if (const auto site = find(); !site.gap.empty() || addresses_.is_full()) return site;
+  if (const auto site = find(); !site.gap.empty()) return site;
+  // A region is kept for good, so it is not added for a block that an alias can make of the gaps.
+  if (addresses_.unbacked().bytes() >= size || addresses_.is_full()) return {.missing = size};
 
   const std::size_t page = addresses_.page();
   const std::size_t limit = std::min(reserved_.limit().value_or(most_addresses_), most_addresses_);
   const std::size_t least = round_up(std::max(size, reserved_.bytes() / 2), page) + page;
   const Range region = mapper_.reserve_addresses(
       least, std::min(policy.addresses_per_limit * limit, most_addresses_), page);
-  is_out_of_addresses = region.empty();
-  if (region.empty()) return {};
+  if (region.empty()) return {.missing = size};
   Rollback rollback([&] { mapper_.unmap({}, region); });
   addresses_.add_region(region);
   rollback.commit();
@@ -99,8 +100,27 @@ Range Growth::grow(Request& request, const AddressMap::Site& site, std::size_t o
   return {added.start - left.size, left.size + added.size + right.size};
 }
 
-void Growth::shrink(std::unique_lock<Mutex>& lock, std::size_t most) {
-  Chunks removed;
+bool Growth::add_chunks(Request& request, std::size_t bytes, std::size_t one_block) {
+  if (bytes > reserved_.room()) {
+    is_at_limit = true;
+    return false;
+  }
+  const std::size_t goal = reserved_.bytes() + bytes;
+  while (reserved_.bytes() < goal) {
+    const std::size_t lacking = round_up(goal - reserved_.bytes(), addresses_.page());
+    AddressMap::Site site = site_for(request, lacking);
+    if (site.gap.empty() && !addresses_.unbacked().empty()) {
+      site = site_for(request, addresses_.unbacked().largest());
+    }
+    site.missing = std::min(lacking, site.gap.size);  // The free ranges beside it do not count.
+    const Range hole = grow(request, site, one_block);
+    if (hole.empty()) return false;
+    request.own().put(hole);
+  }
+  return true;
+}
+
+void Growth::take_free_chunks(std::size_t most, Chunks& taken) {
   std::size_t bytes = 0;
   const std::size_t excess = reserved_.bytes() - std::min(reserved_.bytes(), most);
   std::vector<Range> ranges = shared_.large_ranges();
@@ -109,12 +129,14 @@ void Growth::shrink(std::unique_lock<Mutex>& lock, std::size_t most) {
     const Range chunks = addresses_.whole_chunks(range, excess - std::min(excess, bytes));
     if (chunks.empty()) continue;
     shared_.of_class(addresses_.class_at(range.start)).carve(range.start, chunks);
-    addresses_.remove_chunks(chunks, removed);
+    addresses_.remove_chunks(chunks, taken);
     bytes += chunks.size;
   }
-  lock.unlock();
-  mapper_.release(removed);
-  reserved_.unreserve(bytes);
+}
+
+void Growth::release(const Chunks& chunks) noexcept {
+  mapper_.release(chunks);
+  for (const auto& [start, chunk] : chunks) reserved_.unreserve(chunk.size);
 }
 
 }  // namespace quarry::detail

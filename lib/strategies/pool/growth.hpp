@@ -6,7 +6,6 @@
 #include "core/reserved_counter.hpp"
 #include "strategies/pool/mapper.hpp"
 #include "strategies/pool/stream_cache.hpp"
-#include "support/mutex.hpp"
 
 namespace quarry::detail {
 
@@ -21,10 +20,12 @@ class Growth {
   Growth(const Growth&) = delete;
   Growth& operator=(const Growth&) = delete;
 
-  /// Whether the limit and the device are large enough for a total of `bytes`. It needs no mutex.
-  [[nodiscard]] bool could_hold(std::size_t bytes) const noexcept;
+  /// Whether the limit and the device are large enough for a `total` of bytes, of which `block` are
+  /// in one block. It needs no mutex.
+  [[nodiscard]] bool could_hold(std::size_t total, std::size_t block) const noexcept;
 
-  /// Where to grow for a hole of `size` bytes in the request's own heap.
+  /// Where to grow for a hole of `size` bytes in the request's own heap. There may be no such place
+  /// although `add_chunks` has room.
   [[nodiscard]] AddressMap::Site site_for(const Request& request, std::size_t size);
 
   /// Grows at `site`, and returns that hole, which is in no heap; empty if there is no memory.
@@ -32,13 +33,19 @@ class Growth {
   [[nodiscard]] Range grow(Request& request, const AddressMap::Site& site,
                            std::size_t one_block = 0);
 
-  /// Takes whole chunks out of the idle shared heap until at most `most` bytes are reserved, and
-  /// unlocks `lock` to give them back to the device.
-  void shrink(std::unique_lock<Mutex>& lock, std::size_t most);
+  /// Adds at least `bytes` of new chunks to the request's own heap, wherever there is room for
+  /// them. False if there is no memory.
+  [[nodiscard]] bool add_chunks(Request& request, std::size_t bytes, std::size_t one_block = 0);
+
+  /// Moves whole chunks from the idle shared heap into `taken`, until at most `most` bytes are
+  /// left.
+  void take_free_chunks(std::size_t most, Chunks& taken);
+
+  /// Gives such chunks back to the device. It needs only the mapping mutex.
+  void release(const Chunks& chunks) noexcept;
 
   std::uint64_t chunks_created = 0;
   bool is_at_limit = false;  ///< Whether the last attempt to grow failed.
-  bool is_out_of_addresses = false;
 
  private:
   struct Growing {

@@ -131,6 +131,15 @@ std::uintptr_t Handover::take_converted(Request& request) {
   return 0;
 }
 
+// The device may be running a host function that frees a block, so nothing stays locked meanwhile.
+template <class Unlocked>
+void Handover::collect_unfenced(const Unlocked& unlocked) {
+  unfenced_.move_all_to(awaited_);
+  if (awaited_.empty()) return;
+  unlocked([&] { wait_for_device(epoch_); });
+  awaited_.move_all_to(shared_);
+}
+
 void Handover::merge_all(Request& request) {
   StreamCache& own = request.cache;
   wait_for_shared(request);
@@ -151,7 +160,7 @@ void Handover::merge_all(Request& request) {
     shared_fence_ = std::move(fence);
     ranges_moved += own.heap.move_all_to(shared_);
   }
-  collect_unfenced();
+  collect_unfenced([&](const auto& call) { request.unlocked(call); });
 }
 
 void Handover::sweep() {
@@ -183,18 +192,24 @@ Handover::Fences Handover::fence_all() {
   return pending;
 }
 
-void Handover::collect_all() {
+void Handover::collect_all(std::unique_lock<Mutex>& lock) {
+  const auto unlocked = [&](const auto& call) {
+    lock.unlock();
+    const Rollback relock([&] { lock.lock(); });
+    call();
+  };
+  collect_unfenced(unlocked);
+  if (const std::shared_ptr<const Fence> fence = shared_fence_) unlocked([&] { fence->wait(); });
+  shared_fence_ = nullptr;
+
   auto next = caches_.queue().begin();
   for (std::size_t left = caches_.queue().size(); left != 0; --left) {
     const auto cache = next++;
     if (cache->has_fenced() && cache->fenced_by->passed()) cache->fenced->move_all_to(shared_);
     if (!cache->has_ended()) continue;
-    const std::scoped_lock lock(cache->lock);
+    const std::scoped_lock cache_lock(cache->lock);
     caches_.requeue(cache);
   }
-  collect_unfenced();
-  if (shared_fence_ != nullptr) shared_fence_->wait();
-  shared_fence_ = nullptr;
 }
 
 // Moves a locked cache's finished memory into the shared heap: all of it, or without the gaps a
@@ -251,12 +266,6 @@ void Handover::wait_for(const Request& request, const Fence& fence) const {
 void Handover::wait_for_shared(const Request& request) {
   if (shared_fence_ == nullptr) return;
   shared_fence_->passed() ? shared_fence_.reset() : wait_for(request, *shared_fence_);
-}
-
-void Handover::collect_unfenced() {
-  if (unfenced_.empty()) return;
-  wait_for_device(epoch_);
-  unfenced_.move_all_to(shared_);
 }
 
 }  // namespace quarry::detail

@@ -46,7 +46,8 @@ class Handover {
   /// From whole free chunks of another class, among the memory that `gather` has made safe.
   [[nodiscard]] std::uintptr_t take_converted(Request& request);
 
-  /// Joins all free memory in the shared heap. The request's stream waits for the others.
+  /// Joins all free memory in the shared heap. The request's stream waits for the others. It needs
+  /// the mapping mutex too.
   void merge_all(Request& request);
 
   /// Empties and retires a few caches whose streams are dead.
@@ -55,8 +56,9 @@ class Handover {
   /// Puts all free memory behind fences, and returns them for the caller to wait for.
   [[nodiscard]] Fences fence_all();
 
-  /// Moves what those fences covered into the shared heap, which is then idle.
-  void collect_all();
+  /// Moves what those fences covered into the shared heap, which is then idle. It needs the mapping
+  /// mutex too, and unlocks `lock`, which is of the pool's mutex, while it waits.
+  void collect_all(std::unique_lock<Mutex>& lock);
 
   /// Whether the streams place their small blocks together, as one stream would.
   [[nodiscard]] bool is_sharing() const noexcept {
@@ -83,7 +85,8 @@ class Handover {
                            std::size_t tries = policy.fit_search) const;
   void wait_for(const Request& request, const Fence& fence) const;
   void wait_for_shared(const Request& request);
-  void collect_unfenced();
+  template <class Unlocked>
+  void collect_unfenced(const Unlocked& unlocked);
 
   const Epoch epoch_;
   StreamCaches& caches_;
@@ -95,6 +98,7 @@ class Handover {
   Heap shared_{addresses_, store_};
   std::shared_ptr<const Fence> shared_fence_;  // Null unless `merge_all` has added busy memory.
   Heap unfenced_{addresses_, store_};
+  Heap awaited_{addresses_, store_};  // What was unfenced when a wait for the device began.
 };
 
 }  // namespace quarry::detail

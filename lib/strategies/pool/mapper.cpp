@@ -8,17 +8,20 @@
 
 namespace quarry::detail {
 
+std::size_t Mapper::address_share() noexcept {
+  rlimit allowed{RLIM_INFINITY, RLIM_INFINITY};
+  getrlimit(RLIMIT_AS, &allowed);
+  return allowed.rlim_cur / policy.address_shares;
+}
+
 Range Mapper::reserve_addresses(std::size_t least, std::size_t wanted, std::size_t page) {
-  // Under `ulimit -v`, the rest of the program needs its addresses too.
-  constexpr std::size_t share_of_process = 32;
-  if (rlimit allowed{}; getrlimit(RLIMIT_AS, &allowed) == 0) {
-    wanted = std::min<std::size_t>(wanted, allowed.rlim_cur / share_of_process);
-  }
-  for (;; wanted /= 2) {
+  for (wanted = std::min(wanted, address_share());; wanted /= 2) {
     const std::size_t bytes = std::max(least, round_up(wanted, page));
     if (const auto start = pages_->reserve_addresses(bytes)) return {*start, bytes};
-    if (bytes == least) return {};
+    if (bytes == least) break;
   }
+  lacked_addresses = true;
+  return {};
 }
 
 Chunks Mapper::create(Range range, std::size_t chunk_size) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <span>
 #include <vector>
@@ -16,6 +17,10 @@ class Mapper {
   explicit Mapper(Device device) : pages_(Pages::of(device)), users_{device} {}
 
   [[nodiscard]] Pages& pages() const noexcept { return *pages_; }
+
+  /// The most addresses to reserve beyond need at a time. Under `ulimit -v`, the rest of the
+  /// program needs its addresses too.
+  [[nodiscard]] static std::size_t address_share() noexcept;
 
   /// Reserves `wanted` bytes of addresses or, where the process may not have them, as few as
   /// `least`. Both are multiples of `page`. Empty if that fails too.
@@ -36,6 +41,8 @@ class Mapper {
 
   /// Opens what is `mapped` now, and all that is mapped later, to `peer`.
   [[nodiscard]] bool open_to(Device peer, std::span<const Range> mapped);
+
+  std::atomic<bool> lacked_addresses{false};  ///< Set when `reserve_addresses` fails.
 
  private:
   bool open(Range range);

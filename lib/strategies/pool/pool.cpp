@@ -194,7 +194,7 @@ std::uintptr_t Pool::take_without_mapping(Request& request) {
   const std::size_t reserved = reserved_bytes();
   // A request that can never fit must not empty the other streams' caches.
   const bool is_large = request.size > reserved / policy.chunks_in_pool;
-  if (is_large && !growth_.could_hold(caches_.live_bytes() + request.size)) return 0;
+  if (is_large && !growth_.could_hold(caches_.live_bytes() + request.size, request.size)) return 0;
   const bool has_room = request.size <= reserved_counter().room();
   if (!has_room || !rules_.grows_before_handover(reserved, request.size)) {
     const Threads threads = handover_.is_sharing() ? Threads::all : Threads::own;
@@ -206,11 +206,18 @@ std::uintptr_t Pool::take_without_mapping(Request& request) {
   return take_joined(request);
 }
 
-// Each step costs more time than the one before, and `rules_` say how far to grow in its place.
 std::uintptr_t Pool::take_with_mapping(Request& request) {
+  mapper_.lacked_addresses = false;
   const std::size_t live = caches_.live_bytes() + request.size;
-  if (!growth_.could_hold(live)) return 0;
-  rules_.note_live(live, caches_.live_blocks());
+  if (!growth_.could_hold(live, request.size)) return 0;
+  auto new_peak = rules_.expect_live(live, caches_.live_blocks());
+  const std::uintptr_t start = take_in_order_of_cost(request);
+  if (start != 0) new_peak.commit();
+  return start;
+}
+
+// Each step costs more time than the one before, and `rules_` say how far to grow in its place.
+std::uintptr_t Pool::take_in_order_of_cost(Request& request) {
   const std::size_t reserved = reserved_bytes();
   const std::size_t streams = caches_.queue().size();
   const AddressMap::Site site = growth_.site_for(request, request.size);
@@ -271,12 +278,10 @@ std::uintptr_t Pool::take_rearranged(Request& request, bool may_grow) {
     const AddressMap::Site site = growth_.site_for(request, request.size);
     const std::size_t lacking = request.size - present;
     // An alias has to save more than a chunk to be worth making.
-    if (site.missing <= lacking + policy.least_chunk[request.size_class] || present == 0) {
+    if (!site.gap.empty() && site.missing <= lacking + policy.least_chunk[request.size_class]) {
       if (const auto start = take_grown(request, site); start != 0 || present == 0) return start;
     }
-    const Range added = growth_.grow(request, growth_.site_for(request, lacking));
-    if (added.empty()) return 0;
-    request.own().put(added);
+    if (!growth_.add_chunks(request, lacking)) return 0;
     if (const auto start = request.own().cut(request.size, request.size).start) return start;
   }
   return aliases_.make(request, reserved_bytes());
@@ -319,11 +324,18 @@ void Pool::trim_to(std::size_t kept_bytes) {
 
   const std::scoped_lock mapping(mapping_mutex_);
   lock.lock();
-  handover_.collect_all();
+  handover_.collect_all(lock);
   handover_.takes_gaps = false;
   assert(invariants_hold({&handover_.shared()}));
-  aliases_.unmap_unused(lock);
-  growth_.shrink(lock, most);
+  // Both under one lock, or an alias that is freed in between could outlast its chunks.
+  const std::vector<Aliases::Unused> unused = aliases_.take_unused();
+  Chunks chunks;
+  const Rollback give_back([&] {
+    lock.unlock();
+    aliases_.unmap(unused);
+    growth_.release(chunks);
+  });
+  growth_.take_free_chunks(most, chunks);
 }
 
 void Pool::do_enable_peer_access(Device peer) {
@@ -341,7 +353,7 @@ void Pool::do_enable_peer_access(Device peer) {
 bool Pool::reserve(std::size_t bytes) {
   const ContextGuard guard(epoch());
   const std::scoped_lock mapping(mapping_mutex_);
-  if (!growth_.could_hold(bytes)) return false;
+  if (!growth_.could_hold(bytes, bytes)) return false;
   store_.reserve(policy.report_period);
   Request request = begin_request(Stream::legacy(device()), bytes);
   const Range range = growth_.grow(request, growth_.site_for(request, bytes));
@@ -351,7 +363,7 @@ bool Pool::reserve(std::size_t bytes) {
 
 std::string Pool::describe_unusable_memory(std::size_t requested) {
   const std::scoped_lock lock(mutex_);
-  if (growth_.is_out_of_addresses) return " The process is out of addresses: see ulimit -v.";
+  if (mapper_.lacked_addresses) return " The process is out of addresses: see ulimit -v.";
   const std::size_t reserved = reserved_bytes();
   const std::size_t live = std::min(caches_.live_bytes(), reserved);
   if (reserved - live < requested) return "";

@@ -67,6 +67,7 @@ class Pool final : public BuiltinAllocator {
   // The steps of the slow path. Each returns the block's start, or 0.
   std::uintptr_t take_without_mapping(Request& request);
   std::uintptr_t take_with_mapping(Request& request);
+  std::uintptr_t take_in_order_of_cost(Request& request);
   std::uintptr_t take_joined(Request& request);
   std::uintptr_t take_rearranged(Request& request, bool may_grow);
   std::uintptr_t take_from_any_class(Request& request);

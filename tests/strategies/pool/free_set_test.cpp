@@ -56,6 +56,18 @@ TEST_F(FreeSetTest, MovesABatchOfItsLargestRanges) {
   EXPECT_THAT(set.ranges(), ElementsAre(Range{base + 8192, 1024}));
 }
 
+TEST_F(FreeSetTest, MovesAllItsRangesInTheTimeOfTheSmallerSet) {
+  FreeSet other(store);
+  for (std::size_t index = 0; index < 5000; ++index) set.put({base + index * 1024, 256});
+  other.put({base + 256, 768});
+  EXPECT_EQ(set.move_all_to(other), 1U);
+  EXPECT_TRUE(set.empty() && set.valid() && other.valid());
+  EXPECT_EQ(other.bytes(), 5000 * 256U + 768);
+  EXPECT_EQ(other.take(1280), base);
+  set.put({base, 1280});
+  EXPECT_THAT(set.ranges(), ElementsAre(Range{base, 1280}));
+}
+
 TEST_F(FreeSetTest, HoldsRangesOfEverySize) {
   for (std::size_t size = granule; size < SizeBins::size_limit; size = 2 * size + granule) {
     set.put({base, size});

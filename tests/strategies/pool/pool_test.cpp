@@ -10,11 +10,13 @@
 #include <thread>
 #include <vector>
 
+#include <quarry/detail/frameworks.hpp>
 #include <quarry/quarry.hpp>
 
 #include "harness/child.hpp"
 #include "harness/each_device.hpp"
 #include "harness/host_heap.hpp"
+#include "harness/platform.hpp"
 #include "harness/sizes.hpp"
 #include "harness/work.hpp"
 #include "strategies/pool/model.hpp"
@@ -323,6 +325,61 @@ TEST(HostPool, WorksInAProcessThatMayHaveFewAddresses) {
     EXPECT_THAT([&] { std::ignore = context.allocate<std::byte>(2_GiB); },
                 ::testing::ThrowsMessage<OutOfMemory>(::testing::HasSubstr("ulimit -v")));
   });
+}
+
+TEST(HostPool, ServesEverLargerBlocksAndLeavesTheProgramItsAddresses) {
+  in_child([] {
+    const std::size_t before = process_memory().addresses;
+    const rlimit limit{before + 4_GiB, RLIM_INFINITY};
+    ASSERT_EQ(setrlimit(RLIMIT_AS, &limit), 0);
+    const auto pool = make_allocator(Device::host(), "pool");
+    for (std::size_t bytes = 300_MiB; bytes < 400_MiB; bytes += 4_MiB) {
+      pool->deallocate(pool->allocate(bytes, nullptr), bytes, nullptr);
+      pool->trim();
+    }
+    EXPECT_LT(process_memory().addresses, before + 1_GiB);
+  });
+}
+
+TEST(HostPool, GrowsByWhatALargeBlockLacksWithoutEmptyingItself) {
+  const auto pool = make_allocator(Device::host(), "pool");
+  void* first = pool->allocate(128_MiB, nullptr);
+  void* between = pool->allocate(32_MiB, nullptr);
+  pool->deallocate(pool->allocate(128_MiB, nullptr), 128_MiB, nullptr);
+  pool->deallocate(first, 128_MiB, nullptr);
+  pool->deallocate(pool->allocate(1_GiB, nullptr), 1_GiB, nullptr);
+  EXPECT_EQ(detail::reservation_counts(*pool).retries, 0U);
+  EXPECT_EQ(pool->stats().reserved_bytes, 1_GiB + 32_MiB);
+  pool->deallocate(between, 32_MiB, nullptr);
+}
+
+TEST_P(Pool, WastesNoMoreAfterARefusal) {
+  if (device().is_host()) GTEST_SKIP() << "the host's memory cannot be made short";
+  open("pool");
+  {
+    const auto crowd = crowd_device(64_MiB);
+    EXPECT_THROW(take(1_GiB), OutOfMemory);
+  }
+  std::vector<Pattern> blocks = checkerboard();
+  blocks.push_back(take(64_MiB));
+  EXPECT_EQ(pool->stats().reserved_bytes, 128_MiB);
+  finish(blocks);
+}
+
+TEST_P(Pool, TrimsWhileAnotherThreadFreesAliasedBlocks) {
+  open("pool:limit=128MiB");
+  const std::vector<Pattern> kept = checkerboard();
+  {
+    const std::jthread trimmer([&](const std::stop_token& stop) {
+      while (!stop.stop_requested()) pool->trim();
+    });
+    const Stream other = Stream::create(device());
+    for (int round = 0; round < 200; ++round) {
+      pool->deallocate(pool->allocate(48_MiB, *stream), 48_MiB, *stream);
+      pool->deallocate(pool->allocate(1_KiB, other), 1_KiB, other);
+    }
+  }
+  finish(kept);
 }
 
 TEST(HostPool, ReusesItsRecordsOfFreeRangesWhenStreamsTakeTurnsAtBursts) {

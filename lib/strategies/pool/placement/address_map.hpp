@@ -41,6 +41,9 @@ class AddressMap {
   [[nodiscard]] std::size_t page() const noexcept { return std::size_t{1} << page_shift_; }
   [[nodiscard]] const Chunks& chunks() const noexcept { return chunks_; }
 
+  /// The addresses that have no chunk.
+  [[nodiscard]] const FreeSet& unbacked() const noexcept { return unbacked_; }
+
   /// Addresses come in regions. Each should be at least as large as all before it.
   struct Region {
     Range range;

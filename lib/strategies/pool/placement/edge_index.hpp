@@ -61,6 +61,16 @@ class EdgeIndex {
     grown_ = std::move(storage);
   }
 
+  void swap(EdgeIndex& other) noexcept {
+    first_.swap(other.first_);
+    grown_.swap(other.grown_);
+    std::swap(buckets_, other.buckets_);
+    std::swap(shift_, other.shift_);
+    for (EdgeIndex* index : {this, &other}) {
+      if (index->grown_ == nullptr) index->buckets_ = index->first_;
+    }
+  }
+
  private:
   using Storage = std::unique_ptr<Node*[]>;  // NOLINT(*-avoid-c-arrays)
 

@@ -85,6 +85,19 @@ std::size_t FreeSet::move_to(FreeSet& other, std::size_t least, std::size_t coun
   return moved;
 }
 
+std::size_t FreeSet::move_all_to(FreeSet& other) noexcept {
+  constexpr std::size_t moves_per_swap = 256;  // A swap touches every bin.
+  if (nodes_ > other.nodes_ + moves_per_swap) {
+    std::swap(bytes_, other.bytes_);
+    std::swap(spare_, other.spare_);
+    std::swap(nodes_, other.nodes_);
+    by_start_.swap(other.by_start_);
+    by_end_.swap(other.by_end_);
+    bins_.swap(other.bins_);
+  }
+  return move_to(other, 0);
+}
+
 std::vector<Range> FreeSet::ranges(std::size_t least) const {
   std::vector<Range> found;
   const Node* node = bins_.first_from(SizeBins::bin_of(least));

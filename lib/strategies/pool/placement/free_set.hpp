@@ -50,7 +50,11 @@ class FreeSet {
 
   /// Moves up to `count` ranges of about `least` bytes or more into `other`, from the largest down.
   /// Returns how many it moved.
-  std::size_t move_to(FreeSet& other, std::size_t least = 0, std::size_t count = all) noexcept;
+  std::size_t move_to(FreeSet& other, std::size_t least, std::size_t count = all) noexcept;
+
+  /// Moves every range into `other`, in time that follows the smaller of the two sets. Returns how
+  /// many it had to move one by one.
+  std::size_t move_all_to(FreeSet& other) noexcept;
 
   /// Every range of about `least` bytes or more, from small to large.
   [[nodiscard]] std::vector<Range> ranges(std::size_t least = 0) const;

@@ -42,7 +42,7 @@ std::size_t Heap::move_without_gaps(Heap& other) noexcept {
 std::size_t Heap::move_all_to(Heap& other) noexcept {
   std::size_t moved = 0;
   for (unsigned each = 0; each < class_count; ++each)
-    moved += sets_[each].move_to(other.sets_[each]);
+    moved += sets_[each].move_all_to(other.sets_[each]);
   return moved;
 }
 

@@ -73,11 +73,14 @@ struct Policy {
   // Aliases that no block uses are kept for the next round of a loop, within these bounds.
   std::size_t idle_aliases = 256;
   std::size_t idle_alias_factor = 32;  ///< Times the reserved bytes.
-  std::size_t loop_factor = 4;         ///< No loop moves more than this many times its memory.
-  std::size_t alias_room_factor = 4;   ///< An alias has the addresses to grow this many times.
+  std::size_t idle_alias_shares = 4;   ///< Of the `address_shares`.
+  std::size_t busy_alias_factor = 2;  ///< How far past those the pool goes before it waits for one.
+  std::size_t loop_factor = 4;        ///< No loop moves more than this many times its memory.
+  std::size_t alias_room_factor = 4;  ///< An alias has the addresses to grow this many times.
 
   std::size_t addresses_per_limit = 8;
   std::size_t addresses_per_device = 2;
+  std::size_t address_shares = 32;  ///< The parts of what `ulimit -v` allows.
 
   [[nodiscard]] constexpr unsigned class_of(std::size_t size) const noexcept {
     unsigned size_class = 0;

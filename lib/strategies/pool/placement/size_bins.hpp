@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "strategies/pool/placement/node_store.hpp"
 #include "strategies/pool/placement/range.hpp"
@@ -61,6 +62,15 @@ class SizeBins {
     std::uint64_t& word = words_[bin / word_bits];
     word &= ~(std::uint64_t{heads_[bin] == nullptr} << (bin % word_bits));
     occupied_words_ &= ~(std::uint64_t{word == 0} << (bin / word_bits));
+  }
+
+  void swap(SizeBins& other) noexcept {
+    std::swap(occupied_words_, other.occupied_words_);
+    words_.swap(other.words_);
+    heads_.swap(other.heads_);
+    for (SizeBins* bins : {this, &other}) {
+      for (Node*& head : bins->heads_) or_dummy(head)->link_in_bin = &head;
+    }
   }
 
  private:

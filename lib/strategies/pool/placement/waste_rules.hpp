@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "strategies/pool/placement/policy.hpp"
+#include "support/rollback.hpp"
 
 namespace quarry::detail {
 
@@ -14,9 +16,12 @@ namespace quarry::detail {
 /// The `grows_before` methods take the bytes that are reserved and those that would be added.
 class WasteRules {
  public:
-  void note_live(std::size_t bytes, std::size_t blocks) noexcept {
-    peak_ = std::max(peak_, static_cast<double>(bytes));
+  /// Notes what is live if the present request succeeds. Commit the result when it has, or else the
+  /// peak goes back to what it was.
+  [[nodiscard]] auto expect_live(std::size_t bytes, std::size_t blocks) noexcept {
+    const double before = std::exchange(peak_, std::max(peak_, static_cast<double>(bytes)));
     blocks_ = static_cast<double>(blocks);
+    return Rollback([this, before] { peak_ = before; });
   }
 
   void note_allocations(std::uint64_t count) noexcept { repay(policy.allowed_ns * count); }

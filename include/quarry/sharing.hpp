@@ -17,7 +17,7 @@ namespace quarry {
 
 /// Names a buffer to the other processes of the same user on this machine. It is plain bytes, to be
 /// sent any way you like.
-using SharedHandle = std::array<std::byte, 56>;
+using SharedHandle = std::array<std::byte, 64>;
 
 namespace detail {
 

@@ -53,6 +53,26 @@ TEST_F(Sharing, ShowsTheSameMemoryAfterTheOwnersEarlierWork) {
   }
 }
 
+TEST_F(Sharing, OpeningWaitsForNoLaterShareAndNoOtherBuffer) {
+  const Context owner = pool_context();
+  const Context opener = Context::create(0);
+  const auto buffer = owner.allocate<char>(1_KiB);
+  const SharedHandle early = share(buffer);
+  owner.synchronize();
+  std::optional<SharedView<char>> opened_late;
+  std::optional<Busy> busy(owner.stream());
+  const SharedHandle late = share(buffer);
+  const SharedView<char> opened_first(opener, early);
+  EXPECT_TRUE(busy->still());
+  std::jthread waiter([&] { opened_late.emplace(opener, late); });
+  std::this_thread::sleep_for(slowly);
+  const SharedView<char> opened_early(opener, early);
+  EXPECT_TRUE(simulated() || busy->still());  // There, the other thread's wait has ended the work.
+  busy.reset();
+  waiter.join();
+  EXPECT_EQ(opened_late->size(), 1_KiB);
+}
+
 TEST_F(Sharing, WorksForAGrownBufferAnEmptyOneAndABudgets) {
   const Context ctx = pool_context();
   ctx.set_allocator(make_budget(ctx.allocator(), 1_GiB));

@@ -32,7 +32,7 @@ struct Connection {
     Answer answer;
     if (!socket.send(question) || !socket.receive(answer, attached)) refuse_as_stale();
     if (answer.status == Answer::Status::stale) refuse_as_stale();
-    if (answer.status == Answer::Status::ok) return answer;
+    if (answer.status != Answer::Status::failed) return answer;
     answer.failure.back() = '\0';
     throw Error(std::string("in the process that shares the memory, ") + answer.failure.data());
   }
@@ -56,6 +56,15 @@ HandleFields read_handle(std::span<const std::byte> handle) {
   return fields;
 }
 
+std::shared_ptr<Connection> new_connection(const Token& owner) {
+  std::shared_ptr<Connection> connection(new Connection{Socket::connect(socket_name(owner)), {}});
+  if (!connection->socket.is_open()) refuse_as_stale();
+  if (!connection->socket.peer().is_same_user) {
+    throw InvalidArgument("the shared handle belongs to a process of another user");
+  }
+  return connection;
+}
+
 std::shared_ptr<Connection> connect_to(const Token& owner) {
   SharingState& state = SharingState::get();
   {
@@ -63,11 +72,7 @@ std::shared_ptr<Connection> connect_to(const Token& owner) {
     std::erase_if(state.connections, [](const auto& item) { return item.second.expired(); });
     if (auto known = state.connections[owner].lock()) return known;
   }
-  std::shared_ptr<Connection> connection(new Connection{Socket::connect(socket_name(owner)), {}});
-  if (!connection->socket.is_open()) refuse_as_stale();
-  if (!connection->socket.peer().is_same_user) {
-    throw InvalidArgument("the shared handle belongs to a process of another user");
-  }
+  std::shared_ptr<Connection> connection = new_connection(owner);
   const std::scoped_lock lock(state.mutex);
   state.connections[owner] = connection;
   return connection;
@@ -96,12 +101,17 @@ class Mapping : public OpenedBlock {
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
 
-  void map(std::size_t block_bytes) {
+  void map(const HandleFields& fields) {
     const ContextGuard guard(epoch_);
     const RelaxedCapture relaxed(epoch_);
-    const Answer whole = connection_->ask({Question::Kind::open, block_});
+    const Question open{Question::Kind::open, block_, fields.share};
+    Answer whole = connection_->ask(open);
+    for (; whole.status == Answer::Status::busy; whole = connection_->ask(open)) {
+      // On a connection of its own, so that other blocks can be opened and closed meanwhile.
+      new_connection(fields.owner)->ask({Question::Kind::wait, block_, fields.share});
+    }
     is_open_ = true;
-    if (block_bytes > whole.bytes - whole.offset) refuse_as_stale();
+    if (fields.bytes > whole.bytes - whole.offset) refuse_as_stale();
     size_ = whole.bytes;
     start_ = pages_->reserve_addresses(size_).value_or(0);
     require_memory(start_ != 0);
@@ -118,7 +128,7 @@ class Mapping : public OpenedBlock {
     }
     require_memory(pages_->open_to(device_, start_, mapped_));
     pointer = reinterpret_cast<void*>(start_ + whole.offset);
-    bytes = block_bytes;
+    bytes = fields.bytes;
   }
 
   [[nodiscard]] const Epoch& epoch() const noexcept { return epoch_; }
@@ -153,7 +163,7 @@ std::shared_ptr<const OpenedBlock> open_block(Device device, std::span<const std
   if (device.is_host())
     throw Unsupported("shared memory is a GPU's, so the host device cannot open it");
   const std::shared_ptr<Mapping> mapping(new Mapping(device, fields), close);
-  mapping->map(fields.bytes);
+  mapping->map(fields);
   return mapping;
 }
 

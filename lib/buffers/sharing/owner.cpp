@@ -36,7 +36,9 @@ using Leases = std::multimap<Token, std::shared_ptr<Lease>>;
 struct Offer : BlockOffer {
   Token token{};
   std::shared_ptr<Lease> lease;
-  std::vector<std::shared_ptr<const Fence>> writes;  ///< Guarded by `SharingState::mutex`.
+  // Guarded by `SharingState::mutex`.
+  std::uint64_t shares = 0;
+  std::map<std::uint64_t, std::shared_ptr<const Fence>> writes;  ///< Before each of the shares.
 };
 
 namespace {
@@ -47,20 +49,26 @@ Token random_token() {
   return token;
 }
 
-Answer open(const Token& block, Leases& opened) {
+Answer open_or_wait(const Question& question, Leases& opened) {
   SharingState& state = SharingState::get();
   std::unique_lock lock(state.mutex);
-  const auto listed = state.offers.find(block);
+  const auto listed = state.offers.find(question.block);
   std::shared_ptr<Offer> offer = listed != state.offers.end() ? listed->second.lock() : nullptr;
   if (offer == nullptr) return {};
   const std::shared_ptr<Lease> lease = offer->lease;
-  const auto writes = offer->writes;
+  const std::map writes(offer->writes.begin(), offer->writes.upper_bound(question.number));
   lock.unlock();
   offer = nullptr;
   if (!lease->epoch.alive()) return {};
-  for (const auto& fence : writes) fence->wait();
+  if (question.kind == Question::Kind::wait) {
+    for (const auto& [number, fence] : writes) fence->wait();
+    return {.status = Answer::Status::ok};
+  }
+  for (const auto& [number, fence] : writes) {
+    if (!fence->passed()) return {.status = Answer::Status::busy};
+  }
 
-  opened.emplace(block, lease);
+  opened.emplace(question.block, lease);
   Answer answer{Answer::Status::ok, lease->chunks.chunks.size(), lease->chunks.offset};
   for (const Pages::SizedChunk& chunk : lease->chunks.chunks) answer.bytes += chunk.size;
   return answer;
@@ -71,7 +79,7 @@ Answer get_chunk(const Question& question, const Leases& opened, Descriptor& des
   const std::shared_ptr<Allocator> keeps_the_chunks =
       found != opened.end() ? found->second->allocator.lock() : nullptr;
   if (keeps_the_chunks == nullptr || !found->second->epoch.alive()) return {};
-  const Pages::SizedChunk& chunk = found->second->chunks.chunks.at(question.chunk);
+  const Pages::SizedChunk& chunk = found->second->chunks.chunks.at(question.number);
   const ContextGuard guard(found->second->epoch);
   descriptor = Descriptor(export_chunk(chunk.handle));
   return {.status = Answer::Status::ok, .bytes = chunk.size};
@@ -94,8 +102,8 @@ void serve(const Socket& socket) {
     Answer answer;
     Descriptor chunk;
     try {
-      answer = question.kind == Question::Kind::open ? open(question.block, opened)
-                                                     : get_chunk(question, opened, chunk);
+      answer = question.kind == Question::Kind::get_chunk ? get_chunk(question, opened, chunk)
+                                                          : open_or_wait(question, opened);
     } catch (const std::exception& error) {
       answer.status = Answer::Status::failed;
       std::strncpy(answer.failure.data(), error.what(), answer.failure.size() - 1);
@@ -120,8 +128,9 @@ void serve(const Socket& socket) {
   }
 }
 
-/// Lists an offer, unless it is listed, behind one more write. Returns this process's token.
-Token publish(const std::shared_ptr<Offer>& offer, std::shared_ptr<const Fence> write) {
+/// Lists an offer, unless it is listed, behind one more write, and names it in `fields`.
+void publish(const std::shared_ptr<Offer>& offer, std::shared_ptr<const Fence> write,
+             HandleFields& fields) {
   SharingState& state = SharingState::get();
   const auto creating = lock_for_creation();
   if (!state.owner) {
@@ -134,10 +143,12 @@ Token publish(const std::shared_ptr<Offer>& offer, std::shared_ptr<const Fence> 
     std::erase_if(state.offers, [](const auto& item) { return item.second.expired(); });
     state.offers_after_sweep = state.offers.size() + 1;
   }
-  std::erase_if(offer->writes, [](const auto& fence) { return fence->passed(); });
-  offer->writes.push_back(std::move(write));
+  std::erase_if(offer->writes, [](const auto& item) { return item.second->passed(); });
+  offer->writes[++offer->shares] = std::move(write);
   state.offers[offer->token] = offer;
-  return *state.owner;
+  fields.owner = *state.owner;
+  fields.block = offer->token;
+  fields.share = offer->shares;
 }
 
 std::shared_ptr<Offer> offer_of(Allocator& allocator, StrategyBlock block) {
@@ -177,8 +188,7 @@ SharedHandle share_block(Allocator& allocator, void* pointer, std::size_t capaci
   HandleFields fields{.bytes = bytes};
   if (bytes != 0) {
     const std::shared_ptr<Offer> offer = offer_of(allocator, {pointer, capacity});
-    fields.block = offer->token;
-    fields.owner = publish(offer, Fence::behind(epoch, stream));
+    publish(offer, Fence::behind(epoch, stream), fields);
   }
   fields.checksum = fields.expected_checksum();
   return std::bit_cast<SharedHandle>(fields);

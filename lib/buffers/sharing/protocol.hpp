@@ -29,7 +29,8 @@ struct HandleFields {
 
   [[nodiscard]] std::uint64_t expected_checksum() const noexcept {
     std::uint64_t sum = 0;
-    for (const std::uint64_t word : {format, owner[0], owner[1], block[0], block[1], bytes}) {
+    for (const std::uint64_t word :
+         {format, owner[0], owner[1], block[0], block[1], bytes, share}) {
       sum = hash(std::rotl(sum, 29) ^ word);
     }
     return sum;
@@ -39,6 +40,7 @@ struct HandleFields {
   Token owner{};
   Token block{};
   std::uint64_t bytes = 0;
+  std::uint64_t share = 0;  ///< Counts the block's handles.
   std::uint64_t checksum = 0;
 };
 
@@ -47,15 +49,17 @@ inline std::string socket_name(const Token& owner) {
 }
 
 struct Question {
-  enum class Kind : std::uint64_t { open, get_chunk, close };  // `close` gets no answer.
+  /// `open` is answered `busy` until the owner's writes are done, and `wait` only then. `close`
+  /// gets no answer.
+  enum class Kind : std::uint64_t { open, wait, get_chunk, close };
 
   Kind kind = Kind::open;
   Token block{};
-  std::uint64_t chunk = 0;
+  std::uint64_t number = 0;  ///< The handle's `share`, or the index of a chunk.
 };
 
 struct Answer {
-  enum class Status : std::uint64_t { ok, stale, failed };
+  enum class Status : std::uint64_t { ok, stale, failed, busy };
 
   Status status = Status::stale;
   std::uint64_t chunks = 0;  ///< For `open`: how many there are,

@@ -93,7 +93,7 @@ struct IsSortedUniform {
 class PastFourBillion : public ::testing::Test {
  protected:
   void SetUp() override {
-    if (Device::gpus().empty()) GTEST_SKIP() << "needs a GPU";
+    if (gpu_count() == 0) GTEST_SKIP() << "needs a GPU";
     if (Device(0).memory().free_bytes < 5 * huge) GTEST_SKIP() << "needs 21 GiB on the GPU";
     ctx = Context::create(0);
   }

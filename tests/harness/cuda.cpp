@@ -12,17 +12,6 @@ void ok(cudaError_t status, const char* file, int line) {
                          cudaGetErrorName(status));
 }
 
-int gpu_count() {
-  int count = 0;
-  const cudaError_t status = cudaGetDeviceCount(&count);
-  if (status != cudaSuccess) cudaGetLastError();
-  // Any other failure is of a GPU that is there.
-  if (status != cudaErrorInsufficientDriver && status != cudaErrorNoDevice &&
-      status != cudaErrorStubLibrary)
-    ok(status);
-  return count;
-}
-
 int current_device() {
   int device = 0;
   ok(cudaGetDevice(&device));

@@ -6,14 +6,13 @@
 #include <memory>
 #include <type_traits>
 
+#include "harness/gpu_count.hpp"
+
 // Plain CUDA, as a user's program would call it beside Quarry.
 namespace quarry::test {
 
 /// Throws, and so ends the test, unless `status` is success.
 void ok(cudaError_t status, const char* file = __builtin_FILE(), int line = __builtin_LINE());
-
-/// How many GPUs there are; zero without a driver.
-[[nodiscard]] int gpu_count();
 
 [[nodiscard]] int current_device();
 

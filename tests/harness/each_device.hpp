@@ -6,6 +6,8 @@
 
 #include <quarry/device.hpp>
 
+#include "harness/gpu_count.hpp"
+
 namespace quarry {
 
 inline void PrintTo(Device device, std::ostream* out) { *out << device.to_string(); }
@@ -16,7 +18,7 @@ namespace test {
 class OnEachDevice : public ::testing::TestWithParam<Device> {
  protected:
   void SetUp() override {
-    if (!device().is_host() && Device::gpus().empty()) GTEST_SKIP() << "needs a GPU";
+    if (!device().is_host() && gpu_count() == 0) GTEST_SKIP() << "needs a GPU";
   }
 
   static Device device() { return GetParam(); }

@@ -7,6 +7,8 @@
 
 #include <quarry/context.hpp>
 
+#include "harness/gpu_count.hpp"
+
 #ifdef QUARRY_HAS_CUBLAS
 #include <cublas_v2.h>
 #endif
@@ -24,7 +26,7 @@ namespace {
 class OnPoolBuffers : public ::testing::Test {
  protected:
   void SetUp() override {
-    if (quarry::Device::gpus().empty()) GTEST_SKIP() << "needs a GPU";
+    if (quarry::test::gpu_count() == 0) GTEST_SKIP() << "needs a GPU";
     unsetenv("QUARRY_ALLOCATOR");
   }
 };

@@ -39,7 +39,7 @@ if is_variable('rmm_dep')
     executable(
       'quarry-tests-rmm',
       'rmm_test.cpp',
-      include_directories: public_includes,
+      include_directories: [public_includes, include_directories('..')],
       link_with: quarry_lib,
       dependencies: [rmm_dep, cudart_dep, gtest_dep, gtest_main_dep],
       override_options: {'b_asneeded': false, 'optimization': '0'},

@@ -8,10 +8,12 @@
 
 #include <quarry/interop/cccl.hpp>
 
+#include "harness/gpu_count.hpp"
+
 namespace {
 
 TEST(Rmm, TakesItsMemoryFromTheCurrentResource) {
-  if (quarry::Device::gpus().empty()) GTEST_SKIP() << "needs a GPU";
+  if (quarry::test::gpu_count() == 0) GTEST_SKIP() << "needs a GPU";
   const quarry::Context ctx = quarry::Context::create(0);
   rmm::mr::set_current_device_resource(quarry::CcclResource(ctx));
   {

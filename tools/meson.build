@@ -16,6 +16,7 @@ replay_lib = static_library(
   'command/replay/replay.cpp',
   'command/replay/verify.cpp',
   'command/trace/cells.cpp',
+  'command/trace/encoding.cpp',
   'command/trace/header.cpp',
   'command/trace/lines.cpp',
   'command/trace/reader.cpp',

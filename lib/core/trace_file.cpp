@@ -19,6 +19,7 @@
 #include "platform/epoch.hpp"
 #include "support/arithmetic.hpp"
 #include "support/log.hpp"
+#include "support/rollback.hpp"
 #include "support/text.hpp"
 
 namespace quarry::detail {
@@ -63,6 +64,23 @@ void copy_row(char* target, std::string_view row) noexcept {
   target[0] = row[0];
 }
 
+std::string with_process_id(std::string pattern) {
+  for (auto at = pattern.find("%p"); at != std::string::npos; at = pattern.find("%p", at)) {
+    pattern.replace(at, 2, std::to_string(getpid()));
+  }
+  return pattern;
+}
+
+/// The descriptor of the standard output or error, if it writes to `file`; or else -1.
+int own_output_to(const struct stat& file) noexcept {
+  for (const int output : {STDOUT_FILENO, STDERR_FILENO}) {
+    struct stat status{};
+    if (fstat(output, &status) == 0 && status.st_dev == file.st_dev && status.st_ino == file.st_ino)
+      return output;
+  }
+  return -1;
+}
+
 [[gnu::destructor]] void stop_mapping_at_exit() {
   attempt("finish the traces", [] {
     std::vector<std::shared_ptr<TraceFile>> files;
@@ -77,32 +95,29 @@ void copy_row(char* target, std::string_view row) noexcept {
 
 }  // namespace
 
-std::shared_ptr<TraceFile> TraceFile::open(const std::string& path, std::string_view header) {
+std::shared_ptr<TraceFile> TraceFile::open(const std::string& pattern, std::string_view header) {
   // Opening a pipe may block, so the registry is not locked meanwhile.
   const auto lock = lock_for_creation();
-  const std::string key = std::filesystem::absolute(path).lexically_normal();
+  const std::string key = std::filesystem::absolute(pattern).lexically_normal();
   const bool is_first = !LockedRegistry()->trace_files.contains(key);
   std::shared_ptr<TraceFile> file = is_first ? nullptr : LockedRegistry()->trace_files[key].lock();
-  if (file == nullptr) file = std::make_shared<TraceFile>(path, is_first, header);
+  if (file == nullptr) file = std::make_shared<TraceFile>(pattern, is_first, header);
   LockedRegistry()->trace_files[key] = file;
   return file;
 }
 
-TraceFile::TraceFile(const std::string& path, bool empties, std::string_view header)
-    : path_(std::filesystem::absolute(path)) {
-  bool is_ready = open_file();
-  if (is_ready && empties && is_mapped_) {
-    // Each tracing process holds a shared lock. A file system without locks counts as free.
-    const bool is_in_use = flock(file_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
-    is_ready = is_in_use || ftruncate(file_, 0) == 0;
-  }
-  if (is_ready && (lseek(file_, 0, SEEK_END) > 0 || write_all(file_, header))) {
-    if (is_mapped_) flock(file_, LOCK_SH);
+TraceFile::TraceFile(const std::string& pattern, bool empties, std::string_view header)
+    : pattern_(std::filesystem::absolute(pattern)),
+      header_(header),
+      is_per_process_(with_process_id(pattern) != pattern),
+      made_after_forks_(fork_count) {
+  Rollback close([&] { close_file(); });
+  if (open_file() && begin_file(empties)) {
+    close.commit();
     return;
   }
   const std::error_code cause(errno, std::generic_category());
-  close_file();
-  throw InvalidArgument("cannot write the trace " + in_quotes(path) + ": " + cause.message());
+  throw InvalidArgument("cannot write the trace " + in_quotes(path_) + ": " + cause.message());
 }
 
 TraceFile::~TraceFile() {
@@ -110,11 +125,37 @@ TraceFile::~TraceFile() {
   close_file();
 }
 
-bool TraceFile::open_file() noexcept {
+bool TraceFile::is_another_process_first() const noexcept {
+  return !is_per_process_ && (was_in_use_ || made_after_forks_ != fork_count);
+}
+
+bool TraceFile::begin_file(bool empties) {
+  if (is_mapped_) {
+    // Each tracing process holds a shared lock. A file system without locks counts as free.
+    was_in_use_ = empties && flock(file_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+    if (empties && !was_in_use_ && ftruncate(file_, 0) != 0) return false;
+  }
+  const bool has_header = lseek(file_, 0, SEEK_END) > 0 || write_all(file_, header_);
+  if (has_header && is_mapped_) flock(file_, LOCK_SH);
+  return has_header;
+}
+
+bool TraceFile::follow_fork() noexcept {
+  unmap();  // It is the parent's part of the file.
+  bool is_open = false;
+  attempt("open a trace again", [&] { is_open = open_file() && begin_file(is_per_process_); });
+  return is_open;
+}
+
+bool TraceFile::open_file() {
+  path_ = is_per_process_ ? with_process_id(pattern_) : pattern_;
   struct stat status{};
-  is_mapped_ = is_regular_ = stat(path_.c_str(), &status) != 0 || S_ISREG(status.st_mode);
+  const bool exists = stat(path_.c_str(), &status) == 0;
+  const int output = exists ? own_output_to(status) : -1;
+  is_mapped_ = is_regular_ = !exists || (S_ISREG(status.st_mode) && output < 0);
   const int access = is_mapped_ ? O_RDWR : O_WRONLY;
-  file_ = ::open(path_.c_str(), access | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+  file_ = output >= 0 ? fcntl(output, F_DUPFD_CLOEXEC, 0)
+                      : ::open(path_.c_str(), access | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
   opened_after_forks_ = fork_count;
   if (file_ < 0 || !is_mapped_) return file_ >= 0;
 
@@ -125,7 +166,8 @@ bool TraceFile::open_file() noexcept {
     return sigaction(SIGBUS, &action, &earlier_bus_action);
   }();
   flock(file_, LOCK_SH);
-  return attempt("list a trace", [&] { LockedRegistry()->closed_in_child.insert(file_); });
+  LockedRegistry()->closed_in_child.insert(file_);
+  return true;
 }
 
 void TraceFile::close_file() noexcept {
@@ -195,11 +237,9 @@ bool TraceFile::append_mapped(std::string_view row) noexcept {
 void TraceFile::append(std::string_view row) noexcept {
   const BiasedLock::Guard guard(lock_);
   if (has_failed_) return;
-  if (is_regular_ && opened_after_forks_ != fork_count.load(std::memory_order_relaxed)) {
-    unmap();  // It is the parent's part of the file.
-    open_file();
-  }
-  if (is_mapped_ ? append_mapped(row) : write_all(file_, row)) return;
+  const bool has_forked = opened_after_forks_ != fork_count.load(std::memory_order_relaxed);
+  const bool is_open = !is_regular_ || !has_forked || follow_fork();
+  if (is_open && (is_mapped_ ? append_mapped(row) : write_all(file_, row))) return;
   has_failed_ = true;
   log_errors_by_default();
   log(Level::error, "the trace ", path_, " cannot be written any more, and ends here");

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <csignal>
 #include <cstddef>
 #include <memory>
@@ -17,12 +18,13 @@ namespace quarry::detail {
 /// are mapped into memory and overwritten with rows. What is left of them is cut off at the end.
 class TraceFile {
  public:
-  /// The process's one object for `path`. Its first use empties the file, unless another process is
-  /// tracing into it, and an empty file gets `header`. Throws `InvalidArgument` on failure.
-  [[nodiscard]] static std::shared_ptr<TraceFile> open(const std::string& path,
+  /// The process's one object for `pattern`, in which "%p" is the process ID, in a forked child
+  /// too. Its first use empties the file, unless that is the process's own output or another
+  /// process is tracing into it. An empty file gets `header`. Throws `InvalidArgument` on failure.
+  [[nodiscard]] static std::shared_ptr<TraceFile> open(const std::string& pattern,
                                                        std::string_view header);
 
-  TraceFile(const std::string& path, bool empties, std::string_view header);
+  TraceFile(const std::string& pattern, bool empties, std::string_view header);
   ~TraceFile();
 
   TraceFile(const TraceFile&) = delete;
@@ -31,19 +33,29 @@ class TraceFile {
   /// Adds a line. If the file takes no more, that is logged once and the rest is dropped.
   void append(std::string_view row) noexcept;
 
+  /// Whether this process adds its rows to those of another.
+  [[nodiscard]] bool is_another_process_first() const noexcept;
+
   /// Cuts off the empty lines. Any later row is written on its own.
   void stop_mapping() noexcept;
 
  private:
   static void on_bus_error(int signal, siginfo_t* info, void* context);
 
-  bool open_file() noexcept;
+  bool open_file();
+  bool begin_file(bool empties);
+  bool follow_fork() noexcept;
   void close_file() noexcept;
   bool extend(std::size_t bytes) noexcept;
   void unmap() noexcept;
   bool append_mapped(std::string_view row) noexcept;
 
-  const std::string path_;
+  const std::string pattern_;
+  const std::string header_;
+  const bool is_per_process_;
+  const unsigned made_after_forks_;
+  std::atomic<bool> was_in_use_{false};
+  std::string path_;
   BiasedLock lock_;
   int file_ = -1;
   unsigned opened_after_forks_ = 0;

@@ -7,16 +7,41 @@
 #include <array>
 #include <charconv>
 #include <chrono>
+#include <cstdlib>
+#include <cstring>
 #include <string_view>
+
+#include <quarry/error.hpp>
 
 #include "core/trace_file.hpp"
 #include "platform/stream_state.hpp"
 #include "support/log.hpp"
+#include "support/text.hpp"
 
 namespace quarry::detail {
 namespace {
 
 constexpr std::size_t longest_label = 1000;
+
+/// At most `most` bytes of `text`, without cutting a character of UTF-8 in two.
+std::string_view first_bytes(std::string_view text, std::size_t most) noexcept {
+  while (most != 0 && most < text.size() && (text[most] & 0xC0) == 0x80) --most;
+  return text.substr(0, most);
+}
+
+/// Whether a spreadsheet takes `cell` for text, and not for a formula, a number, a date or a truth.
+bool stays_text(std::string_view cell) noexcept {
+  constexpr std::array<std::string_view, 14> values{
+      "january", "february",  "march",   "april",    "may",      "june", "july",
+      "august",  "september", "october", "november", "december", "true", "false"};
+  const auto lower = [](char c) { return static_cast<char>(c | ('a' - 'A')); };
+  const auto is_letter = [&](char c) { return lower(c) >= 'a' && lower(c) <= 'z'; };
+  const std::string_view word(cell.begin(), std::ranges::find_if_not(cell, is_letter));
+  if (word.size() < 3) return !word.empty();
+  return std::ranges::none_of(values, [&](std::string_view value) {
+    return std::ranges::equal(word, value.substr(0, word.size()), {}, lower);
+  });
+}
 
 /// Builds a row on the stack, ten times quicker than `snprintf`.
 class Row {
@@ -38,15 +63,16 @@ class Row {
     return *this;
   }
 
-  /// A user's text as one quoted field on one line. A spreadsheet may take what does not start with
-  /// a letter for a formula or a number, so that gets an apostrophe in front.
+  /// A user's text as one quoted field on one line. Many spreadsheets start a new cell at each
+  /// semicolon, so each part gets an apostrophe in front unless it is sure to stay text.
   Row& label(std::string_view label) noexcept {
     if (label.empty()) return *this;
-    const char first = static_cast<char>(label[0] | ('a' - 'A'));
-    text(first >= 'a' && first <= 'z' ? "\"" : "\"'");
-    for (const char each : label.substr(0, longest_label)) {
-      if (each == '"') *end_++ = '"';
-      *end_++ = static_cast<unsigned char>(each) < ' ' ? ' ' : each;
+    label = first_bytes(label, longest_label);
+    text("\"");
+    for (std::size_t at = 0; at < label.size(); ++at) {
+      if ((at == 0 || label[at - 1] == ';') && !stays_text(label.substr(at))) text("'");
+      if (label[at] == '"') text("\"");
+      *end_++ = static_cast<unsigned char>(label[at]) < ' ' ? ' ' : label[at];
     }
     return text("\"");
   }
@@ -54,16 +80,40 @@ class Row {
   [[nodiscard]] std::string_view view() const noexcept { return {characters_.data(), end_}; }
 
  private:
-  std::array<char, 2 * longest_label + 200> characters_;
+  std::array<char, 3 * longest_label + 200> characters_;
   char* end_ = characters_.data();
 };
 
-std::uint64_t thread_id() noexcept {
-  [[gnu::tls_model("initial-exec")]] static thread_local long id = 0;
-  [[gnu::tls_model("initial-exec")]] static thread_local unsigned forks = 0;
-  if (id == 0 || forks != fork_count) id = syscall(SYS_gettid);
-  forks = fork_count;
-  return id;
+struct Writer {
+  long thread = 0;
+  pid_t process = 0;
+  unsigned forks = 0;
+};
+
+const Writer& this_writer() noexcept {
+  [[gnu::tls_model("initial-exec")]] static thread_local Writer writer;
+  if (writer.thread == 0 || writer.forks != fork_count) {
+    writer = {syscall(SYS_gettid), getpid(), fork_count};
+  }
+  return writer;
+}
+
+/// `option` as a path. Throws if it is more likely a slip than the name of a file.
+std::string path_in(const std::string& option) {
+  const auto bad = [&](const char* why) {
+    return InvalidArgument("the option trace: " + in_quotes(option) + why);
+  };
+  const std::string lower = lower_case(option);
+  if (lower == "on" || lower == "off") throw bad(" is not a file; write trace=run.csv");
+  for (const std::string_view other : {"limit=", "initial=", "check", "poison"}) {
+    const std::size_t at = lower.rfind(other);
+    if (at != std::string::npos && at != 0 && std::strchr(";: ", lower[at - 1]) != nullptr &&
+        (other.ends_with('=') || lower.ends_with(other))) {
+      throw bad(" runs into the next option; separate them with a comma");
+    }
+  }
+  const char* home = std::getenv("HOME");  // NOLINT(concurrency-mt-unsafe)
+  return option.starts_with("~/") && home != nullptr ? home + option.substr(1) : option;
 }
 
 /// The handle, as RMM writes it. Streams of the host device have none, and go by their key, which
@@ -77,14 +127,11 @@ std::uint64_t stream_column(StreamRef stream, const StreamState* host_legacy) no
 
 }  // namespace
 
-Tracer::Tracer(std::string pattern, Device device)
+Tracer::Tracer(const std::string& option, Device device)
     : host_legacy_(StreamAccess::state(Stream::legacy(Device::host()))),
-      device_(device.is_host() ? "host" : std::to_string(device.ordinal())) {
-  for (auto at = pattern.find("%p"); at != std::string::npos; at = pattern.find("%p", at)) {
-    pattern.replace(at, 2, std::to_string(getpid()));
-  }
-  file_ = TraceFile::open(pattern, "Thread,Time,Action,Pointer,Size,Stream,Device,Label\n");
-}
+      device_(device.is_host() ? "host" : std::to_string(device.ordinal())),
+      file_(TraceFile::open(path_in(option),
+                            "Thread,Time,Action,Pointer,Size,Stream,Device,Label\n")) {}
 
 void Tracer::write(const char* action, const void* pointer, std::size_t bytes, StreamRef stream,
                    const std::string* label) noexcept {
@@ -95,13 +142,17 @@ void Tracer::write(const char* action, const void* pointer, std::size_t bytes, S
   const std::uint64_t handle = stream_column(stream, host_legacy_);
 
   Row row;
-  row.number(thread_id()).text(",");
+  const Writer& writer = this_writer();
+  row.number(writer.thread).text(",");
   row.digits(time.hours().count(), 2).text(":").digits(time.minutes().count(), 2).text(":");
   row.digits(time.seconds().count(), 2).text(".").digits(time.subseconds().count(), 6).text(",");
   row.text(action).text(",");
   address != 0 ? row.text("0x").number(address, 16) : row.text("(nil)");
   row.text(",").number(bytes).text(handle != 0 ? ",0x" : ",").number(handle, 16);
-  row.text(",").text(device_).text(",");
+  row.text(",").text(device_);
+  // Two processes can have a block at the same address, so each counts as a device of its own.
+  if (file_->is_another_process_first()) row.text(" in ").number(writer.process);
+  row.text(",");
   if (label != nullptr) row.label(*label);
   file_->append(row.text("\n").view());
 }

@@ -14,9 +14,8 @@ class TraceFile;
 /// its label. Allocators that name the same file share it. Thread-safe.
 class Tracer {
  public:
-  /// Opens `pattern` with each "%p" replaced by the process ID. Throws `InvalidArgument` if it
-  /// cannot be written.
-  Tracer(std::string pattern, Device device);
+  /// Throws `InvalidArgument` if `option` names no file that can be written.
+  Tracer(const std::string& option, Device device);
 
   /// `label` is that of an allocation, or null.
   void write(const char* action, const void* pointer, std::size_t bytes, StreamRef stream,

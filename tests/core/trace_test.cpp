@@ -32,9 +32,9 @@ class TraceFile {
 
   [[nodiscard]] std::string option() const { return "trace=" + stem_ + "%p.csv"; }
 
-  [[nodiscard]] std::vector<Row> rows() const {
+  [[nodiscard]] std::vector<Row> rows(pid_t process = getpid()) const {
     std::vector<Row> rows;
-    std::ifstream file(path());
+    std::ifstream file(path(process));
     for (std::string line; std::getline(file, line);) {
       if (line.empty()) continue;
       Row& row = rows.emplace_back();
@@ -44,10 +44,11 @@ class TraceFile {
     return rows;
   }
 
-  [[nodiscard]] std::string path() const { return stem_ + process_ + ".csv"; }
+  [[nodiscard]] std::string path(pid_t process = getpid()) const {
+    return stem_ + std::to_string(process) + ".csv";
+  }
 
  private:
-  std::string process_ = std::to_string(getpid());
   static inline int count = 0;
   std::string stem_ = ::testing::TempDir() + "Quarry-" + std::to_string(++count) + "-";
 };
@@ -109,13 +110,15 @@ TEST(Trace, WritesALabelAsTextThatNoSpreadsheetEvaluates) {
   const TraceFile file;
   {
     const auto allocator = make_allocator(Device::host(), "pool:" + file.option());
-    for (const char* name : {"plain", "a,\"b\"\nc", "=1+1", "007"}) {
+    for (const char* name :
+         {"plain", "a,\"b\"\nc", "=1+1", "007", "a;=2;b", "TRUE", "Jan 5", "decoder"}) {
       const Label label(name);
       churn(*allocator, 1);
     }
   }
   const std::string text = text_in(file.path());
-  for (const char* cell : {",\"plain\"\n", ",\"a,\"\"b\"\" c\"\n", ",\"'=1+1\"\n", ",\"'007\"\n"}) {
+  for (const char* cell : {",\"plain\"\n", ",\"a,\"\"b\"\" c\"\n", ",\"'=1+1\"\n", ",\"'007\"\n",
+                           ",\"a;'=2;b\"\n", ",\"'TRUE\"\n", ",\"'Jan 5\"\n", ",\"decoder\"\n"}) {
     EXPECT_THAT(text, HasSubstr(cell));
   }
   EXPECT_EQ(text.find("\n\n"), std::string::npos);
@@ -123,7 +126,7 @@ TEST(Trace, WritesALabelAsTextThatNoSpreadsheetEvaluates) {
 
 TEST(Trace, HasEveryRowOfAKilledProgramAndOfItsParent) {
   const TraceFile file;
-  const auto allocator = make_allocator(Device::host(), "pool:" + file.option());
+  const auto allocator = make_allocator(Device::host(), "pool:trace=" + file.path());
   churn(*allocator, 100);
   const pid_t child = fork();
   if (child == 0) {
@@ -135,6 +138,47 @@ TEST(Trace, HasEveryRowOfAKilledProgramAndOfItsParent) {
   const std::vector<Row> rows = file.rows();
   EXPECT_EQ(rows.size(), 1 + 2 * 10'100U);
   EXPECT_THAT(rows, ::testing::Each(::testing::SizeIs(8)));
+  const auto is_childs = [&](const Row& row) {
+    return row.at(6) == "host in " + std::to_string(child);
+  };
+  EXPECT_EQ(std::ranges::count_if(rows, is_childs), 10'000);
+}
+
+TEST(Trace, OfAForkedChildGoesIntoAFileNamedAfterIt) {
+  const TraceFile file;
+  const auto allocator = make_allocator(Device::host(), "pool:" + file.option());
+  churn(*allocator, 1);
+  const pid_t child = fork();
+  if (child == 0) {
+    churn(*allocator, 2);
+    std::ignore = raise(SIGKILL);
+  }
+  waitpid(child, nullptr, 0);
+  EXPECT_EQ(file.rows().size(), 3U);
+  const std::vector<Row> rows = file.rows(child);
+  std::filesystem::remove(file.path(child));
+  ASSERT_EQ(rows.size(), 5U);
+  EXPECT_EQ(rows.back().at(6), "host");
+}
+
+TEST(Trace, IntoTheProgramsOwnOutputKeepsWhatElseIsThere) {
+  in_child(
+      [] {
+        std::fputs("before\n", stderr);
+        churn(*make_allocator(Device::host(), "pool:trace=/dev/stderr"), 1);
+        std::fputs("after\n", stderr);
+      },
+      MatchesRegex("before\n[^\n]*,allocate,[^\n]*\n[^\n]*,free,[^\n]*\nafter\n"));
+}
+
+TEST(Trace, TakesNoSlipInItsOptionForAFileName) {
+  for (const auto& [spec, cause] : {std::pair{"pool:trace", "is not a file"},
+                                    {"pool:trace=Off", "is not a file"},
+                                    {"pool:trace=a.csv;limit=1G", "with a comma"},
+                                    {"pool:trace=a.csv check", "with a comma"}}) {
+    EXPECT_THAT(QUARRY_MESSAGE(InvalidArgument, make_allocator(Device::host(), spec)),
+                HasSubstr(cause));
+  }
 }
 
 TEST(Trace, IntoAPipeWhoseReaderEndsWarnsOnceAndTheProgramGoesOn) {

@@ -95,6 +95,47 @@ TEST(TraceReader, ReadsUtf16) {
   EXPECT_EQ(events_of(log), clean_events);
 }
 
+const std::string labelled_header = "Thread,Time,Action,Pointer,Size,Stream,Device,Label\n";
+
+TEST(TraceReader, KeepsTheLettersOfALabelInUtf16) {
+  std::string log = "\xFE\xFF";
+  for (const char c : labelled_header + "1,0,allocate,0x10,8,0,0,") log += {'\0', c};
+  log += std::string("\x4E\x0A\x00\xF6\x00\n", 6);  // The first letter has a line feed's byte.
+  EXPECT_THAT(read(log).labels, ::testing::Contains("\u4E0A\u00F6"));
+  EXPECT_THAT(read(labelled_header + "1,0,allocate,0x10,8,0,0,\xF6l\n").warnings,
+              ElementsAre(HasSubstr("not in UTF-8")));
+}
+
+TEST(TraceReader, ReadsLabelsAndDevicesInAnyPaddingAndLetterCase) {
+  const Trace trace = read(labelled_header +
+                           "1, 0, allocate, 0x10, 8, 0, host, \"a;'=1\" \n"
+                           "1,0,allocate,0x20,8,0,Host,a;'=1\n"
+                           "1,0,free,0x10,8,0,HOST,\n");
+  EXPECT_THAT(trace.labels, ElementsAre("", "a;=1"));
+  EXPECT_EQ(trace.logged_events(), 3);
+  EXPECT_THAT(trace.warnings, IsEmpty());
+}
+
+TEST(TraceReader, LeavesOutALastRowThatIsCutInItsDeviceOrLabel) {
+  const std::string log = labelled_header + "1,0,allocate,0x10,8,0,host,\n1,0,allocate,0x20,9,0,";
+  for (const char* end : {"ho", "host,\"mod"}) {
+    EXPECT_EQ(events_of(log + end), "+8@0 -8@0 ");
+    EXPECT_THAT(read(log + end).warnings, ElementsAre(HasSubstr("cut off")));
+  }
+  for (const char* end : {"host", "host,", "host,\"model\""}) {
+    EXPECT_EQ(read(log + end).peak_live_bytes, 17);
+  }
+}
+
+TEST(TraceReader, TellsOtherTextFromADamagedRow) {
+  for (const std::string line :
+       {"09:10:11,123 INFO worker started", "INFO memory: total,used,free", "0.5321", "..."}) {
+    EXPECT_EQ(events_of(clean + line + "\n"), clean_events);
+  }
+  EXPECT_THAT(error_of(clean + "1;00:00:01.0;free;0x2a0;70;0\n"), StartsWith("line 5: expected"));
+  EXPECT_EQ(events_of(std::string(150, '\n') + clean), clean_events);
+}
+
 TEST(TraceReader, LeavesOutFailuresAndFreesOfOlderBlocks) {
   const std::string log = clean +
                           "1,0,free,0x777,8,0\n"

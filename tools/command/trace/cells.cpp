@@ -9,10 +9,11 @@
 namespace quarry::tools {
 namespace {
 
+char lower(char c) { return c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c; }
+
 bool is_padding(char c) {
-  // The last five are the bytes of the byte-order marks.
-  return c == ' ' || c == '\t' || c == '"' || c == '\xEF' || c == '\xBB' || c == '\xBF' ||
-         c == '\xFE' || c == '\xFF';
+  // The last three are the bytes of the byte-order mark.
+  return c == ' ' || c == '\t' || c == '"' || c == '\xEF' || c == '\xBB' || c == '\xBF';
 }
 
 std::string_view trim(std::string_view text) {
@@ -49,17 +50,24 @@ void split_cells(std::string_view line, char separator, std::vector<std::string_
 }
 
 std::string text_of(std::string_view cell) {
+  cell.remove_prefix(std::min(cell.find_first_not_of(" \t"), cell.size()));
+  cell = cell.substr(0, cell.find_last_not_of(" \t") + 1);
   const bool is_quoted = cell.size() >= 2 && cell.starts_with('"') && cell.ends_with('"');
   if (is_quoted) cell = cell.substr(1, cell.size() - 2);
-  if (cell.starts_with('\'')) cell.remove_prefix(1);
   std::string text;
-  for (std::size_t at = 0; at < cell.size(); at += is_quoted && cell[at] == '"' ? 2 : 1)
-    text += cell[at];
+  for (std::size_t at = 0; at < cell.size(); at += is_quoted && cell[at] == '"' ? 2 : 1) {
+    if (cell[at] != '\'' || (at != 0 && cell[at - 1] != ';')) text += cell[at];
+  }
+  return text;
+}
+
+std::string lower_case(std::string_view cell) {
+  std::string text(cell);
+  std::ranges::transform(text, text.begin(), lower);
   return text;
 }
 
 bool spells(std::string_view cell, std::string_view word) {
-  const auto lower = [](char c) { return c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c; };
   return std::ranges::equal(cell, word, {}, lower, lower);
 }
 

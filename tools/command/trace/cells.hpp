@@ -13,8 +13,10 @@ namespace quarry::tools {
 void split_cells(std::string_view line, char separator, std::vector<std::string_view>& cells,
                  std::size_t text_column = std::string_view::npos);
 
-/// A user's text in a cell, without its quotes or the apostrophe that keeps it text.
+/// A user's text in a cell, without its padding, quotes or the apostrophes that keep it text.
 [[nodiscard]] std::string text_of(std::string_view cell);
+
+[[nodiscard]] std::string lower_case(std::string_view cell);
 
 /// Whether `cell` is `word`, in any letter case.
 [[nodiscard]] bool spells(std::string_view cell, std::string_view word);

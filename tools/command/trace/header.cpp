@@ -1,5 +1,6 @@
 #include "command/trace/header.hpp"
 
+#include <array>
 #include <string>
 #include <vector>
 
@@ -9,7 +10,9 @@
 namespace quarry::tools {
 namespace {
 
-constexpr std::size_t max_title_lines = 100;
+constexpr std::size_t max_title_lines = 10'000;
+
+constexpr std::array separators{',', ';', '\t'};
 
 using Cells = std::vector<std::string_view>;
 
@@ -59,12 +62,28 @@ RowKind kind_of(std::string_view action) {
   return spells(action, "Action") ? RowKind::header : RowKind::unknown;
 }
 
+bool resembles_a_row(std::string_view line) {
+  Cells cells;
+  return std::ranges::any_of(separators, [&](char separator) {
+    split_cells(line, separator, cells);
+    if (cells.empty()) return false;
+    const auto is_action = [](auto cell) { return kind_of(cell) != RowKind::unknown; };
+    const auto is_address = [](auto cell) { return cell.starts_with("0x") && parse_address(cell); };
+    const auto is_figure = [](auto cell) { return parse_time(cell) || parse_whole(cell); };
+    const std::array signs{
+        is_action(cells[0]) || cells[0].find_first_not_of("0123456789") == std::string_view::npos,
+        std::ranges::any_of(cells, is_action), std::ranges::any_of(cells, is_address),
+        std::ranges::any_of(cells, is_figure)};
+    return std::ranges::count(signs, true) >= 2;
+  });
+}
+
 Header find_header(LineReader& lines) {
   std::optional<TraceError> header_error;
   Cells cells;
   while (const auto line = lines.next()) {
     std::string missing_column;
-    for (const char separator : {',', ';', '\t'}) {
+    for (const char separator : separators) {
       split_cells(*line, separator, cells);
       if (const auto columns = parse_header(cells, separator, missing_column))
         return {*columns, {}};
@@ -80,10 +99,9 @@ Header find_header(LineReader& lines) {
   if (header_error) throw TraceError(*header_error);
   if (lines.number() == 0) throw TraceError("it is empty");
   throw TraceError(
-      "this is not an allocation log, which has the header Thread,Time,Action,Pointer,Size,Stream. "
-      "Record one with QUARRY_ALLOCATOR=pool:trace=run.csv or RMM's logging adaptor. A workbook "
-      "must "
-      "be saved as CSV, and an archive unpacked.");
+      "this is not an allocation log, which has the header Thread,Time,Action,Pointer,Size,Stream "
+      "in its first 10,000 lines. Record one with QUARRY_ALLOCATOR=pool:trace=run.csv or RMM's "
+      "logging adaptor. A workbook must be saved as CSV, and an archive unpacked.");
 }
 
 }  // namespace quarry::tools

@@ -35,6 +35,9 @@ struct Header {
 /// Reads up to the header, or to a first row in RMM's columns. Throws if there is neither.
 [[nodiscard]] Header find_header(LineReader& lines);
 
+/// Whether a line has enough of a row, with any separator, to be a damaged one and not other text.
+[[nodiscard]] bool resembles_a_row(std::string_view line);
+
 enum class RowKind : std::uint8_t { allocate, free, failure, header, unknown };
 
 /// What a cell of the Action column says.

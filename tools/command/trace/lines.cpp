@@ -34,8 +34,12 @@ void LineReader::refill() {
   if (in_.bad()) throw TraceError("reading it failed");
   const auto added = static_cast<std::size_t>(in_.gcount());
   buffer_.resize(kept + added);
-  // A log is ASCII, so this turns UTF-16 into plain text. It also drops the zeros that a crash of
-  // the machine leaves at the end of a file.
+  if (bytes_read_ == 0 && (buffer_.starts_with("\xFF\xFE") || buffer_.starts_with("\xFE\xFF"))) {
+    utf16_.emplace("UTF-16");
+  }
+  if (utf16_) buffer_.replace(kept, added, utf16_->decode(std::string_view(buffer_).substr(kept)));
+  // A crash of the machine leaves zeros at the end of a file. Dropping them also makes plain text
+  // of UTF-16 that has no byte-order mark.
   std::erase(buffer_, '\0');
   on_read_(bytes_read_ += added);
 }

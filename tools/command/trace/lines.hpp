@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "command/trace/encoding.hpp"
+
 namespace quarry::tools {
 
 /// Reads lines that end in LF, CRLF or CR, holding only a block of the input at a time.
@@ -32,6 +34,7 @@ class LineReader {
 
   std::istream& in_;
   std::function<void(std::size_t)> on_read_;
+  std::optional<Decoder> utf16_;
   std::string buffer_;
   std::size_t position_ = 0;
   std::size_t bytes_read_ = 0;

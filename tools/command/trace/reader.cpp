@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "command/trace/cells.hpp"
+#include "command/trace/encoding.hpp"
 #include "command/trace/header.hpp"
 
 namespace quarry::tools {
@@ -90,7 +91,7 @@ class RowReader {
     if (devices_.empty()) throw TraceError("it holds no allocation");
     if (wanted.empty()) {
       return std::ranges::max_element(devices_, {}, [](const auto& entry) {
-        return std::pair(!spells(entry.first, "host"), entry.second.builder.peak_bytes());
+        return std::pair(!entry.first.starts_with("host"), entry.second.builder.peak_bytes());
       });
     }
     const auto is_wanted = [&](const auto& entry) { return spells(entry.first, wanted); };
@@ -106,30 +107,28 @@ class RowReader {
     // Quarry marks a row with '#' while it is writing it.
     const bool is_unfinished =
         line.starts_with('#') && line.find_first_not_of("0123456789", 1) == line.find(',');
-    if (is_unfinished || (lines_.unterminated() && is_cut_off())) {
+    if (is_unfinished || (lines_.unterminated() && is_cut_off(line))) {
       warn("the log is cut off in the middle of this row, which is left out");
-    } else if (is_another_loggers()) {
+    } else if (is_another_loggers(line)) {
       warn("a line of other text is left out");
     } else {
       read_row();
     }
   }
 
-  /// Whether the line has nothing of a row, not even of a damaged one.
-  [[nodiscard]] bool is_another_loggers() const {
-    if (columns_.action < cells_.size() && kind_of(cells_[columns_.action]) != RowKind::unknown)
-      return false;
-    const auto belongs_in_a_row = [](std::string_view cell) {
-      return kind_of(cell) != RowKind::unknown || (cell.starts_with("0x") && parse_address(cell));
-    };
-    return cells_.front().find_first_not_of("0123456789:.") != std::string_view::npos &&
-           std::ranges::none_of(cells_, belongs_in_a_row);
+  [[nodiscard]] bool is_another_loggers(std::string_view line) const {
+    const bool is_row =
+        cells_.size() >= columns_.needed() && kind_of(cells_[columns_.action]) != RowKind::unknown;
+    return !is_row && !resembles_a_row(line);
   }
 
-  /// A row may be cut in its last cell, and then ends in part of a stream's handle.
-  [[nodiscard]] bool is_cut_off() const {
-    if (cells_.size() < columns_.needed()) return true;
-    if (log_ != nullptr && !log_name_.empty() && columns_.device >= cells_.size()) return true;
+  /// A row may be cut in its last cell, and then ends in part of a handle, a device or a label.
+  [[nodiscard]] bool is_cut_off(std::string_view line) const {
+    if (cells_.size() < columns_.needed() || std::ranges::count(line, '"') % 2 == 1) return true;
+    if (log_ != nullptr && !log_name_.empty() && columns_.device + 1 >= cells_.size() &&
+        !line.ends_with(columns_.separator)) {
+      return !devices_.contains(lower_case(optional_cell(columns_.device)));
+    }
     const std::string_view cell = cells_[columns_.stream];
     if (columns_.stream + 1 != cells_.size() || parse_address(cell) == 0U) return false;
     const auto spelling = [](const auto& entry) { return std::string_view(entry.second.spelling); };
@@ -167,8 +166,8 @@ class RowReader {
   }
 
   void switch_device(std::string_view name) {
-    if (log_ != nullptr && name == log_name_) return;
-    log_name_ = name;
+    if (log_ != nullptr && spells(name, log_name_)) return;
+    log_name_ = lower_case(name);
     log_ = &devices_[log_name_];
     if (devices_.size() > max_devices) fail("the log has more than the limit of 256 devices");
   }
@@ -196,7 +195,9 @@ class RowReader {
     if (bytes > std::numeric_limits<std::size_t>::max() - log_->builder.live_bytes()) {
       fail("the live blocks add up to more than 2^64 bytes");
     }
-    entry->second = log_->builder.allocate(bytes, stream, text_of(optional_cell(columns_.label)));
+    const std::string label = text_of(optional_cell(columns_.label));
+    if (!is_utf8(label)) warn("a label is not in UTF-8, so some of its letters will be wrong");
+    entry->second = log_->builder.allocate(bytes, stream, label);
   }
 
   void free(std::uint64_t pointer, std::size_t bytes, std::uint16_t stream) {

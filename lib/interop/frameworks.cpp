@@ -2,6 +2,7 @@
 
 #include "core/allocator_core.hpp"
 #include "core/registry.hpp"
+#include "platform/fence.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {
@@ -34,6 +35,15 @@ std::vector<std::shared_ptr<Allocator>> framework_allocators() {
   std::vector<std::shared_ptr<Allocator>> allocators = all_allocators();
   std::erase_if(allocators, [](auto& each) { return !AllocatorCore::of(*each).serves_frameworks; });
   return allocators;
+}
+
+void empty_framework_caches() {
+  for (const auto& allocator : framework_allocators()) {
+    const Epoch& epoch = AllocatorCore::of(*allocator).strategy.epoch();
+    const Stats stats = allocator->stats();
+    if (stats.reserved_bytes > stats.live_bytes && epoch.alive()) wait_for_device(epoch);
+    allocator->trim();
+  }
 }
 
 ReservationCounts reservation_counts(Allocator& allocator) noexcept {

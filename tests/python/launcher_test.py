@@ -21,6 +21,13 @@ if __name__ == "__main__":
     worker.join()
     sys.exit(3)
 """
+FAKE_TORCH = """
+from unittest import mock
+from quarry import _torch_callbacks
+__version__, version, cuda = "9", mock.Mock(), mock.Mock()
+cuda.is_initialized.return_value = False
+_torch_callbacks.install = lambda: print("switched")
+"""
 FAKE_CUPY = """
 from unittest import mock
 cuda = mock.Mock()
@@ -65,6 +72,27 @@ def test_a_pytorch_without_cuda_still_runs(tmp_path):
     result = quarry_run(sys.executable, "-c", "import torch")
     assert result.returncode == 0
     assert "torch is not on Quarry: this PyTorch was built without CUDA" in result.stderr
+
+
+def test_a_script_that_switches_by_itself_is_switched_once(tmp_path):
+    (tmp_path / "torch.py").write_text(FAKE_TORCH)
+    result = quarry_run(sys.executable, "-c", "import quarry; quarry.use_in_torch()")
+    assert result.stdout == "switched\n", result.stderr
+
+
+def test_another_module_called_quarry_does_not_break_the_import(tmp_path):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/quarry.py").write_text("")
+    (tmp_path / "own/main.py").write_text("import cupy")
+    result = quarry_run("own/main.py")
+    assert (result.returncode, "cupy is not on Quarry" in result.stderr) == (0, True)
+
+
+def test_a_python_without_quarry_gets_it_and_nothing_beside_it():
+    program = "import os, sys, quarry; print(os.path.dirname(quarry.__path__[0]) in sys.path)"
+    only_the_launcher = "PYTHONPATH=${PYTHONPATH%%:*}"
+    result = quarry_run("sh", "-c", f"{only_the_launcher} {sys.executable} -c '{program}'")
+    assert result.stdout == "False\n", result.stderr
 
 
 def test_a_missing_command_is_named():

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import quarry
-from quarry import _torch_callbacks, _torch_extension
+from quarry import _torch, _torch_callbacks, _torch_extension
 
 TORCHES = [Path(each) for each in os.environ.get("QUARRY_TORCH_DIRS", "").split(":") if each]
 
@@ -55,6 +55,18 @@ def test_it_is_compiled_once_for_each_pytorch(fake_torch, tmp_path, monkeypatch)
     assert (tmp_path / "calls").read_text() == "\n\n"
 
 
+def test_a_failed_compilation_is_not_repeated_until_its_log_is_deleted(
+    fake_torch, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CXX", f"sh -c 'echo >> {tmp_path}/calls; false'")
+    for calls, deletes in [(1, False), (1, True), (2, False)]:
+        with pytest.raises(_torch_extension.BuildError, match="does not compile"):
+            _torch_extension.build(fake_torch)
+        assert (tmp_path / "calls").read_text() == "\n" * calls
+        if deletes:
+            next(tmp_path.glob("quarry/*.log")).unlink()
+
+
 @pytest.mark.parametrize(
     ("compiler", "cause"), [("false", "does not compile"), ("absent", "absent")]
 )
@@ -64,7 +76,7 @@ def test_without_it_the_callbacks_serve_with_one_warning(fake_torch, monkeypatch
     monkeypatch.setitem(sys.modules, "torch", torch)
     monkeypatch.setenv("CXX", compiler)
     monkeypatch.setattr(_torch_callbacks, "install", install := mock.Mock())
-    quarry.use_in_torch.cache_clear()
+    _torch._install.cache_clear()
     with pytest.warns(match=f"{cause}.*will not work: cudnn.benchmark") as warnings:
         quarry.use_in_torch()
         quarry.use_in_torch()

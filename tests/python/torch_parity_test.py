@@ -23,6 +23,8 @@ SCENARIOS = [
     "sending_and_receiving",
     "copy_between_gpus",
     "tensor_that_outlives_its_external_stream",
+    "caching_switched_with_tensors_alive",
+    "empty_cache_beside_an_undeclared_stream",
     "reduce_overhead",
 ]
 
@@ -48,3 +50,11 @@ def test_it_is_the_same_on_both(results, scenario):
     if results["native"][scenario]["value"] is None:
         pytest.skip("needs two GPUs")
     assert results["quarry"][scenario] == results["native"][scenario]
+
+
+@pytest.mark.parametrize("backend", ["native", "cudaMallocAsync"])
+def test_a_backend_in_pytorchs_settings_does_no_harm(backend, monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", f"backend:{backend}")
+    program = "import quarry, torch; x = torch.ones(128).cuda(); print(quarry.stats().live_bytes)"
+    command = [sys.executable, "-m", "quarry", "run", sys.executable, "-c", program]
+    assert subprocess.check_output(command, text=True) == "512\n"

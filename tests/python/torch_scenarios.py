@@ -32,6 +32,33 @@ def cudnn_benchmark():
     return list(found.shape)
 
 
+def caching_switched_with_tensors_alive():
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        pooled = block(MIB, 1)
+    torch.cuda.memory.caching_allocator_enable(False)
+    try:
+        uncached = block(MIB, 2)
+        values = [pooled[-1].item(), uncached[-1].item()]
+        del pooled
+    finally:
+        torch.cuda.memory.caching_allocator_enable(True)
+    del uncached
+    return values
+
+
+def empty_cache_beside_an_undeclared_stream():
+    values, side = block(256 * MIB, 1), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(100_000_000)
+        largest = values.max()
+    del values
+    torch.cuda.empty_cache()
+    side.synchronize()
+    return largest.item()
+
+
 def statistics():
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.reset_accumulated_memory_stats()

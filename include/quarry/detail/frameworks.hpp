@@ -19,6 +19,10 @@ namespace quarry::detail {
 /// The allocators that have served a framework and still exist, swapped out or not.
 [[nodiscard]] QUARRY_API std::vector<std::shared_ptr<Allocator>> framework_allocators();
 
+/// Trims those allocators. One that has something to give back first waits for all its device's
+/// work, as `cudaFree` would: programs rely on that for streams that they never declared.
+QUARRY_API void empty_framework_caches();
+
 /// What an allocator has asked of its device so far.
 struct ReservationCounts {
   std::uint64_t bytes = 0;  ///< All that it has ever reserved.

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import threading
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -11,16 +12,24 @@ from quarry import _abi, _allocators, _torch_callbacks, _torch_extension
 from quarry._errors import UnsupportedError
 
 _HANDLE_PREFIX = b"quarry:"
+_installing = threading.Lock()
 _Reduced = tuple[Callable[..., object], tuple[Any, ...]]
 
 
-@functools.cache
 def use_in_torch() -> None:
     """Makes PyTorch take its GPU memory from Quarry, on every device, until exit.
 
     Call it before PyTorch first uses a GPU. It initialises none, and a second call is ignored. The
     first call with each PyTorch compiles a small extension, which takes some seconds.
     """
+    import torch  # noqa: F401 - Under `quarry run`, this import calls the function too.
+
+    with _installing:
+        _install()
+
+
+@functools.cache
+def _install() -> None:
     import torch
 
     if torch.version.cuda is None:
@@ -33,6 +42,8 @@ def use_in_torch() -> None:
 
     _abi.library()
     try:
+        if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+            raise _torch_extension.BuildError("PYTORCH_CUDA_ALLOC_CONF chooses another backend")
         extension = ctypes.CDLL(str(_torch_extension.build(Path(torch.__file__).parent)))
     except (_torch_extension.BuildError, OSError) as error:
         warnings.warn(
@@ -40,7 +51,7 @@ def use_in_torch() -> None:
             "still come from Quarry, but these will not work: cudnn.benchmark, resetting peaks, "
             "memory_summary, torch.accelerator's statistics, reduce-overhead, MemPool, shared "
             "graph pools, memory profiling and snapshots, and sending tensors to other processes.",
-            stacklevel=2,
+            stacklevel=3,
         )
         _torch_callbacks.install()
         return

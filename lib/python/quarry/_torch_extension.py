@@ -8,12 +8,14 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from quarry import _paths
 
 SOURCES = Path(__file__).resolve().parent / "torch_extension"
 INTERFACE = "include/c10/cuda/CUDACachingAllocator.h"
+RETRY_SECONDS = 3600
 
 
 class BuildError(Exception):
@@ -43,7 +45,9 @@ def compile_command(torch_dir: Path) -> list[str]:
         *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden"),
         *(f"-DHAS_{name}" for name in sorted(set(methods))),
         f"-I{_paths.find('include')}",
-        *(f"-isystem{folder}" for folder in (torch_dir / "include", *_cuda_includes(torch_dir))),
+        f"-isystem{torch_dir / 'include'}",
+        # Not -isystem: a toolkit may lie in /usr/include, which must keep its place in the search.
+        *(f"-I{folder}" for folder in _cuda_includes(torch_dir)),
         str(SOURCES / "allocator.cpp"),
         *(str(library), f"-L{torch_dir / 'lib'}", "-lc10", "-lc10_cuda"),
     ]
@@ -74,17 +78,24 @@ def build(torch_dir: Path) -> Path:
 
 
 def _compile(torch_dir: Path, extension: Path) -> None:
-    log = extension.with_suffix(".log")
+    command = compile_command(torch_dir)
+    attempt = hashlib.sha256(os.fsencode(shlex.join(command))).hexdigest()[:8]
+    log = extension.with_suffix(f".{attempt}.log")
+    failure = BuildError(f"it does not compile here; see {log}, and delete that to try again")
     # The workers of a job start together, and one of them compiles for all.
-    with log.open("a") as output, tempfile.TemporaryDirectory(dir=extension.parent) as folder:
+    with log.open("ab") as output, tempfile.TemporaryDirectory(dir=extension.parent) as folder:
         fcntl.flock(output, fcntl.LOCK_EX)
         if extension.exists():
             return
+        # Nor does each of them wait for the same failure.
+        if log.stat().st_size != 0 and time.time() < log.stat().st_mtime + RETRY_SECONDS:
+            raise failure
         if sys.stderr is not None and sys.stderr.isatty():
             print("quarry: compiling for this PyTorch, which is done once", file=sys.stderr)
         output.truncate(0)
         unfinished = Path(folder, extension.name)
-        command = [*compile_command(torch_dir), "-o", str(unfinished)]
-        if subprocess.run(command, stdout=output, stderr=output, check=False).returncode != 0:
-            raise BuildError(f"it does not compile here; see {log}")
+        result = subprocess.run([*command, "-o", unfinished], capture_output=True, check=False)
+        if result.returncode != 0:
+            output.write(os.fsencode(shlex.join(command)) + b"\n" + result.stdout + result.stderr)
+            raise failure
         unfinished.replace(extension)

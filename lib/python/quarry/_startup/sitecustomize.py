@@ -35,15 +35,23 @@ class _AfterImport:
 
         def execute_and_switch(module: ModuleType) -> None:
             execute(module)
-            import quarry
-
+            # This Python may be too old for Quarry, or have another module of that name.
             try:
-                getattr(quarry, function)()
-            except quarry.UnsupportedError as error:
+                getattr(importlib.import_module("quarry"), function)()
+            except Exception as error:
                 warnings.warn(f"{name} is not on Quarry: {error}", stacklevel=1)
 
         spec.loader.exec_module = execute_and_switch  # type: ignore[method-assign]
         return spec
+
+
+class _Launcher:
+    """Finds the launcher's Quarry for a Python that has none, without the packages beside it."""
+
+    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
+        if name != "quarry":
+            return None
+        return importlib.machinery.PathFinder.find_spec(name, [str(_HERE.parents[1])])
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -54,6 +62,5 @@ def _run_hidden_sitecustomize() -> None:
 
 
 sys.meta_path.insert(0, _AfterImport())
-if importlib.util.find_spec("quarry") is None:
-    sys.path.append(str(_HERE.parents[1]))
+sys.meta_path.append(_Launcher())
 _run_hidden_sitecustomize()

@@ -4,7 +4,9 @@
 // Ordinary tensors come from Quarry. Those of private pools (graphs and MemPool) and of external
 // streams come from PyTorch's own allocator, under the same limit and in the same statistics.
 
+#include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <c10/util/env.h>
 
 #include <array>
 #include <cstring>
@@ -19,6 +21,7 @@
 #include "device_state.hpp"
 #include "forwarding_allocator.hpp"
 #include "history.hpp"
+#include "native_deleters.hpp"
 
 namespace quarry::torch {
 namespace {
@@ -28,6 +31,22 @@ constexpr std::string_view handle_prefix = "quarry:";
 
 void free_block(void* pointer);
 void trim_native(int device);
+
+/// Frees the tensors that were sent to other processes, once those are done with them. Returns
+/// whether there were any.
+bool free_sent_tensors() {
+  bool has_freed = false;
+  for (const std::string& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
+    has_freed = c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute() || has_freed;
+  }
+  return has_freed;
+}
+
+/// Whether one of the environment variables of torch.distributed is on.
+bool is_set(const char* variable) {
+  const std::string value = c10::utils::get_env(variable).value_or("");
+  return !value.empty() && std::strchr("1yYtT", value[0]) != nullptr;
+}
 
 class TorchAllocator final : public ForwardingAllocator {
  public:
@@ -62,7 +81,7 @@ class TorchAllocator final : public ForwardingAllocator {
     if (pointer == nullptr) return;
     const std::optional<Block> block = blocks_.remove(pointer);
     if (!block) {
-      native.raw_delete(pointer);
+      native_deleters_.remove(pointer, native.raw_deleter())(pointer);
       return merge_native_everywhere();
     }
     DeviceState& state = devices_.at(block->device());
@@ -89,7 +108,8 @@ class TorchAllocator final : public ForwardingAllocator {
     if (!block) {
       // PyTorch's own allocator looks only at memory that has its deleter.
       const std::unique_ptr<c10::DataPtr, void (*)(c10::DataPtr*)> disguised(
-          new c10::DataPtr(data.get(), data.get(), native.raw_deleter(), data.device()),
+          new c10::DataPtr(data.get(), data.get(),
+                           native_deleters_.find(data.get(), native.raw_deleter()), data.device()),
           [](c10::DataPtr* each) {
             each->release_context();
             delete each;
@@ -182,8 +202,7 @@ class TorchAllocator final : public ForwardingAllocator {
   void emptyCache(MempoolId_t pool) override {
     native.emptyCache(pool);
     merge_native_everywhere();
-    if (pool != MempoolId_t{0, 0}) return;
-    for (const auto& allocator : detail::framework_allocators()) allocator->trim();
+    if (pool == MempoolId_t{0, 0}) detail::empty_framework_caches();
   }
 
   /// Gives up what PyTorch's own allocator has cached, unless that could disturb a capture.
@@ -243,6 +262,9 @@ class TorchAllocator final : public ForwardingAllocator {
   void attachAllocatorTraceTracker(cca::AllocatorTraceTracker tracker) override {
     native.attachAllocatorTraceTracker(tracker);
     history_.add_tracker(std::move(tracker));
+    // NCCL then registers each segment until it is told of its end, and Quarry has no segments.
+    nccl_registers_segments_ = is_set("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK") ||
+                               is_set("NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK");
   }
 
   void attachOutOfMemoryObserver(cca::OutOfMemoryObserver observer) override {
@@ -271,7 +293,7 @@ class TorchAllocator final : public ForwardingAllocator {
   /// Each of Quarry's blocks is a segment. What it has cached is one more, at address 0.
   cca::SnapshotInfo snapshot(MempoolId_t pool, bool with_traces) override {
     cca::SnapshotInfo result = native.snapshot(pool, with_traces);
-    if (pool != MempoolId_t{0, 0}) return result;
+    if (pool != MempoolId_t{0, 0} || nccl_registers_segments_) return result;
     if (with_traces) history_.merge_into(result.device_traces);
     blocks_.for_each([&](const void* pointer, const Block& block) {
       cca::SegmentInfo& segment = add_segment(result, block.device(), block.size);
@@ -282,8 +304,7 @@ class TorchAllocator final : public ForwardingAllocator {
       segment.blocks[0].allocated = segment.blocks[0].active = true;
       segment.blocks[0].context_when_allocated = block.stack_trace;
     });
-    // NCCL's tracker registers every segment, and so needs real addresses.
-    if (!history_.has_trackers()) add_cached_segments(result);
+    add_cached_segments(result);
     std::ranges::sort(result.segments, {}, &cca::SegmentInfo::address);
     return result;
   }
@@ -293,6 +314,7 @@ class TorchAllocator final : public ForwardingAllocator {
   cca::ShareableHandle shareIpcHandle(void* pointer) override {
     const std::optional<Block> block = blocks_.find(pointer);
     if (!block) return native.shareIpcHandle(pointer);
+    has_shared_ = true;
     // PyTorch orders the receiver behind the sender's work itself.
     const SharedHandle handle =
         detail::share_block(*block->binding->allocator, pointer, block->size, block->size,
@@ -332,14 +354,16 @@ class TorchAllocator final : public ForwardingAllocator {
     return detail::framework_binding(device)->allocator;
   }
 
-  static std::size_t bytes_in(double fraction, DeviceIndex device) {
-    return static_cast<std::size_t>(fraction *
-                                    static_cast<double>(Device(device).memory().total_bytes));
+  std::size_t bytes_in(double fraction, DeviceIndex device) {
+    std::atomic<std::size_t>& total = devices_.at(device).total_bytes;
+    if (total == 0) total = Device(device).memory().total_bytes;
+    return static_cast<std::size_t>(fraction * static_cast<double>(total));
   }
 
   /// Inductor recognises a storage by its deleter, so there must be only one.
-  void adopt(c10::DataPtr& data) const {
-    std::ignore = data.compare_exchange_deleter(native.raw_deleter(), free_block);
+  void adopt(c10::DataPtr& data) {
+    native_deleters_.add(data.get(), data.get_deleter());
+    std::ignore = data.compare_exchange_deleter(data.get_deleter(), free_block);
   }
 
   void* allocate_on(std::size_t bytes, c10::cuda::CUDAStream stream) {
@@ -354,7 +378,7 @@ class TorchAllocator final : public ForwardingAllocator {
       const std::scoped_lock lock(state.mutex);
       if (!std::exchange(state.is_started, true)) start(device, *block.binding->allocator);
       state.statistics.follow(block.binding->allocator);
-      if (!state.is_routed(stream.stream()) && native.isEnabled())
+      if (!state.is_routed(stream.stream()) && native.isEnabled() && !nccl_registers_segments_)
         block.stream = state.own_stream(stream);
     }
     if (block.stream == nullptr) return allocate_natively(bytes, stream, *block.binding->allocator);
@@ -390,20 +414,19 @@ class TorchAllocator final : public ForwardingAllocator {
     }
   }
 
-  static void* allocate_from_quarry(const Block& block) {
+  void* allocate_from_quarry(const Block& block) {
+    quarry::Allocator& allocator = *block.binding->allocator;
     const auto ask = [&] {
-      return block.binding->allocator->allocate(block.size, *block.stream,
-                                                detail::texture_alignment);
+      return allocator.allocate(block.size, *block.stream, detail::texture_alignment);
     };
     try {
-      return ask();
+      if (!has_shared_.load(std::memory_order_relaxed)) return ask();
+      const std::uint64_t growths = detail::reservation_counts(allocator).growths;
+      void* const pointer = ask();
+      if (detail::reservation_counts(allocator).growths != growths) free_sent_tensors();
+      return pointer;
     } catch (const OutOfMemory&) {
-      // These free the tensors that were sent to other processes, once those are done with them.
-      bool has_freed = false;
-      for (const std::string& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
-        has_freed = c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute() || has_freed;
-      }
-      if (!has_freed) throw;
+      if (!free_sent_tensors()) throw;
     }
     return ask();
   }
@@ -415,6 +438,7 @@ class TorchAllocator final : public ForwardingAllocator {
       try {
         limit_native(device, own);
         void* pointer = native.raw_alloc_with_stream(bytes, stream.stream());
+        native_deleters_.add(pointer, native.raw_deleter());
         merge_native(device);
         return pointer;
       } catch (const c10::OutOfMemoryError&) {
@@ -552,6 +576,9 @@ class TorchAllocator final : public ForwardingAllocator {
   }
 
   Blocks blocks_;
+  NativeDeleters native_deleters_;
+  std::atomic<bool> has_shared_{false};
+  std::atomic<bool> nccl_registers_segments_{false};
   std::array<DeviceState, 64> devices_;
   History history_;
   std::mutex observers_mutex_;
@@ -569,6 +596,15 @@ void trim_native(int device) { installed->empty_native_cache(static_cast<DeviceI
 
 /// Call it once, before PyTorch uses a GPU.
 extern "C" [[gnu::visibility("default")]] void quarry_install_in_torch() {
+  // PyTorch reads its settings late, and then insists that a backend in them has the allocator's
+  // name.
+  for (const char* variable : {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"}) {
+    if (c10::utils::get_env(variable).value_or("").find("backend") == std::string::npos) continue;
+    try {
+      std::ignore = cca::CUDAAllocatorConfig::instance();
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): PyTorch raises it again later.
+    }
+  }
   installed = new TorchAllocator(*cca::get());
   cca::allocator = installed;
   c10::SetAllocator(c10::kCUDA, installed, 1);  // This is the one that torch.accelerator reads.

@@ -52,7 +52,8 @@ struct alignas(128) DeviceState {
   std::unordered_map<cudaStream_t, Stream> streams;
   std::optional<Stream> idle;
   bool is_started = false;
-  double fraction = 1;  ///< As the user last set it.
+  double fraction = 1;                      ///< As the user last set it.
+  std::atomic<std::size_t> total_bytes{0};  ///< Of the device, once it has been asked.
   std::atomic<double> native_fraction{1};
   std::atomic<bool> uses_native{false};
   std::atomic<bool> lends_pools{false};  ///< Whether a private pool may serve when memory runs out.

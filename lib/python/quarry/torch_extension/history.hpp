@@ -49,7 +49,6 @@ class History {
     has_trackers_ = true;
   }
 
-  [[nodiscard]] bool has_trackers() const noexcept { return has_trackers_; }
   [[nodiscard]] bool is_wanted() const noexcept { return is_on_ || has_trackers_; }
 
   /// The caller's stack, if the history keeps those of this `level`. It may take Python's lock.

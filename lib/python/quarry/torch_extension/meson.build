@@ -5,6 +5,7 @@ foreach file : [
   'device_state.hpp',
   'forwarding_allocator.hpp',
   'history.hpp',
+  'native_deleters.hpp',
   'statistics.hpp',
 ]
   configure_file(

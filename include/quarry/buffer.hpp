@@ -124,12 +124,10 @@ class Buffer {
   }
 
   /// Makes room for exactly `count` elements if there is less, keeping the present ones. On `pool`,
-  /// more than 4 MiB grow by mapping pages, with no copy. Either way `data()` may change.
+  /// more than 4 MiB with no special alignment grow by mapping pages, with no copy. Either way
+  /// `data()` may change.
   void reserve(std::size_t count) {
-    if (count <= capacity_) return;
-    if (!grows_in_place()) return copy_with_capacity(count).swap(*this);
-    detail::grow(block_, capacity_ * sizeof(T), detail::checked_bytes(count, sizeof(T)));
-    capacity_ = count;
+    if (count > capacity_) grow_to(count, detail::Need::required);
   }
 
   /// Changes the size, keeping the elements that fit. New ones are uninitialised.
@@ -182,12 +180,12 @@ class Buffer {
 
   /// Gives back the memory beyond the size, by moving the elements.
   void shrink_to_fit() {
-    if (size_ < capacity_) copy_with_capacity(size_).swap(*this);
+    if (size_ < capacity_) move_to_capacity(size_, detail::Need::required);
   }
 
   /// A new buffer with the same elements.
   [[nodiscard]] Buffer clone() const {
-    return block_.binding ? copy_with_capacity(size_) : Buffer();
+    return block_.binding ? copied_into(with_capacity(size_)) : Buffer();
   }
 
   /// Sets every element to `value`.
@@ -240,15 +238,30 @@ class Buffer {
     return detail::can_grow(block_, capacity_ * sizeof(T));
   }
 
-  /// Growing in place costs by the step and not by the byte, so its steps can be small.
+  void grow_to(std::size_t count, detail::Need need) {
+    if (!grows_in_place()) return move_to_capacity(count, need);
+    detail::grow(block_, capacity_ * sizeof(T), detail::checked_bytes(count, sizeof(T)), need);
+    capacity_ = count;
+  }
+
+  void move_to_capacity(std::size_t count, detail::Need need) {
+    static_cast<void>(binding());
+    const std::size_t bytes = detail::checked_bytes(count, sizeof(T));
+    Buffer moved(detail::allocate_replacement(block_, bytes, alignment_, need), count, alignment_);
+    copied_into(std::move(moved)).swap(*this);
+  }
+
+  /// Growing in place costs by the step and not by the byte, so its steps can be small. When memory
+  /// is short, it takes as much room as there is, so that the next append need not move again.
   void reserve_with_room(std::size_t count) {
     if (count <= capacity_) return;
     constexpr std::size_t steps_to_double_in_place = 32;
-    const std::size_t roomy =
-        capacity_ + capacity_ / (grows_in_place() ? steps_to_double_in_place : 1);
-    try {
-      if (roomy > count) return reserve(roomy);
-    } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): the exact size may still fit.
+    std::size_t step = capacity_ / (grows_in_place() ? steps_to_double_in_place : 1);
+    for (; capacity_ + step > count; step /= 2) {
+      try {
+        return grow_to(capacity_ + step, detail::Need::optional);
+      } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): a smaller step may fit.
+      }
     }
     reserve(count);
   }
@@ -288,9 +301,8 @@ class Buffer {
     return {{memory, block_.binding}, count, alignment_};
   }
 
-  [[nodiscard]] Buffer copy_with_capacity(std::size_t count) const {
+  [[nodiscard]] Buffer copied_into(Buffer copy) const {
     static_assert(Copyable<T>, "elements that are to be kept must be trivially copyable");
-    Buffer copy = with_capacity(count);
     copy.size_ = size_;
     detail::transfer(copy.region(), region(), &stream(), detail::Until::queued);
     return copy;

@@ -9,10 +9,13 @@
 #include <quarry/detail/export.hpp>
 
 namespace quarry {
+namespace detail {
+struct LabelNode;
+}
 
 /// Names the blocks that this thread allocates until the end of the scope. The name appears in
 /// `Misuse` reports and among the largest holders in an `OutOfMemory` message. Nested labels are
-/// joined with a slash.
+/// joined with a slash. They may end in any order.
 class QUARRY_API Label {
  public:
   /// Starts labelling blocks as `name`.
@@ -23,8 +26,7 @@ class QUARRY_API Label {
   Label& operator=(const Label&) = delete;
 
  private:
-  std::shared_ptr<const std::string> path_;
-  const std::shared_ptr<const std::string>* outer_;
+  detail::LabelNode* node_;
 };
 
 /// A mistake in the program, found by the `check` option.

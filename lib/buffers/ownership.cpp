@@ -8,6 +8,7 @@
 #include "buffers/copy_engine.hpp"
 #include "core/allocator_core.hpp"
 #include "platform/capture.hpp"
+#include "support/rollback.hpp"
 
 namespace quarry::detail {
 namespace {
@@ -18,6 +19,11 @@ const Stream* stream_to_order(const Region& target, const Stream& stream) {
   const Stream* own = target.own_stream;
   if (target.bytes() == 0 || own == nullptr || *own == stream) return nullptr;
   return stream.capturing() || own->capturing() ? nullptr : own;
+}
+
+template <class T>
+[[nodiscard]] auto set_for_scope(T& variable, T value) noexcept {
+  return Rollback([&variable, before = std::exchange(variable, value)] { variable = before; });
 }
 
 }  // namespace
@@ -39,9 +45,24 @@ bool can_grow(const Block& block, std::size_t bytes) {
          mode_of(live_epoch(block.binding->stream), block.binding->stream) == StreamMode::running;
 }
 
-void grow(Block& block, std::size_t bytes, std::size_t new_bytes) {
+void grow(Block& block, std::size_t bytes, std::size_t new_bytes, Need need) {
+  const auto is_optional = set_for_scope(request_is_optional, need == Need::optional);
   RequestPath& requests = AllocatorCore::of(*block.binding->allocator).requests;
   block.pointer = requests.grow({block.pointer, bytes}, new_bytes, block.binding->stream);
+}
+
+Block allocate_replacement(const Block& block, std::size_t bytes, std::size_t alignment,
+                           Need need) {
+  Allocator& allocator = *block.binding->allocator;
+  const BlockTable& blocks = AllocatorCore::of(allocator).blocks;
+  LabelNode label{.text = blocks.find(block.pointer).value_or(BlockRecord{}).label};
+  const auto is_optional = set_for_scope(request_is_optional, need == Need::optional);
+  const auto allocate = [&] {
+    return Block{allocator.allocate(bytes, block.binding->stream, alignment), block.binding};
+  };
+  if (label.text == nullptr) return allocate();
+  const auto is_labelled = set_for_scope(innermost_label, &label);
+  return allocate();
 }
 
 void order_before_write(const Region& target, const Stream& stream) {

@@ -22,7 +22,9 @@ struct alignas(detail::thread_spacing) TrimmingBinding : Binding {
       : Binding{std::move(allocator), stream} {}
 
   ~TrimmingBinding() {
-    AllocatorCore::of(*allocator).batched_frees.flush();
+    if (AllocatorCore& core = AllocatorCore::of(*allocator); core.contexts == 0) {
+      core.batched_frees.flush();
+    }
     trim_if_unused();
   }
 

@@ -12,6 +12,8 @@
 
 namespace quarry::detail {
 
+struct AllocatorCore;
+
 /// A block as the strategy handed it out.
 struct StrategyBlock {
   void* pointer = nullptr;
@@ -37,8 +39,8 @@ struct StrategyTraits {
   bool queues_only_waits = false;
   /// It overrides `allocate_for_texture`.
   bool aligns_for_textures = false;
-  /// It passes its requests on to another allocator, and its limit is on live bytes.
-  bool has_parent = false;
+  /// The allocator that it passes its requests on to, if any. Its limit is then on live bytes.
+  AllocatorCore* parent = nullptr;
 };
 
 /// The base of the built-in strategies: all that they may use of an allocator's core, and all that

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <string>
 
@@ -7,7 +8,19 @@ namespace quarry::detail {
 
 using LabelText = std::shared_ptr<const std::string>;
 
-/// The text of this thread's innermost `Label`, or null.
-[[gnu::tls_model("initial-exec")]] inline thread_local const LabelText* current_label = nullptr;
+/// One `Label`, in the list of the thread that began it. Labels may end in any order and on any
+/// thread, so an ended one is only marked, and its own thread removes it.
+struct LabelNode {
+  std::string name{};
+  LabelNode* outer = nullptr;
+  LabelText text{};  ///< Joined to the outer names. Null if that has to be done again.
+  std::atomic<bool> has_ended{false};
+};
+
+/// Null means that this thread has no label.
+[[gnu::tls_model("initial-exec")]] inline thread_local LabelNode* innermost_label = nullptr;
+
+/// The text of this thread's labels, or null.
+[[nodiscard]] LabelText current_label();
 
 }  // namespace quarry::detail

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <new>
+#include <utility>
 
 #include "support/thread_fence.hpp"
 
@@ -14,6 +15,10 @@ constexpr unsigned conflicts_before_slack = 256;
 constexpr std::chrono::milliseconds conflict_window{10};
 constexpr std::int64_t slack_divisor = 8;
 constexpr std::int64_t slack_per_thread = std::int64_t{64} << 10U;
+
+// Looking at this many threads costs less than a fence on all of them every so many rebalances.
+constexpr std::size_t threads_before_parking = 16;
+constexpr std::uint64_t parking_period = 256;
 
 constexpr int spins = 100;
 constexpr double share_left_to_others = 0.75;
@@ -35,6 +40,13 @@ void LiveCounter::for_each_thread(const Visit& visit) const {
   visit(slotless_);
 }
 
+template <class Visit>
+void LiveCounter::for_each_active(const Visit& visit) const {
+  for (ThreadCounts* counts = first_active_; counts != nullptr; counts = counts->next_active) {
+    visit(*counts);
+  }
+}
+
 std::unique_lock<Mutex> LiveCounter::lock() const noexcept {
   // Spin first: the lock is held for a microsecond, and going to sleep takes fifty.
   std::unique_lock lock(mutex_, std::defer_lock);
@@ -45,17 +57,48 @@ std::unique_lock<Mutex> LiveCounter::lock() const noexcept {
   return lock;
 }
 
-LiveCounter::ThreadCounts& LiveCounter::find_or_make_mine() noexcept {
+LiveCounter::ThreadCounts& LiveCounter::activate_mine() noexcept {
   if (const ThreadSlot* slot = ThreadSlot::mine(); slot != nullptr && find_mine() == nullptr) {
     groups_[slot->index / group_size] = new (std::nothrow) Group{};
   }
-  ThreadCounts* const mine = find_mine();
-  return mine != nullptr ? *mine : slotless_;
+  ThreadCounts& mine = find_mine() != nullptr ? *find_mine() : slotless_;
+  if (read(mine.ceiling) == parked) {
+    parked_bytes_ -= mine.live_when_parked;
+    mine.ceiling.store(read(mine.live), std::memory_order_relaxed);
+    mine.next_active = std::exchange(first_active_, &mine);
+    ++active_count_;
+  }
+  return mine;
+}
+
+void LiveCounter::unpark() noexcept {
+  const auto locked = lock();
+  activate_mine();
+}
+
+void LiveCounter::park_idle_threads(const ThreadCounts& mine) noexcept {
+  ThreadCounts* idle = nullptr;
+  for (ThreadCounts** link = &first_active_; *link != nullptr;) {
+    ThreadCounts& counts = **link;
+    const std::int64_t requests = read(counts.allocations) + read(counts.deallocations);
+    if (std::exchange(counts.requests_seen, requests) != requests || &counts == &mine) {
+      link = &counts.next_active;
+      continue;
+    }
+    counts.ceiling.store(parked, std::memory_order_relaxed);
+    *link = std::exchange(counts.next_active, std::exchange(idle, &counts));
+    --active_count_;
+  }
+  // A thread that is in a request just now then either sees that it is parked, or has been seen.
+  if (idle != nullptr) fence_all_threads();
+  for (; idle != nullptr; idle = idle->next_active) {
+    parked_bytes_ += idle->live_when_parked = read(idle->live);
+  }
 }
 
 LiveCounter::Sums LiveCounter::sum(const ThreadCounts* mine) const noexcept {
-  Sums sums;
-  for_each_thread([&](const ThreadCounts& counts) {
+  Sums sums{.live = parked_bytes_};
+  for_each_active([&](const ThreadCounts& counts) {
     const std::int64_t live = read(counts.live);
     sums.live += live;
     if (&counts != mine) sums.unused += std::max<std::int64_t>(read(counts.ceiling) - live, 0);
@@ -70,7 +113,7 @@ bool LiveCounter::has_room_in_total(std::int64_t bytes) const noexcept {
 
 bool LiveCounter::add_slowly(std::int64_t bytes) noexcept {
   const auto locked = lock();
-  ThreadCounts& mine = find_or_make_mine();
+  ThreadCounts& mine = activate_mine();
   if (!fits(mine, bytes) && peak_ + bytes > limit_ / 2) {
     if (const Sums sums = sum(&mine); sums.live + sums.unused + bytes > limit_) {
       lower_other_ceilings(&mine, 0);
@@ -86,14 +129,14 @@ bool LiveCounter::add_slowly(std::int64_t bytes) noexcept {
 void LiveCounter::add_past_limit(std::size_t bytes) noexcept {
   if (add(bytes)) return;
   const auto locked = lock();
-  ThreadCounts& mine = find_or_make_mine();
+  ThreadCounts& mine = activate_mine();
   increase(mine.allocations, 1);
   increase(mine.live, static_cast<std::int64_t>(bytes));
 }
 
 void LiveCounter::remove_slowly(std::int64_t bytes) noexcept {
   const auto locked = lock();
-  ThreadCounts& mine = find_or_make_mine();
+  ThreadCounts& mine = activate_mine();
   // The ceiling may have been lowered just as the last block was added, which may have set a peak.
   if (!fits(mine, 0)) rebalance(mine);
   increase(mine.deallocations, 1);
@@ -101,9 +144,9 @@ void LiveCounter::remove_slowly(std::int64_t bytes) noexcept {
 }
 
 void LiveCounter::lower_other_ceilings(const ThreadCounts* mine, double share_kept) noexcept {
-  std::int64_t promised = 0;
+  std::int64_t promised = parked_bytes_;
   bool lowered = false;
-  for_each_thread([&](ThreadCounts& counts) {
+  for_each_active([&](ThreadCounts& counts) {
     const std::int64_t live = read(counts.live);
     const std::int64_t room = std::max<std::int64_t>(read(counts.ceiling) - live, 0);
     promised += live + room;
@@ -117,6 +160,10 @@ void LiveCounter::lower_other_ceilings(const ThreadCounts* mine, double share_ke
 }
 
 void LiveCounter::rebalance(ThreadCounts& mine) noexcept {
+  if (active_count_ > threads_before_parking && ++rebalances_ % parking_period == 0 &&
+      can_fence_all_threads()) {
+    park_idle_threads(mine);
+  }
   Sums sums = sum(&mine);
   if (sums.live > highest_seen_) ++peak_version_;
   highest_seen_ = std::max(highest_seen_, sums.live);
@@ -165,8 +212,8 @@ void LiveCounter::count_conflict() noexcept {
 
 void LiveCounter::reset_peak() noexcept {
   const std::scoped_lock lock(mutex_);
-  peak_ = 0;
-  for_each_thread([&](ThreadCounts& counts) {
+  peak_ = parked_bytes_;
+  for_each_active([&](ThreadCounts& counts) {
     const std::int64_t live = read(counts.live);
     counts.ceiling.store(live, std::memory_order_relaxed);
     peak_ += live;
@@ -177,8 +224,10 @@ void LiveCounter::reset_peak() noexcept {
 }
 
 void LiveCounter::clear() noexcept {
-  for_each_thread(
-      [](ThreadCounts& counts) { counts.live = counts.allocations = counts.deallocations = 0; });
+  for_each_thread([](ThreadCounts& counts) {
+    counts.live = counts.allocations = counts.deallocations = counts.live_when_parked = 0;
+  });
+  parked_bytes_ = 0;
   reset_peak();
 }
 

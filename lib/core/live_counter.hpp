@@ -20,6 +20,9 @@ namespace quarry::detail {
 ///
 /// Each thread counts its own blocks and has a ceiling. The ceilings add up to no more than the
 /// peak, so a thread that is below its ceiling cannot have set a new peak, and takes no lock.
+///
+/// A new peak has to look at every other thread. So threads that have long been idle are *parked*:
+/// their bytes are in one total, and their next request takes the lock.
 class LiveCounter {
  public:
   LiveCounter() = default;
@@ -50,6 +53,10 @@ class LiveCounter {
     }
     increase(mine->deallocations, 1);
     increase(mine->live, -static_cast<std::int64_t>(bytes));
+    std::atomic_signal_fence(std::memory_order_seq_cst);  // As in `add`.
+    if (read(mine->ceiling) == parked) [[unlikely]] {
+      unpark();
+    }
   }
 
   /// Whether `add` would succeed as things stand.
@@ -81,11 +88,18 @@ class LiveCounter {
  private:
   using Counter = std::atomic<std::int64_t>;
 
+  /// The ceiling of a parked thread, which nothing fits under.
+  static constexpr std::int64_t parked = std::numeric_limits<std::int64_t>::min();
+
   struct alignas(thread_spacing) ThreadCounts {
     Counter live;  // Negative in a thread that frees other threads' blocks.
-    Counter ceiling;
+    Counter ceiling{parked};
     Counter allocations;
     Counter deallocations;
+    // Guarded by the mutex.
+    ThreadCounts* next_active = nullptr;
+    std::int64_t requests_seen = 0;
+    std::int64_t live_when_parked = 0;
   };
 
   static std::int64_t read(const Counter& counter) noexcept {
@@ -118,13 +132,17 @@ class LiveCounter {
 
   template <class Visit>
   void for_each_thread(const Visit& visit) const;
+  template <class Visit>
+  void for_each_active(const Visit& visit) const;
   struct Sums {
     std::int64_t live = 0;    ///< Of all threads.
     std::int64_t unused = 0;  ///< The room under the other threads' ceilings.
   };
 
   [[nodiscard]] std::unique_lock<Mutex> lock() const noexcept;
-  ThreadCounts& find_or_make_mine() noexcept;
+  ThreadCounts& activate_mine() noexcept;
+  void unpark() noexcept;
+  void park_idle_threads(const ThreadCounts& mine) noexcept;
   [[nodiscard]] Sums sum(const ThreadCounts* mine) const noexcept;
   [[nodiscard]] bool has_room_in_total(std::int64_t bytes) const noexcept;
   bool add_slowly(std::int64_t bytes) noexcept;
@@ -138,6 +156,10 @@ class LiveCounter {
   mutable ThreadCounts slotless_{};
 
   mutable Mutex mutex_;
+  ThreadCounts* first_active_ = nullptr;
+  std::int64_t parked_bytes_ = 0;
+  std::size_t active_count_ = 0;
+  std::uint64_t rebalances_ = 0;
   std::int64_t highest_seen_ = 0;
   std::int64_t peak_ = 0;
   std::int64_t limit_ = std::numeric_limits<std::int64_t>::max();

@@ -12,11 +12,12 @@ void Recovery::set_handler(Allocator::OutOfMemoryHandler handler) {
 }
 
 void* Recovery::retry(std::size_t bytes, std::size_t requested, const std::function<void*()>& ask) {
-  while (true) {
+  while (!request_is_optional) {
     if (void* pointer = retry_after_trimming(bytes, ask)) return pointer;
     if (!ask_handler(requested)) return nullptr;
     if (void* pointer = ask()) return pointer;
   }
+  return nullptr;
 }
 
 void* Recovery::retry_after_trimming(std::size_t bytes, const std::function<void*()>& ask) {
@@ -33,7 +34,7 @@ void* Recovery::retry_after_trimming(std::size_t bytes, const std::function<void
   allocator.trim();
   if (reserved_.foreign_bytes() != 0) trim_foreign_allocator(strategy_.device());
   if (void* pointer = ask()) return pointer;
-  if (bytes > reserved_.room() || strategy_.traits().has_parent) return nullptr;
+  if (bytes > reserved_.room() || strategy_.traits().parent != nullptr) return nullptr;
   trim_other_allocators();
   trim_foreign_allocator(strategy_.memory_device());
   return ask();
@@ -48,6 +49,7 @@ void Recovery::trim_other_allocators() const {
 }
 
 bool Recovery::ask_handler(std::size_t requested) {
+  if (request_is_optional) return false;
   std::unique_lock lock(mutex_);
   const Allocator::OutOfMemoryHandler handler = handler_;
   lock.unlock();

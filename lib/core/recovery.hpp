@@ -14,6 +14,10 @@ namespace quarry::detail {
 /// More than any machine has addresses for. Below it, no rounding can overflow.
 inline constexpr std::size_t largest_request = std::size_t{1} << 47U;
 
+/// Set while this thread asks for memory that it can do without. Nothing is then given up for it,
+/// and a refusal is not traced.
+inline thread_local bool request_is_optional = false;
+
 /// Finds memory when a strategy has none: in its own cache, then in the caches of the device's
 /// other allocators, and at last through the user's handler. Thread-safe.
 class Recovery {
@@ -28,12 +32,14 @@ class Recovery {
   [[nodiscard]] void* retry(std::size_t bytes, std::size_t requested,
                             const std::function<void*()>& ask);
 
+  /// The last of those steps. True if the user's handler wants the request tried again.
+  [[nodiscard]] bool ask_handler(std::size_t requested);
+
   std::atomic<std::uint64_t> retries{0};  ///< How often it has emptied the caches.
 
  private:
   void* retry_after_trimming(std::size_t bytes, const std::function<void*()>& ask);
   void trim_other_allocators() const;
-  bool ask_handler(std::size_t requested);
 
   StrategyCalls& strategy_;
   const ReservedCounter& reserved_;

@@ -12,6 +12,13 @@
 
 namespace quarry::detail {
 
+// The allocator under any budgets.
+AllocatorCore& RequestPath::root() const noexcept {
+  AllocatorCore* parent = parts_.strategy.traits().parent;
+  return parent != nullptr ? parent->requests.root()
+                           : AllocatorCore::of(parts_.strategy.allocator());
+}
+
 bool RequestPath::legacy_stream_is_usable() const noexcept {
   const Epoch& epoch = parts_.strategy.epoch();
   if (!epoch.alive()) return false;
@@ -36,7 +43,7 @@ void* RequestPath::allocate_slowly(std::size_t bytes, StreamRef stream, std::siz
 
   const Epoch& epoch = parts_.strategy.epoch();
   BlockRecord record{.bytes = bytes, .underlying = {nullptr, bytes + padding}};
-  if (current_label != nullptr) record.label = *current_label;
+  record.label = current_label();
   const StreamMode mode = mode_of(epoch, stream);
   if (mode == StreamMode::running) {
     if (stream.get() == CU_STREAM_PER_THREAD) {
@@ -73,8 +80,8 @@ void RequestPath::prepare(StreamRef stream) {
   if (!fast_path_open_) {
     // This cannot be done in the constructor, when no `shared_ptr` owns the allocator yet. A budget
     // has no cache for others to trim.
-    if (!strategy.traits().has_parent) AllocatorCore::of(strategy.allocator()).add_to_registry();
-    if (!parts_.debug.touches_blocks()) fast_path_open_ = true;
+    if (strategy.traits().parent == nullptr) root().add_to_registry();
+    if (!root().debug.touches_blocks()) fast_path_open_ = true;
   }
   parts_.deferred_frees.prepare_for(stream);
   DeferredFrees::collect_everywhere();
@@ -86,6 +93,7 @@ void RequestPath::ask_strategy(BlockRecord& record, std::size_t alignment, Strea
   const bool may_skip_padding = alignment == texture_alignment && !parts_.debug.checker;
   std::string cause;
   const auto ask = [&]() -> void* {
+    if (!fits_budget(record.bytes)) return nullptr;
     if (may_skip_padding) {
       record.underlying.bytes = record.bytes;
       void* pointer = strategy.allocate_for_texture(record.bytes, stream, &cause);
@@ -104,6 +112,7 @@ void RequestPath::ask_strategy(BlockRecord& record, std::size_t alignment, Strea
 
 void RequestPath::refuse(const BlockRecord& record, StreamRef stream,
                          const std::string& cause) const {
+  if (request_is_optional) throw OutOfMemory(record.bytes, "there is no memory to spare");
   if (tracer_ != nullptr) {
     tracer_->write("allocate failure", nullptr, record.bytes, stream, record.label.get());
   }
@@ -173,6 +182,12 @@ void RequestPath::deallocate_slowly(void* pointer, std::size_t bytes, StreamRef 
     if (bytes == 0) return;
     record.bytes = bytes;
     record.underlying = {pointer, bytes};
+    if (root().debug.checker) {
+      // This is a budget. Its parent reports a wrong free, and knows what is really freed.
+      attempt("look a block up",
+              [&] { record.bytes = root().blocks.find(pointer).value_or(BlockRecord{}).bytes; });
+      if (record.bytes == 0) return parts_.strategy.deallocate(record.underlying, stream);
+    }
   }
   parts_.live.remove(record.bytes);
   if (record.label != nullptr) parts_.labels.remove(*record.label, record.bytes);
@@ -194,12 +209,17 @@ void* RequestPath::allocate_for_every_stream(std::size_t bytes, std::size_t alig
 void RequestPath::deallocate_from_every_stream(StrategyBlock block, bool may_hold_back) noexcept {
   StrategyCalls& strategy = parts_.strategy;
   const Stream& stream = strategy.side_stream();
-  if (may_hold_back && strategy.keeps_a_cache() && !parts_.debug.any() &&
-      !parts_.blocks.may_have(block.pointer) && parts_.batched_frees.add(block)) {
+  const bool is_plain = !parts_.debug.any() && !parts_.blocks.may_have(block.pointer);
+  if (AllocatorCore* parent = strategy.traits().parent; is_plain && parent != nullptr) {
+    // Held back here, the block would be out of reach when the parent runs short.
+    parts_.live.remove(block.bytes);
+    return parent->requests.deallocate_from_every_stream(block, may_hold_back);
+  }
+  if (is_plain && may_hold_back && strategy.keeps_a_cache() && parts_.batched_frees.add(block)) {
     return parts_.live.remove(block.bytes);
   }
   if (!strategy.epoch().alive()) return deallocate_slowly(block.pointer, block.bytes, stream, true);
-  attempt("wait for a block's users", [&] { parts_.batched_frees.wait_for_device(); });
+  attempt("wait for a block's users", [&] { root().batched_frees.wait_for_device(); });
   deallocate(block.pointer, block.bytes, stream);
 }
 
@@ -232,7 +252,8 @@ void* RequestPath::grow(StrategyBlock block, std::size_t bytes, const Stream& st
     if (!keeps_label) parts_.labels.remove(*label, block.bytes);
   });
 
-  const bool counts_first = parts_.strategy.traits().has_parent;  // Counting is a budget's check.
+  // Counting is a budget's check.
+  const bool counts_first = parts_.strategy.traits().parent != nullptr;
   const auto ask = [&]() -> void* {
     if (counts_first && !parts_.live.add(added)) return nullptr;
     Rollback uncount([&] { counts_first ? parts_.live.remove(added) : void(); });

@@ -40,8 +40,8 @@ class RequestPath {
   void* allocate(std::size_t bytes, const StreamRef& stream, std::size_t alignment,
                  Checked checked = Checked::no) {
     if (bytes - 1 < largest_request && alignment <= texture_alignment &&
-        is_power_of_two(alignment) && current_label == nullptr && allows_fast_path(stream, checked))
-        [[likely]] {
+        is_power_of_two(alignment) && innermost_label == nullptr &&
+        allows_fast_path(stream, checked) && fits_budget(bytes)) [[likely]] {
       StrategyCalls& strategy = parts_.strategy;
       void* pointer = alignment == texture_alignment ? strategy.allocate_for_texture(bytes, stream)
                                                      : strategy.allocate(bytes, stream);
@@ -110,6 +110,12 @@ class RequestPath {
            status == CU_STREAM_CAPTURE_STATUS_NONE;
   }
 
+  /// Keeps a request that a budget will refuse from costing its parent anything.
+  [[nodiscard]] bool fits_budget(std::size_t bytes) const noexcept {
+    return parts_.strategy.traits().parent == nullptr || parts_.live.has_room_for(bytes);
+  }
+
+  [[nodiscard]] AllocatorCore& root() const noexcept;
   [[nodiscard]] bool legacy_stream_is_usable() const noexcept;
   void* allocate_slowly(std::size_t bytes, StreamRef stream, std::size_t alignment);
   void prepare(StreamRef stream);

@@ -2,6 +2,7 @@
 
 #include <quarry/error.hpp>
 
+#include "core/allocator_core.hpp"
 #include "platform/capture.hpp"
 #include "platform/fence.hpp"
 #include "support/arithmetic.hpp"
@@ -77,7 +78,10 @@ void StrategyCalls::enable_peer_access(Device peer) {
 
 const Stream& StrategyCalls::make_side_stream() {
   const std::scoped_lock lock(side_stream_mutex_);
-  if (!side_stream_) side_stream_ = Stream::create(device_);
+  if (!side_stream_) {
+    side_stream_ = traits_.parent != nullptr ? traits_.parent->strategy.side_stream()
+                                             : Stream::create(device_);
+  }
   has_side_stream_ = true;
   return *side_stream_;
 }

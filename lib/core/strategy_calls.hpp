@@ -53,7 +53,7 @@ class StrategyCalls {
   void enable_peer_access(Device peer);
 
   /// A stream of the allocator's own, with no kernels. It serves requests whose real stream is
-  /// being captured, and those for every stream.
+  /// being captured, and those for every stream. A budget has its parent's.
   [[nodiscard]] const Stream& side_stream() {
     return has_side_stream_.load(std::memory_order_acquire) ? *side_stream_ : make_side_stream();
   }

@@ -38,7 +38,7 @@ struct PushedLabel {
   PushedLabel* outer;
 };
 
-thread_local PushedLabel* innermost_label = nullptr;
+thread_local PushedLabel* last_pushed = nullptr;
 
 [[noreturn]] void refuse_pointer() {
   throw InvalidArgument("the pointer is not the start of a live block from quarry_allocate");
@@ -112,14 +112,14 @@ QUARRY_API quarry_status quarry_reset_peaks(int device) {
 QUARRY_API quarry_status quarry_push_label(const char* name) {
   return status_of_call([&] {
     require(name, "name");
-    innermost_label = new PushedLabel{Label(name), innermost_label};
+    last_pushed = new PushedLabel{Label(name), last_pushed};
   });
 }
 
 QUARRY_API quarry_status quarry_pop_label() {
   return status_of_call([&] {
-    if (innermost_label == nullptr) throw InvalidArgument("this thread has no label to pop");
-    delete std::exchange(innermost_label, innermost_label->outer);
+    if (last_pushed == nullptr) throw InvalidArgument("this thread has no label to pop");
+    delete std::exchange(last_pushed, last_pushed->outer);
   });
 }
 

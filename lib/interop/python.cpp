@@ -7,6 +7,7 @@
 #include <optional>
 
 #include <quarry/detail/frameworks.hpp>
+#include <quarry/diagnostics.hpp>
 #include <quarry/raw.hpp>
 
 #include "buffers/raw.hpp"
@@ -105,6 +106,13 @@ QUARRY_API quarry_status quarry_python_allocate_for_every_stream(int device, std
 }
 
 QUARRY_API void quarry_python_free_later(void* pointer) { free_raw_later(pointer); }
+
+/// Unlike those that are pushed, these labels may end in any order, as a generator's does.
+QUARRY_API quarry_status quarry_python_begin_label(const char* name, void** label) {
+  return status_of_call([&] { *label = new Label(name); });
+}
+
+QUARRY_API void quarry_python_end_label(void* label) { delete static_cast<Label*>(label); }
 
 }  // extern "C"
 }  // namespace quarry::detail

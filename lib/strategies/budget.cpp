@@ -22,16 +22,13 @@ class Budget final : public BuiltinAllocator {
                           .queues_only_waits = core.strategy.traits().queues_only_waits &&
                                                !core.debug.touches_blocks(),
                           .aligns_for_textures = true,
-                          .has_parent = true}),
+                          .parent = &core}),
         parent_(std::move(parent)),
         parent_core_(core) {
     ++parent_core_.contexts;
   }
 
-  ~Budget() override {
-    AllocatorCore::of(*this).batched_frees.trim();
-    --parent_core_.contexts;
-  }
+  ~Budget() override { --parent_core_.contexts; }
 
   Budget(const Budget&) = delete;
   Budget& operator=(const Budget&) = delete;
@@ -43,10 +40,23 @@ class Budget final : public BuiltinAllocator {
                                 stream.get() != CU_STREAM_PER_THREAD};
   }
 
+  /// When the parent has done all that it can, the budget's own handler is the last resort.
+  template <class Ask>
+  [[gnu::always_inline]] void* from_parent(std::size_t bytes, const Ask& ask) {
+    while (true) {
+      try {
+        return ask();
+      } catch (const OutOfMemory&) {
+        if (!AllocatorCore::of(*this).recovery.ask_handler(bytes)) throw;
+      }
+    }
+  }
+
   [[gnu::always_inline]] void* take(std::size_t bytes, const StreamRef& stream,
                                     std::size_t alignment) {
-    if (!live_.has_room_for(bytes)) return nullptr;
-    return parent_core_.requests.allocate(bytes, stream, alignment, checked(stream));
+    return from_parent(bytes, [&] {
+      return parent_core_.requests.allocate(bytes, stream, alignment, checked(stream));
+    });
   }
 
   void* do_allocate(std::size_t bytes, StreamRef stream) override {
@@ -68,7 +78,7 @@ class Budget final : public BuiltinAllocator {
   bool can_grow(StrategyBlock block) override { return parent_core_.requests.can_grow(block); }
 
   void* grow(StrategyBlock block, std::size_t bytes, const Stream& stream) override {
-    return parent_core_.requests.grow(block, bytes, stream);
+    return from_parent(bytes, [&] { return parent_core_.requests.grow(block, bytes, stream); });
   }
 
   BlockChunks chunks_under(StrategyBlock bytes) override {
@@ -85,7 +95,6 @@ class Budget final : public BuiltinAllocator {
 
   const std::shared_ptr<Allocator> parent_;
   AllocatorCore& parent_core_;
-  const LiveCounter& live_ = AllocatorCore::of(*this).live;
 };
 
 }  // namespace

@@ -39,7 +39,10 @@ void keep_for_next_user(std::shared_ptr<Allocator> pool, std::string wanted) {
   pool->set_out_of_memory_handler(nullptr);
   pool->set_limit(std::nullopt);
   core.trim(kept_bytes);
+  const auto creating = detail::lock_for_creation();
   const LockedRegistry registry;
+  // Another thread may have made a new one meanwhile, and then nobody could trim this one.
+  if (!registry->on(pool->device()).default_allocator.expired()) return;
   registry->on(pool->device()).idle_default_pool.swap(pool);
   registry->on(core.strategy.device()).idle_default_spec.swap(wanted);
 }

@@ -149,6 +149,45 @@ TEST_P(Growth, ByAppendsReservesLittleMoreThanIsLive) {
   EXPECT_LE(ctx.allocator()->stats().peak_reserved_bytes, all.size() * 1.04 + 32_MiB);
 }
 
+TEST_P(Growth, ByAppendsEvictsNothingForItsSpareRoom) {
+  const Context ctx = context("pool:limit=64MiB");
+  auto buffer = ctx.allocate<char>(63_MiB);
+  int evictions = 0;
+  ctx.allocator()->set_out_of_memory_handler([&](std::size_t) { return ++evictions < 0; });
+  buffer.append({'x'});
+  EXPECT_EQ(evictions, 0);
+  EXPECT_GT(buffer.capacity(), buffer.size());
+}
+
+TEST_P(Growth, ByAppendsMovesSeldomWhenDoublingDoesNotFit) {
+  const Context ctx = context("direct");
+  ctx.set_allocator(make_budget(ctx.allocator(), 10_MiB));
+  auto buffer = ctx.allocate<char>(4_MiB);
+  for (int count = 0; count < 100; ++count) buffer.append({'x'});
+  EXPECT_EQ(ctx.allocator()->stats().allocations, 2U);
+}
+
+TEST_P(Growth, PastTheDevicesMemoryIsRefusedAtOnce) {
+  const Context ctx = context("pool");
+  auto buffer = ctx.allocate<char>(8_MiB);
+  EXPECT_THROW(buffer.resize(device().memory().total_bytes + 1_GiB), OutOfMemory);
+  EXPECT_LE(ctx.allocator()->stats().peak_reserved_bytes, 16_MiB);
+}
+
+TEST_P(Growth, ByCopyingKeepsTheLabel) {
+  const Context ctx = context("direct");
+  std::optional<Label> label("cache");
+  auto buffer = ctx.allocate<char>(1000);
+  label.emplace("decode");
+  buffer.resize(3000);
+  buffer.resize(2000);
+  buffer.shrink_to_fit();
+  const auto copy = buffer.clone();
+  using ::testing::_, ::testing::FieldsAre;
+  EXPECT_THAT(ctx.allocator()->holders(),
+              ElementsAre(FieldsAre("cache", 2000, 1, _), FieldsAre("decode", 2000, 1, _)));
+}
+
 TEST_P(Growth, KeepsTheLabelAndABudgetsLimit) {
   const Context ctx = context("pool");
   const auto parent = ctx.allocator();

@@ -1,5 +1,8 @@
 // Who holds the memory, and the peaks.
 
+#include <barrier>
+#include <thread>
+
 #include <quarry/quarry.h>
 
 #include "harness/conformance.hpp"
@@ -51,6 +54,50 @@ TEST(Holders, AreForgottenOnceTheyHoldNothing) {
     pool->deallocate(pool->allocate(64, nullptr), 64, nullptr);
   }
   EXPECT_LT(live_host_blocks() - before, 100);
+}
+
+TEST(Holders, HaveLabelsThatEndInAnyOrderAndOnAnyThread) {
+  const auto pool = make_allocator(Device::host(), "pool");
+  const auto present_label = [&] {
+    void* block = pool->allocate(64, nullptr);
+    const std::string label = pool->holders().front().label;
+    pool->deallocate(block, 64, nullptr);
+    return label;
+  };
+  auto job = std::make_unique<Label>("job");
+  auto phase = std::make_unique<Label>("load");
+  EXPECT_EQ(present_label(), "job/load");
+  phase = std::make_unique<Label>("train");
+  EXPECT_EQ(present_label(), "job/train");
+  std::jthread([&] { job.reset(); }).join();
+  EXPECT_EQ(present_label(), "train");
+  phase.reset();
+  EXPECT_EQ(present_label(), "");
+}
+
+TEST(Peak, StaysExactAsIdleThreadsAreParkedAndWakeUp) {
+  constexpr int threads = 40;
+  const auto budget = make_budget(make_allocator(Device::host(), "pool"), 1_MiB);
+  std::barrier turn(threads + 1);
+  std::vector<std::jthread> idle(threads);
+  for (std::jthread& thread : idle) {
+    thread = std::jthread([&] {
+      void* block = budget->allocate(1000, nullptr);
+      turn.arrive_and_wait();
+      turn.arrive_and_wait();
+      budget->deallocate(block, 1000, nullptr);
+    });
+  }
+  turn.arrive_and_wait();
+  std::vector<void*> blocks(1000);
+  for (void*& block : blocks) block = budget->allocate(100, nullptr);
+  EXPECT_EQ(budget->stats().peak_live_bytes, 140'000U);
+  EXPECT_THROW(std::ignore = budget->allocate(1_MiB - 139'999, nullptr), OutOfMemory);
+  turn.arrive_and_wait();
+  idle.clear();
+  budget->deallocate(budget->allocate(1_MiB - 100'000, nullptr), 1_MiB - 100'000, nullptr);
+  EXPECT_EQ(budget->stats().peak_live_bytes, 1_MiB);
+  for (void* block : blocks) budget->deallocate(block, 100, nullptr);
 }
 
 TEST(Holders, CanBeNamedAndListedFromC) {

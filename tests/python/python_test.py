@@ -85,6 +85,20 @@ def test_importing_it_loads_neither_a_framework_nor_the_library():
     assert not re.search(r"\btorch\b|\bcupy\b|libquarry", loaded)
 
 
+def test_a_label_ends_with_its_own_block_of_code():
+    def generator():
+        with quarry.label("first"):
+            yield
+
+    suspended = generator()
+    next(suspended)
+    with quarry.label("second"):
+        suspended.close()
+        block = allocate(100)
+    assert quarry.holders("host") == [quarry.Holder("second", 100, 1, 100)]
+    _abi.free(block, 0)
+
+
 def test_labels_nest_and_name_the_holders():
     with quarry.label("model"):
         kept = allocate(100)

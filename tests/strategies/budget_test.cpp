@@ -3,6 +3,8 @@
 #include <thread>
 #include <vector>
 
+#include <quarry/raw.hpp>
+
 #include "harness/conformance.hpp"
 #include "harness/errors.hpp"
 #include "harness/wrapper.hpp"
@@ -72,6 +74,51 @@ TEST_P(EveryGpuStrategy, ABudgetKeepsAGraphsTemporaryAfterItsOwnEnd) {
   give(canary);
   graph.reset();
   EXPECT_TRUE(trims_to_nothing());
+}
+
+TEST_P(EveryStrategy, ABudgetsHandlerIsAskedWhenTheParentIsShort) {
+  remake("limit=64MiB");
+  const auto budget = make_budget(allocator, 1_GiB);
+  void* cached = budget->allocate(40_MiB, stream());
+  budget->set_out_of_memory_handler([&](std::size_t /*bytes*/) {
+    if (cached == nullptr) return false;
+    budget->deallocate(std::exchange(cached, nullptr), 40_MiB, stream());
+    return true;
+  });
+  void* block = budget->allocate(40_MiB, stream());
+  EXPECT_EQ(cached, nullptr);
+  EXPECT_THROW(std::ignore = budget->allocate(40_MiB, stream()), OutOfMemory);
+  budget->deallocate(block, 40_MiB, stream());
+}
+
+TEST_P(EveryStrategy, ABudgetHoldsNoFreedBlockBackFromItsParent) {
+  remake("limit=64MiB");
+  const Context ctx = new_context();
+  ctx.set_allocator(make_budget(allocator, 48_MiB));
+  for (int round = 0; round < 3; ++round) {
+    EXPECT_TRUE(detail::free_raw_later(allocate_raw(ctx, 40_MiB)));
+    EXPECT_EQ(stats().live_bytes, 0U);
+  }
+}
+
+TEST_P(EveryStrategy, ABudgetCanBeFilledWithAnAlignedBlock) {
+  const auto budget = make_budget(allocator, 1_MiB);
+  budget->deallocate(budget->allocate(1_MiB, stream(), 4_KiB), 1_MiB, stream());
+  EXPECT_EQ(budget->stats().peak_live_bytes, 1_MiB);
+}
+
+TEST(Budget, CountsOnlyTheFreesThatACheckingParentAccepts) {
+  const auto parent = make_allocator(Device::host(), "pool:check");
+  std::vector<Misuse::Kind> misuses;
+  parent->set_misuse_handler([&](const Misuse& misuse) { misuses.push_back(misuse.kind); });
+  const auto budget = make_budget(parent, 1_MiB);
+  void* kept = budget->allocate(1000, nullptr);
+  void* twice = budget->allocate(500, nullptr);
+  for (int time = 0; time < 2; ++time) budget->deallocate(twice, 500, nullptr);
+  EXPECT_EQ(budget->stats().live_bytes, 1000U);
+  budget->deallocate(kept, 10, nullptr);
+  EXPECT_EQ(budget->stats().live_bytes, 0U);
+  EXPECT_EQ(misuses, (std::vector{Misuse::Kind::double_free, Misuse::Kind::wrong_size}));
 }
 
 TEST(Budget, IsNeverPassedHoweverManyThreadsRaceForIt) {

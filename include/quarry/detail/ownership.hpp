@@ -17,8 +17,15 @@ namespace quarry::detail {
 /// Whether a block of `bytes` can grow without room for a second one.
 [[nodiscard]] QUARRY_API bool can_grow(const Block& block, std::size_t bytes);
 
+/// For optional memory, no cache is emptied and no handler is called before `OutOfMemory`.
+enum class Need : bool { optional, required };
+
 /// Grows such a block from `bytes` to `new_bytes`, which may change its address.
-QUARRY_API void grow(Block& block, std::size_t bytes, std::size_t new_bytes);
+QUARRY_API void grow(Block& block, std::size_t bytes, std::size_t new_bytes, Need need);
+
+/// Allocates the block that is to replace `block`, from its allocator and under its label.
+[[nodiscard]] QUARRY_API Block allocate_replacement(const Block& block, std::size_t bytes,
+                                                    std::size_t alignment, Need need);
 
 /// Fills a buffer's region on its own stream.
 QUARRY_API void fill_in_place(const Region& target, const void* value, std::size_t value_bytes);

@@ -23,12 +23,13 @@ _PARAMETERS: dict[str, list[type]] = {
     "quarry_get_stats": [c_int, POINTER(Counters)],
     "quarry_trim": [c_int],
     "quarry_reset_peaks": [c_int],
-    "quarry_push_label": [c_char_p],
     "quarry_visit_holders": [c_int, HolderVisitor, c_void_p],
     "quarry_python_open_stream": [c_int, c_void_p, c_bool, POINTER(c_void_p)],
     "quarry_python_close_stream": [c_void_p],
     "quarry_python_allocate_for_every_stream": [c_int, c_size_t, POINTER(c_void_p)],
     "quarry_python_free_later": [c_void_p],
+    "quarry_python_begin_label": [c_char_p, POINTER(c_void_p)],
+    "quarry_python_end_label": [c_void_p],
 }
 
 

@@ -100,11 +100,12 @@ def label(name: str) -> Iterator[None]:
     """Names the memory that this thread allocates meanwhile. Nested names are joined by a slash."""
     if "\0" in name:
         raise InvalidArgumentError(f"the label {name!r} holds a null character")
-    _abi.check(_abi.library().quarry_push_label(name.encode(errors="replace")))
+    begun = ctypes.c_void_p()
+    _abi.check(_abi.library().quarry_python_begin_label(name.encode(errors="replace"), begun))
     try:
         yield
     finally:
-        _abi.check(_abi.library().quarry_pop_label())
+        _abi.library().quarry_python_end_label(begun)
 
 
 def holders(device: Device = None) -> list[Holder]:

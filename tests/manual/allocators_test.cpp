@@ -75,9 +75,10 @@ TEST_P(AllocatorsManual, ListsWhoHoldsTheMemory) {
   std::ignore = ctx.allocate<char>(50);
   std::ostringstream out;
   for (const quarry::Holder& holder : ctx.allocator()->holders()) {
-    out << holder.label << ": " << holder.live_bytes << " of " << holder.bytes_at_peak << '\n';
+    out << holder.label << ": " << holder.live_bytes << ", at the peak " << holder.bytes_at_peak
+        << '\n';
   }
-  EXPECT_EQ(out.str(), "cache: 100 of 150\n");
+  EXPECT_EQ(out.str(), "cache: 100, at the peak 150\n");
 }
 
 TEST(SharingManual, OpensAHandle) {

@@ -27,6 +27,11 @@ struct StagingState;
 struct TorchState;
 class TraceFile;
 
+struct KnownTrace {
+  std::weak_ptr<TraceFile> file;
+  int owner = 0;  ///< The ID of the process that began the file, or 0 if that is not known.
+};
+
 /// What the whole process shares on one device.
 struct DeviceState {
   std::vector<std::weak_ptr<Allocator>> allocators;
@@ -60,7 +65,7 @@ struct Registry {
 
   std::map<int, DeviceState> devices;
   std::vector<Strategy> user_strategies;
-  std::map<std::string, std::weak_ptr<TraceFile>> trace_files;  ///< All that were ever opened.
+  std::map<std::string, KnownTrace> trace_files;  ///< All that were ever opened.
   std::set<int> closed_in_child;  ///< File descriptors that a forked child must not keep.
   std::shared_ptr<SharingState> sharing;
   std::shared_ptr<TorchState> torch;

@@ -84,8 +84,8 @@ int own_output_to(const struct stat& file) noexcept {
 [[gnu::destructor]] void stop_mapping_at_exit() {
   attempt("finish the traces", [] {
     std::vector<std::shared_ptr<TraceFile>> files;
-    for (const LockedRegistry registry; const auto& [path, file] : registry->trace_files) {
-      files.emplace_back() = file.lock();
+    for (const LockedRegistry registry; const auto& [path, known] : registry->trace_files) {
+      files.emplace_back() = known.file.lock();
     }
     for (const auto& file : files) {
       if (file != nullptr) file->stop_mapping();
@@ -99,20 +99,24 @@ std::shared_ptr<TraceFile> TraceFile::open(const std::string& pattern, std::stri
   // Opening a pipe may block, so the registry is not locked meanwhile.
   const auto lock = lock_for_creation();
   const std::string key = std::filesystem::absolute(pattern).lexically_normal();
-  const bool is_first = !LockedRegistry()->trace_files.contains(key);
-  std::shared_ptr<TraceFile> file = is_first ? nullptr : LockedRegistry()->trace_files[key].lock();
-  if (file == nullptr) file = std::make_shared<TraceFile>(pattern, is_first, header);
-  LockedRegistry()->trace_files[key] = file;
+  std::optional<int> owner;
+  if (const LockedRegistry registry; registry->trace_files.contains(key)) {
+    const KnownTrace& known = registry->trace_files[key];
+    if (auto file = known.file.lock()) return file;
+    owner = known.owner;
+  }
+  auto file = std::make_shared<TraceFile>(pattern, owner, header);
+  LockedRegistry()->trace_files[key] = {file, file->owner_};
   return file;
 }
 
-TraceFile::TraceFile(const std::string& pattern, bool empties, std::string_view header)
+TraceFile::TraceFile(const std::string& pattern, std::optional<int> owner, std::string_view header)
     : pattern_(std::filesystem::absolute(pattern)),
       header_(header),
       is_per_process_(with_process_id(pattern) != pattern),
-      made_after_forks_(fork_count) {
+      owner_(owner.value_or(getpid())) {
   Rollback close([&] { close_file(); });
-  if (open_file() && begin_file(empties)) {
+  if (open_file() && begin_file(!owner)) {
     close.commit();
     return;
   }
@@ -125,15 +129,12 @@ TraceFile::~TraceFile() {
   close_file();
 }
 
-bool TraceFile::is_another_process_first() const noexcept {
-  return !is_per_process_ && (was_in_use_ || made_after_forks_ != fork_count);
-}
-
 bool TraceFile::begin_file(bool empties) {
-  if (is_mapped_) {
+  if (is_mapped_ && empties) {
     // Each tracing process holds a shared lock. A file system without locks counts as free.
-    was_in_use_ = empties && flock(file_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
-    if (empties && !was_in_use_ && ftruncate(file_, 0) != 0) return false;
+    const bool is_in_use = flock(file_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+    if (is_in_use) owner_ = 0;
+    if (!is_in_use && ftruncate(file_, 0) != 0) return false;
   }
   const bool has_header = lseek(file_, 0, SEEK_END) > 0 || write_all(file_, header_);
   if (has_header && is_mapped_) flock(file_, LOCK_SH);

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <atomic>
 #include <csignal>
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -24,7 +24,8 @@ class TraceFile {
   [[nodiscard]] static std::shared_ptr<TraceFile> open(const std::string& pattern,
                                                        std::string_view header);
 
-  TraceFile(const std::string& pattern, bool empties, std::string_view header);
+  /// `owner` is empty at the first use.
+  TraceFile(const std::string& pattern, std::optional<int> owner, std::string_view header);
   ~TraceFile();
 
   TraceFile(const TraceFile&) = delete;
@@ -33,8 +34,10 @@ class TraceFile {
   /// Adds a line. If the file takes no more, that is logged once and the rest is dropped.
   void append(std::string_view row) noexcept;
 
-  /// Whether this process adds its rows to those of another.
-  [[nodiscard]] bool is_another_process_first() const noexcept;
+  /// Whether the process with that ID adds its rows to those of another.
+  [[nodiscard]] bool belongs_to_another(int process) const noexcept {
+    return !is_per_process_ && process != owner_;
+  }
 
   /// Cuts off the empty lines. Any later row is written on its own.
   void stop_mapping() noexcept;
@@ -53,8 +56,7 @@ class TraceFile {
   const std::string pattern_;
   const std::string header_;
   const bool is_per_process_;
-  const unsigned made_after_forks_;
-  std::atomic<bool> was_in_use_{false};
+  int owner_;
   std::string path_;
   BiasedLock lock_;
   int file_ = -1;

@@ -7,7 +7,6 @@
 #include <array>
 #include <charconv>
 #include <chrono>
-#include <cstdlib>
 #include <cstring>
 #include <string_view>
 
@@ -112,8 +111,8 @@ std::string path_in(const std::string& option) {
       throw bad(" runs into the next option; separate them with a comma");
     }
   }
-  const char* home = std::getenv("HOME");  // NOLINT(concurrency-mt-unsafe)
-  return option.starts_with("~/") && home != nullptr ? home + option.substr(1) : option;
+  if (option.starts_with("~/")) throw bad(" has a ~ that the shell did not expand; write $HOME");
+  return option;
 }
 
 /// The handle, as RMM writes it. Streams of the host device have none, and go by their key, which
@@ -151,7 +150,7 @@ void Tracer::write(const char* action, const void* pointer, std::size_t bytes, S
   row.text(",").number(bytes).text(handle != 0 ? ",0x" : ",").number(handle, 16);
   row.text(",").text(device_);
   // Two processes can have a block at the same address, so each counts as a device of its own.
-  if (file_->is_another_process_first()) row.text(" in ").number(writer.process);
+  if (file_->belongs_to_another(writer.process)) row.text(" in ").number(writer.process);
   row.text(",");
   if (label != nullptr) row.label(*label);
   file_->append(row.text("\n").view());

@@ -28,7 +28,9 @@ class Budget final : public BuiltinAllocator {
     ++parent_core_.contexts;
   }
 
-  ~Budget() override { --parent_core_.contexts; }
+  ~Budget() override {
+    if (--parent_core_.contexts == 0) parent_core_.batched_frees.flush();
+  }
 
   Budget(const Budget&) = delete;
   Budget& operator=(const Budget&) = delete;

@@ -144,6 +144,19 @@ TEST(Trace, HasEveryRowOfAKilledProgramAndOfItsParent) {
   EXPECT_EQ(std::ranges::count_if(rows, is_childs), 10'000);
 }
 
+TEST(Trace, NamesAProcessThatJoinsItAnew) {
+  const TraceFile file;
+  const std::string spec = "pool:trace=" + file.path();
+  churn(*make_allocator(Device::host(), spec), 1);
+  const pid_t child = fork();
+  if (child == 0) {
+    churn(*make_allocator(Device::host(), spec), 1);
+    std::ignore = raise(SIGKILL);
+  }
+  waitpid(child, nullptr, 0);
+  EXPECT_EQ(file.rows().back().at(6), "host in " + std::to_string(child));
+}
+
 TEST(Trace, OfAForkedChildGoesIntoAFileNamedAfterIt) {
   const TraceFile file;
   const auto allocator = make_allocator(Device::host(), "pool:" + file.option());
@@ -175,7 +188,8 @@ TEST(Trace, TakesNoSlipInItsOptionForAFileName) {
   for (const auto& [spec, cause] : {std::pair{"pool:trace", "is not a file"},
                                     {"pool:trace=Off", "is not a file"},
                                     {"pool:trace=a.csv;limit=1G", "with a comma"},
-                                    {"pool:trace=a.csv check", "with a comma"}}) {
+                                    {"pool:trace=a.csv check", "with a comma"},
+                                    {"pool:trace=~/a.csv", "$HOME"}}) {
     EXPECT_THAT(QUARRY_MESSAGE(InvalidArgument, make_allocator(Device::host(), spec)),
                 HasSubstr(cause));
   }

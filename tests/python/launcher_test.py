@@ -88,8 +88,9 @@ def test_another_module_called_quarry_does_not_break_the_import(tmp_path):
     assert (result.returncode, "cupy is not on Quarry" in result.stderr) == (0, True)
 
 
-def test_a_python_without_quarry_gets_it_and_nothing_beside_it():
-    program = "import os, sys, quarry; print(os.path.dirname(quarry.__path__[0]) in sys.path)"
+def test_a_python_without_quarry_gets_it_and_nothing_beside_it(tmp_path):
+    (tmp_path / "quarry").mkdir()  # A checkout, say.
+    program = "import os, sys, quarry; print(os.path.dirname(quarry._paths.PACKAGE) in sys.path)"
     only_the_launcher = "PYTHONPATH=${PYTHONPATH%%:*}"
     result = quarry_run("sh", "-c", f"{only_the_launcher} {sys.executable} -c '{program}'")
     assert result.stdout == "False\n", result.stderr

@@ -101,6 +101,17 @@ TEST_P(EveryStrategy, ABudgetHoldsNoFreedBlockBackFromItsParent) {
   }
 }
 
+TEST(Budget, TheLastToEndFreesWhatItsParentHeldBack) {
+  const auto parent = make_allocator(Device::host(), "pool");
+  {
+    const Context ctx = Context::create(Device::host());
+    ctx.set_allocator(make_budget(parent, 1_GiB));
+    EXPECT_TRUE(detail::free_raw_later(allocate_raw(ctx, 16_MiB)));
+  }
+  parent->deallocate(parent->allocate(16_MiB, nullptr), 16_MiB, nullptr);
+  EXPECT_EQ(parent->stats().reserved_bytes, 16_MiB);
+}
+
 TEST_P(EveryStrategy, ABudgetCanBeFilledWithAnAlignedBlock) {
   const auto budget = make_budget(allocator, 1_MiB);
   budget->deallocate(budget->allocate(1_MiB, stream(), 4_KiB), 1_MiB, stream());

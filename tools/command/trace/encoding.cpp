@@ -21,7 +21,7 @@ std::string Decoder::decode(std::string_view piece) {
   char* out = text.data();
   std::size_t in_left = pending_.size();
   std::size_t out_left = text.size();
-  if (iconv(converter_, &in, &in_left, &out, &out_left) == std::size_t(-1) && errno != EINVAL) {
+  if (iconv(converter_, &in, &in_left, &out, &out_left) == SIZE_MAX && errno != EINVAL) {
     throw TraceError("its text is damaged; save it as UTF-8");
   }
   pending_.erase(0, pending_.size() - in_left);

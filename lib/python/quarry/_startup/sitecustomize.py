@@ -51,6 +51,10 @@ class _Launcher:
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         if name != "quarry":
             return None
+        own = importlib.machinery.PathFinder.find_spec(name)
+        # A plain folder of that name, such as a checkout, has no origin.
+        if own is not None and own.origin is not None:
+            return own
         return importlib.machinery.PathFinder.find_spec(name, [str(_HERE.parents[1])])
 
 
@@ -62,5 +66,5 @@ def _run_hidden_sitecustomize() -> None:
 
 
 sys.meta_path.insert(0, _AfterImport())
-sys.meta_path.append(_Launcher())
+sys.meta_path.insert(1, _Launcher())
 _run_hidden_sitecustomize()

@@ -156,7 +156,8 @@ Range Aliases::shorten(Alias& alias, std::size_t bytes) noexcept {
 }
 
 void Aliases::wait_for(const Fence* last_use) const {
-  last_use != nullptr&& epoch_.alive() ? last_use->wait() : wait_for_device(epoch_);
+  if (last_use == nullptr || !epoch_.alive()) return wait_for_device(epoch_);
+  last_use->wait();
 }
 
 // None while the idle aliases are within bounds. Else the oldest whose work has finished, so that a

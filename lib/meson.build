@@ -28,6 +28,9 @@ quarry_lib = library(
   lib_sources,
   include_directories: [public_includes, private_includes],
   dependencies: [cuda_dep, spdlog_dep, system_deps],
+  # GCC would read two fields that it has just stored, such as a StreamRef's, as one vector. The
+  # processor must then wait for every earlier store, and for their cache misses.
+  cpp_args: '-fno-tree-slp-vectorize',
   cpp_pch: precompile ? 'pch/standard.hpp' : [],
   gnu_symbol_visibility: 'inlineshidden',
   cuda_args: '-Xcompiler=-fvisibility=hidden',  # Meson does not pass the line above on to nvcc.

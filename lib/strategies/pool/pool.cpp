@@ -155,7 +155,9 @@ void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
          invariants_hold({&request.cache.heap, &handover_.shared()}));
   reserve_nodes(request);
 
-  std::uintptr_t start = take_without_mapping(request);
+  // The fast path may have been left only because a report was due.
+  std::uintptr_t start = size >= request.cache.least_fast ? request.cache.heap.take(size) : 0;
+  if (start == 0) start = take_without_mapping(request);
   if (start == 0) {
     std::unique_lock mapping(mapping_mutex_, std::try_to_lock);
     if (!mapping) {

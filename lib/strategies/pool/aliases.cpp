@@ -172,10 +172,11 @@ std::vector<Aliases::Alias>::iterator Aliases::choose_to_retire(std::size_t rese
     mapped += alias->mapped;
     addresses += alias->addresses.size;
   }
+  const std::size_t most_addresses = policy.idle_alias_shares * Mapper::address_share();
   const auto are_within = [&](std::size_t factor) {
     return idle.size() <= factor * policy.idle_aliases &&
            mapped <= factor * policy.idle_alias_factor * reserved &&
-           addresses <= factor * policy.idle_alias_shares * Mapper::address_share();
+           addresses <= factor * most_addresses;
   };
   if (are_within(1)) return aliases_.end();
   std::ranges::sort(idle, {}, &Alias::freed_at);

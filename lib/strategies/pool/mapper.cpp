@@ -1,17 +1,22 @@
 #include "strategies/pool/mapper.hpp"
 
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <fstream>
 
 #include "support/rollback.hpp"
 
 namespace quarry::detail {
 
-std::size_t Mapper::address_share() noexcept {
+std::size_t Mapper::address_share() {
   rlimit allowed{RLIM_INFINITY, RLIM_INFINITY};
   getrlimit(RLIMIT_AS, &allowed);
-  return allowed.rlim_cur / policy.address_shares;
+  std::size_t used_pages = 0;
+  if (allowed.rlim_cur != RLIM_INFINITY) std::ifstream("/proc/self/statm") >> used_pages;
+  const std::size_t used = std::min<std::size_t>(used_pages * getpagesize(), allowed.rlim_cur);
+  return (allowed.rlim_cur - used) / policy.address_shares;
 }
 
 Range Mapper::reserve_addresses(std::size_t least, std::size_t wanted, std::size_t page) {

@@ -20,7 +20,7 @@ class Mapper {
 
   /// The most addresses to reserve beyond need at a time. Under `ulimit -v`, the rest of the
   /// program needs its addresses too.
-  [[nodiscard]] static std::size_t address_share() noexcept;
+  [[nodiscard]] static std::size_t address_share();
 
   /// Reserves `wanted` bytes of addresses or, where the process may not have them, as few as
   /// `least`. Both are multiples of `page`. Empty if that fails too.

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -329,6 +330,8 @@ TEST(HostPool, WorksInAProcessThatMayHaveFewAddresses) {
 
 TEST(HostPool, ServesEverLargerBlocksAndLeavesTheProgramItsAddresses) {
   in_child([] {
+    // Most of the allowance is taken already, as it is in a program that has started CUDA.
+    ASSERT_NE(mmap(nullptr, 64_GiB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), MAP_FAILED);
     const std::size_t before = process_memory().addresses;
     const rlimit limit{before + 4_GiB, RLIM_INFINITY};
     ASSERT_EQ(setrlimit(RLIMIT_AS, &limit), 0);

@@ -80,7 +80,7 @@ struct Policy {
 
   std::size_t addresses_per_limit = 8;
   std::size_t addresses_per_device = 2;
-  std::size_t address_shares = 32;  ///< The parts of what `ulimit -v` allows.
+  std::size_t address_shares = 32;  ///< The parts of what `ulimit -v` still allows.
 
   [[nodiscard]] constexpr unsigned class_of(std::size_t size) const noexcept {
     unsigned size_class = 0;

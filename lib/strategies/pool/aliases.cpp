@@ -104,10 +104,7 @@ Range Aliases::reserve_addresses(std::size_t mapped, std::size_t reserved) {
 
 void Aliases::occupy(Alias& alias, Request& request, std::span<const Range> free) {
   std::vector<Range> pieces;
-  for_each_piece(alias.homes, request.size, [&](Range piece) {
-    pieces.push_back(piece);
-    return true;
-  });
+  for_each_run(alias.homes, request.size, addresses_, [&](Range run) { pieces.push_back(run); });
   // From the last address down, so that each range of `free` keeps its start.
   std::ranges::sort(pieces, std::greater(), &Range::start);
   for (const Range piece : pieces) {
@@ -130,9 +127,8 @@ void Aliases::free(std::uintptr_t start, Heap& heap,
   if (index == aliases_.size()) return;
   Alias& alias = aliases_[index];
   std::size_t skipped = alias.offset;
-  for_each_piece(alias.homes, alias.offset + alias.block, [&](Range piece) {
-    heap.of_class(addresses_.class_at(piece.start)).put(piece.after(std::exchange(skipped, 0)));
-    return true;
+  for_each_run(alias.homes, alias.offset + alias.block, addresses_, [&](Range run) {
+    heap.of_class(addresses_.class_at(run.start)).put(run.after(std::exchange(skipped, 0)));
   });
   mark_idle(alias, std::move(last_use));
 }

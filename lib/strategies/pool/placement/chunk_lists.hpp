@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "strategies/pool/placement/address_map.hpp"
@@ -27,6 +28,24 @@ std::size_t for_each_piece(std::span<const Range> homes, std::size_t size, const
     done += piece.size;
   }
   return done;
+}
+
+/// Calls `visit` with the home addresses of the first `size` bytes. Chunks of one class that follow
+/// each other at home are one range.
+template <class Visit>
+void for_each_run(std::span<const Range> homes, std::size_t size, const AddressMap& addresses,
+                  const Visit& visit) {
+  Range run;
+  for_each_piece(homes, size, [&](Range piece) {
+    if (piece.start == run.end() &&
+        addresses.class_at(piece.start) == addresses.class_at(run.start)) {
+      run.size += piece.size;
+    } else if (const Range before = std::exchange(run, piece); !before.empty()) {
+      visit(before);
+    }
+    return true;
+  });
+  if (!run.empty()) visit(run);
 }
 
 inline std::size_t total_size(std::span<const Range> ranges) noexcept {

@@ -26,12 +26,12 @@ std::atomic<FreeWaits> free_waits{FreeWaits::unknown};
 /// Allocates a byte, calls `before_free`, and frees it. False if there is no memory for that.
 template <class Call>
 bool free_a_byte(const Call& before_free) {
-  void* byte = nullptr;
-  const bool is_on_device = cudaMalloc(&byte, 1) == cudaSuccess;
-  if (!is_on_device) cudaGetLastError();
-  if (!is_on_device && driver.cuMemHostAlloc(&byte, 1, 0) != CUDA_SUCCESS) return false;
+  CUdeviceptr on_device = 0;
+  void* on_host = nullptr;
+  const bool is_on_device = driver.cuMemAlloc(&on_device, 1) == CUDA_SUCCESS;
+  if (!is_on_device && driver.cuMemHostAlloc(&on_host, 1, 0) != CUDA_SUCCESS) return false;
   before_free();
-  is_on_device ? check_cuda(cudaFree(byte), action) : check(driver.cuMemFreeHost(byte), action);
+  check(is_on_device ? driver.cuMemFree(on_device) : driver.cuMemFreeHost(on_host), action);
   return true;
 }
 

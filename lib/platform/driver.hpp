@@ -24,6 +24,7 @@ namespace quarry::detail {
   X(cuEventRecord, 2000)                        \
   X(cuEventSynchronize, 2000)                   \
   X(cuLaunchHostFunc, 10000)                    \
+  X(cuMemAlloc, 3020)                           \
   X(cuMemFree, 3020)                            \
   X(cuMemFreeHost, 2000)                        \
   X(cuMemGetInfo, 3020)                         \

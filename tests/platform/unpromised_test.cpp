@@ -119,14 +119,14 @@ TEST(HeldBackRawFrees, WaitOnceForManyAndAreNotReusedBeforeThat) {
   ctx.set_allocator("pool");
   const std::array users{raw_stream(), raw_stream()};
   free_raw(allocate_raw(ctx, 1));
-  const std::size_t waits = sim::calls("cudaFree");
+  const std::size_t waits = sim::calls("cuMemFree");
   for (int turn = 0; turn < 2000; ++turn) {
     const Pattern block = fresh_pattern(allocate_raw(ctx, 4_KiB), 4_KiB);
     write(0, users.at(turn % 2).get(), block);
     check(0, users.at(turn % 2).get(), block);
     detail::free_raw_later(block.pointer);
   }
-  EXPECT_EQ(sim::calls("cudaFree") - waits, 3U);
+  EXPECT_EQ(sim::calls("cuMemFree") - waits, 3U);
   EXPECT_EQ(ctx.allocator()->stats().live_bytes, 0U);
   ctx.allocator()->trim();
   EXPECT_EQ(ctx.allocator()->stats().reserved_bytes, 0U);

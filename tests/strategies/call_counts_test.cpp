@@ -26,8 +26,8 @@ TEST_P(EveryGpuStrategy, ReportsAsReservedWhatItHoldsOfTheDevice) {
 TEST_P(EveryGpuStrategy, TakesNothingNewFromTheDeviceOnceWarm) {
   if (!subject().caches) GTEST_SKIP() << "this strategy keeps no cache";
   const auto device_allocations = [] {
-    return sim::calls("cudaMalloc") + sim::calls("cuMemCreate") + sim::calls("cuMemMap") +
-           sim::calls("cuMemHostAlloc");
+    return sim::calls("cudaMalloc") + sim::calls("cuMemAlloc") + sim::calls("cuMemCreate") +
+           sim::calls("cuMemMap") + sim::calls("cuMemHostAlloc");
   };
   use_briefly(3_MiB, stream());
   stream().synchronize();

@@ -27,29 +27,24 @@ std::uintptr_t Aliases::reuse(Request& request) {
   const std::vector<Range> free = request.cache.heap.large_ranges();
   for (Alias& alias : aliases_) {
     if (alias.block != 0 || alias.offset != 0 || alias.mapped < request.size) continue;
-    if (free_prefix(alias.homes, request.size, free) != request.size) continue;
-    occupy(alias, request, free);
+    if (!are_free(alias.homes, request.size, free)) continue;
+    rules_.note_alias_reuse(request.size - std::min(request.size, request.own().largest()));
+    occupy(alias.homes, request, free);
+    alias.block = request.size;
     return alias.addresses.start;
   }
   return 0;
 }
 
-// The idle alias that leaves the least to be mapped. Until a program has moved more than a loop
-// would, only one that is free to its end will do: a loop needs the others as they are.
+// The longest idle alias that is free to its end, and so leaves the least to be mapped.
 Aliases::Alias* Aliases::choose_to_extend(std::size_t size, std::span<const Range> free,
                                           std::size_t reserved) {
-  const bool may_shorten = moved_bytes > policy.loop_factor * reserved;
   Alias* best = nullptr;
-  std::size_t best_prefix = 0;
   for (Alias& alias : aliases_) {
-    if (alias.block != 0 || alias.offset != 0) continue;
+    if (alias.block != 0 || alias.offset != 0 || alias.mapped >= size) continue;
     if (alias.addresses.size < size + largest_chunk(reserved)) continue;
-    const std::size_t prefix = free_prefix(alias.homes, size, free);
-    if (prefix <= best_prefix) continue;
-    if (prefix == alias.mapped || (may_shorten && alias.is_finished())) {
-      best = &alias;
-      best_prefix = prefix;
-    }
+    if (best != nullptr && alias.mapped <= best->mapped) continue;
+    if (are_free(alias.homes, alias.mapped, free)) best = &alias;
   }
   return best;
 }
@@ -60,12 +55,9 @@ std::uintptr_t Aliases::make(Request& request, std::size_t reserved) {
   const std::size_t size = request.size;
   const std::vector<Range> free = request.cache.heap.large_ranges();
   Alias* alias = choose_to_extend(size, free, reserved);
-  const std::size_t kept = alias != nullptr ? free_prefix(alias->homes, size, free) : 0;
-
-  std::vector<Range> homes;
-  for (std::size_t bytes = 0; bytes < kept; bytes += homes.back().size)
-    homes.push_back(alias->homes[homes.size()]);
+  std::vector<Range> homes = alias != nullptr ? alias->homes : std::vector<Range>();
   const std::size_t kept_count = homes.size();
+  const std::size_t kept = total_size(homes);
   const std::size_t total = kept + add_free_chunks(homes, size - kept, free, addresses_);
   if (total < size) return 0;
 
@@ -75,24 +67,18 @@ std::uintptr_t Aliases::make(Request& request, std::size_t reserved) {
     if (addresses.empty()) return 0;
     alias = &aliases_.emplace_back(addresses);
   }
-  Alias extended{alias->addresses, std::move(homes), total, 0, alias->last_use};
-  occupy(extended, request, free);
-  const Range stale = shorten(*alias, kept);
-  std::swap(*alias, extended);
+  occupy(homes, request, free);
+  *alias = {alias->addresses, std::move(homes), total, size, alias->last_use};
   Rollback rollback([&] {
     this->free(alias->addresses.start, request.cache.heap, alias->last_use);
     shorten(*alias, kept);
   });
   const std::span added = std::span(alias->homes).subspan(kept_count);
-  const bool is_mapped = request.unlocked([&] {
-    mapper_.unmap(stale);
-    return mapper_.map_again(alias->addresses.start + kept, added, addresses_.chunks());
-  });
+  const bool is_mapped = request.unlocked(
+      [&] { return mapper_.map_again(alias->addresses.start + kept, added, addresses_.chunks()); });
   if (!is_mapped) return 0;
   rollback.commit();
-  chunks_mapped += added.size();
-  moved_bytes += total - kept;
-  rules_.note_move(added.size());
+  rules_.note_new_alias(added.size(), total - kept, reserved);
   log(Level::debug, "pool mapped ", total - kept, " bytes again, for a block of ", size);
   return alias->addresses.start;
 }
@@ -102,17 +88,20 @@ Range Aliases::reserve_addresses(std::size_t mapped, std::size_t reserved) {
   return mapper_.reserve_addresses(mapped, room, addresses_.page());
 }
 
-void Aliases::occupy(Alias& alias, Request& request, std::span<const Range> free) {
-  std::vector<Range> pieces;
-  for_each_run(alias.homes, request.size, addresses_, [&](Range run) { pieces.push_back(run); });
-  // From the last address down, so that each range of `free` keeps its start.
-  std::ranges::sort(pieces, std::greater(), &Range::start);
-  for (const Range piece : pieces) {
-    FreeSet& set = request.cache.heap.of_class(addresses_.class_at(piece.start));
-    set.carve(range_around(free, piece)->start, piece);
-    mapper_.pages().vacate(piece.start, piece.size / addresses_.page() * addresses_.page());
+void Aliases::occupy(std::span<const Range> homes, Request& request, std::span<const Range> free) {
+  std::vector<Range> runs;
+  for_each_run(homes, request.size, addresses_, [&](Range run) {
+    runs.push_back(run);
+    mapper_.pages().vacate(run.start, run.size / addresses_.page() * addresses_.page());
+  });
+  request.cache.heap.carve(std::move(runs), free);
+}
+
+void Aliases::change_home(std::uintptr_t from, std::uintptr_t to) noexcept {
+  for (Alias& alias : aliases_) {
+    const auto home = std::ranges::find(alias.homes, from, &Range::start);
+    if (home != alias.homes.end()) home->start = to;
   }
-  alias.block = request.size;
 }
 
 // The number of aliases, if none has the address.
@@ -127,9 +116,8 @@ void Aliases::free(std::uintptr_t start, Heap& heap,
   if (index == aliases_.size()) return;
   Alias& alias = aliases_[index];
   std::size_t skipped = alias.offset;
-  for_each_run(alias.homes, alias.offset + alias.block, addresses_, [&](Range run) {
-    heap.of_class(addresses_.class_at(run.start)).put(run.after(std::exchange(skipped, 0)));
-  });
+  for_each_run(alias.homes, alias.offset + alias.block, addresses_,
+               [&](Range run) { heap.put(run.after(std::exchange(skipped, 0))); });
   mark_idle(alias, std::move(last_use));
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <vector>
 
@@ -59,10 +58,10 @@ class Aliases {
   /// Adds the fences that `unmap` would wait for.
   void list_fences(std::vector<std::shared_ptr<const Fence>>& fences) const;
 
-  /// An idle alias, or the end of a live one that its block does not cover.
+  /// A mapping that no block uses: an idle alias, the end of a live one, or a chunk's old home.
   struct Unused {
     Range mapped;
-    Range addresses;  ///< Empty for a live alias.
+    Range addresses;  ///< Those to free, if any.
     std::shared_ptr<const Fence> last_use;
   };
 
@@ -75,8 +74,8 @@ class Aliases {
   /// Adds the addresses that are mapped.
   void list_mapped(std::vector<Range>& mapped) const;
 
-  std::atomic<std::uint64_t> moved_bytes{0};
-  std::uint64_t chunks_mapped = 0;
+  /// Call it when a free chunk gets another home address.
+  void change_home(std::uintptr_t from, std::uintptr_t to) noexcept;
 
  private:
   struct Alias {
@@ -95,7 +94,7 @@ class Aliases {
 
   [[nodiscard]] Alias* choose_to_extend(std::size_t size, std::span<const Range> free,
                                         std::size_t reserved);
-  void occupy(Alias& alias, Request& request, std::span<const Range> free);
+  void occupy(std::span<const Range> homes, Request& request, std::span<const Range> free);
   [[nodiscard]] std::size_t index_of(std::uintptr_t address) const noexcept;
   void mark_idle(Alias& alias, std::shared_ptr<const Fence> last_use) noexcept;
   [[nodiscard]] Range reserve_addresses(std::size_t mapped, std::size_t reserved);

@@ -119,10 +119,8 @@ Aliases::Grown Aliases::grow(Request& request, Range block, std::size_t reserved
   const Range last = homes.chunks.back();
   const Range rest = last.after(last.size - (total_size(homes.chunks) - homes.offset - owned));
   Heap& heap = request.cache.heap;
-  const auto set_of = [&](Range range) -> FreeSet& {
-    return heap.of_class(addresses_.class_at(range.start));
-  };
-  const bool keeps_last = rest.empty() || set_of(rest).size_starting_at(rest.start) >= rest.size;
+  FreeSet& last_set = heap.of_class(addresses_.class_at(last.start));
+  const bool keeps_last = rest.empty() || last_set.size_starting_at(rest.start) >= rest.size;
   const Range copied = keeps_last ? Range{} : drop_last_chunk(homes, rest.size);
   const std::size_t kept_count = homes.chunks.size();
   const std::size_t kept = total_size(homes.chunks);
@@ -132,18 +130,14 @@ Aliases::Grown Aliases::grow(Request& request, Range block, std::size_t reserved
   const std::size_t total = kept + add_free_chunks(homes.chunks, wanted, free, addresses_);
   if (total - kept < wanted) return {.lacking = wanted - (total - kept)};
 
-  // From the last address down, so that each range of `free` keeps its start.
   std::vector<Range> taken(homes.chunks.begin() + static_cast<std::ptrdiff_t>(kept_count),
                            homes.chunks.end());
-  std::ranges::sort(taken, std::greater(), &Range::start);
   taken.reserve(taken.size() + 1);
-  for (const Range chunk : taken) {
-    set_of(chunk).carve(range_around(free, chunk)->start, chunk);
-    mapper_.pages().vacate(chunk.start, chunk.size);
-  }
-  if (keeps_last && !rest.empty()) set_of(rest).carve(rest.start, taken.emplace_back(rest));
+  heap.carve(taken, free);
+  for (const Range chunk : taken) mapper_.pages().vacate(chunk.start, chunk.size);
+  if (keeps_last && !rest.empty()) last_set.carve(rest.start, taken.emplace_back(rest));
   Rollback put_back([&] {
-    for (const Range range : taken) set_of(range).put(range);
+    for (const Range range : taken) heap.put(range);
     request.cache.note_use(epoch_, request.stream);
   });
 
@@ -166,10 +160,8 @@ Aliases::Grown Aliases::grow(Request& request, Range block, std::size_t reserved
   if (!is_ready) return {};
   unmap.commit();
   put_back.commit();
-  chunks_mapped += added.size();
-  moved_bytes += mapped.size;
 
-  if (!copied.empty()) set_of(copied).put(copied);
+  if (!copied.empty()) heap.put(copied);
   request.cache.note_use(epoch_, request.stream);
   if (old != nullptr && !stays) mark_idle(*old, request.cache.fence(epoch_));
   Alias& alias = old != nullptr && stays ? *old : aliases_.emplace_back(addresses);

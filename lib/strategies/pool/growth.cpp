@@ -66,22 +66,11 @@ Range Growth::grow(Request& request, const AddressMap::Site& site, std::size_t o
   const std::size_t largest =
       std::max(chunk, std::min(round_up(one_block, page), policy.most_chunk));
 
-  // The free ranges on either side are set aside, or another stream could take them meanwhile.
-  const Range left{site.gap.start - site.left, site.left};
-  const Range right{site.gap.end(), site.right};
-  for (const Range side : {left, right}) {
-    if (!side.empty()) request.own().carve(side.start, side);
-  }
-  Rollback put_back([&] {
-    for (const Range side : {left, right}) {
-      if (!side.empty()) request.own().put(side);
-    }
-  });
-
+  auto put_back = site.set_sides_aside(request.own());
   Range added;
   Chunks chunks;
   const auto create = [&](std::size_t bytes) {
-    added = {right.empty() ? site.gap.start : right.start - bytes, bytes};
+    added = site.place(bytes);
     return reserved_.obtain(bytes,
                             [&] { return !(chunks = mapper_.create(added, largest)).empty(); });
   };
@@ -97,7 +86,7 @@ Range Growth::grow(Request& request, const AddressMap::Site& site, std::size_t o
   last_growth_[request.size_class] = {ThreadSlot::mine(), added.end()};
   request.cache.growth_ends[request.size_class] = added.end();
   log(Level::debug, "pool grew by ", added.size, " bytes to ", reserved_.bytes());
-  return {added.start - left.size, left.size + added.size + right.size};
+  return site.hole_around(added);
 }
 
 bool Growth::add_chunks(Request& request, std::size_t bytes, std::size_t one_block) {

@@ -65,6 +65,8 @@ bool Mapper::map_again(std::uintptr_t start, std::span<const Range> homes, const
   }
   if (!open(mapped)) return false;
   rollback.commit();
+  moved_bytes += mapped.size;
+  chunks_moved += homes.size();
   return true;
 }
 

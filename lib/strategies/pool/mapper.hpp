@@ -42,7 +42,9 @@ class Mapper {
   /// Opens what is `mapped` now, and all that is mapped later, to `peer`.
   [[nodiscard]] bool open_to(Device peer, std::span<const Range> mapped);
 
-  std::atomic<bool> lacked_addresses{false};  ///< Set when `reserve_addresses` fails.
+  std::atomic<std::uint64_t> moved_bytes{0};   ///< What `map_again` has mapped,
+  std::atomic<std::uint64_t> chunks_moved{0};  ///< and in how many chunks.
+  std::atomic<bool> lacked_addresses{false};   ///< Set when `reserve_addresses` fails.
 
  private:
   bool open(Range range);

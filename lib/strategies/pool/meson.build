@@ -8,6 +8,7 @@ placement_sources = files(
 lib_sources += placement_sources + files(
   'aliases.cpp',
   'block_growth.cpp',
+  'chunk_mover.cpp',
   'growth.cpp',
   'handover.cpp',
   'invariants.cpp',

@@ -145,7 +145,7 @@ void Pool::deallocate_slowly(Range block, StreamRef stream) noexcept {
   const std::scoped_lock lock(mutex_);
   Heap& heap = handover_.unfenced();
   caches_.count_free_without_cache(block.size);
-  is_aliased ? aliases_.free(block.start, heap, nullptr) : heap.of_class(size_class).put(block);
+  is_aliased ? aliases_.free(block.start, heap, nullptr) : heap.put(block);
 }
 
 void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
@@ -269,7 +269,8 @@ std::uintptr_t Pool::take_joined(Request& request) {
   return !block.empty() ? block.start : aliases_.reuse(request);
 }
 
-// Uses free chunks of any class, in place or through an alias, and may grow by what they lack.
+// Uses free chunks of any class, in place, moved or through an alias, and may grow by what they
+// lack.
 std::uintptr_t Pool::take_rearranged(Request& request, bool may_grow) {
   if (const auto start = take_joined(request)) return start;
   if (const auto start = handover_.take_converted(request)) return start;
@@ -285,6 +286,9 @@ std::uintptr_t Pool::take_rearranged(Request& request, bool may_grow) {
     }
     if (!growth_.add_chunks(request, lacking)) return 0;
     if (const auto start = request.own().cut(request.size, request.size).start) return start;
+  }
+  if (rules_.prefers_moving()) {
+    if (const auto start = mover_.take(request, reserved_bytes())) return start;
   }
   return aliases_.make(request, reserved_bytes());
 }
@@ -321,6 +325,7 @@ void Pool::trim_to(std::size_t kept_bytes) {
   if (kept_bytes != 0 && reserved_bytes() <= most) return;
   Handover::Fences fences = handover_.fence_all();
   aliases_.list_fences(fences);
+  mover_.list_fences(fences);
   lock.unlock();
   for (const auto& fence : fences) fence->wait();
 
@@ -331,10 +336,12 @@ void Pool::trim_to(std::size_t kept_bytes) {
   assert(invariants_hold({&handover_.shared()}));
   // Both under one lock, or an alias that is freed in between could outlast its chunks.
   const std::vector<Aliases::Unused> unused = aliases_.take_unused();
+  const std::vector<Aliases::Unused> old_homes = mover_.take_old_homes();
   Chunks chunks;
   const Rollback give_back([&] {
     lock.unlock();
     aliases_.unmap(unused);
+    aliases_.unmap(old_homes);
     growth_.release(chunks);
   });
   growth_.take_free_chunks(most, chunks);

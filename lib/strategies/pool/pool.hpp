@@ -4,6 +4,7 @@
 
 #include "core/builtin_allocator.hpp"
 #include "strategies/pool/aliases.hpp"
+#include "strategies/pool/chunk_mover.hpp"
 #include "strategies/pool/growth.hpp"
 #include "strategies/pool/handover.hpp"
 #include "support/fair_mutex.hpp"
@@ -36,7 +37,7 @@ class Pool final : public BuiltinAllocator {
   [[nodiscard]] Work work() {
     const std::scoped_lock lock(mutex_);
     return {slow_requests_, handover_.fences, handover_.ranges_moved, growth_.chunks_created,
-            aliases_.chunks_mapped};
+            mapper_.chunks_moved};
   }
 
  private:
@@ -48,9 +49,9 @@ class Pool final : public BuiltinAllocator {
   BlockChunks chunks_under(StrategyBlock bytes) override;
   void do_trim() override { trim_to(0); }
   void trim_to(std::size_t kept_bytes) override;
-  void clear_own_counters() noexcept override { aliases_.moved_bytes = 0; }
+  void clear_own_counters() noexcept override { mapper_.moved_bytes = 0; }
   void do_enable_peer_access(Device peer) override;
-  void do_complete_stats(Stats& stats) const override { stats.moved_bytes = aliases_.moved_bytes; }
+  void do_complete_stats(Stats& stats) const override { stats.moved_bytes = mapper_.moved_bytes; }
   std::string describe_unusable_memory(std::size_t requested) override;
 
   [[nodiscard]] std::uint64_t key_of(StreamRef stream) const;
@@ -87,6 +88,7 @@ class Pool final : public BuiltinAllocator {
   Handover handover_{epoch(), caches_, addresses_, store_, rules_};
   Growth growth_{device(), addresses_, mapper_, reserved_counter(), handover_.shared()};
   Aliases aliases_{epoch(), addresses_, mapper_, rules_};
+  ChunkMover mover_{epoch(), addresses_, mapper_, aliases_, rules_};
   std::unordered_map<std::uint64_t, Stream> lasting_;  // Over the bare streams, by key.
   std::size_t reserved_at_gaps_ = 0;  // When streams began to take each other's gaps.
   std::uint64_t slow_requests_ = 0;

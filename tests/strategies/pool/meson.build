@@ -1,5 +1,6 @@
 tests_on_both += files('pool_test.cpp')
 tests_on_simulator += placement_sources + files(
+  'chunk_mover_test.cpp',
   'free_set_test.cpp',
   'heap_test.cpp',
   'policy_test.cpp',

@@ -18,7 +18,7 @@ namespace {
 
 std::size_t host_waits() {
   return sim::calls("cuEventSynchronize") + sim::calls("cuStreamSynchronize") +
-         sim::calls("cuCtxSynchronize") + sim::calls("cudaFree");
+         sim::calls("cuCtxSynchronize") + sim::calls("cudaFree") + sim::calls("cuMemFree");
 }
 
 /// Allocates a block, queues a write to it, and frees it.
@@ -79,6 +79,7 @@ TEST_F(PoolPolicy, WaitsOnlyForABusyStreamThatHasARangeWhichFits) {
 
 TEST_F(PoolPolicy, LosesNothingWhenAnyCallFailsWhileItMovesChunks) {
   pool->set_limit(64_MiB);
+  const std::size_t mappings = sim::usage().mappings;
   bool has_failed = true;
   for (std::size_t call = 1; has_failed; ++call) {
     std::array<void*, 4> blocks{};
@@ -97,7 +98,7 @@ TEST_F(PoolPolicy, LosesNothingWhenAnyCallFailsWhileItMovesChunks) {
     for (void* block : {blocks[1], blocks[3]}) pool->deallocate(block, 16_MiB, first);
     pool->trim();
     ASSERT_EQ(pool->stats().reserved_bytes, 0U) << "call " << call;
-    ASSERT_EQ(sim::usage().mappings, 0U);
+    ASSERT_EQ(sim::usage().mappings, mappings);
   }
 }
 

@@ -21,6 +21,7 @@
 #include "harness/sizes.hpp"
 #include "harness/work.hpp"
 #include "strategies/pool/model.hpp"
+#include "strategies/pool/service.hpp"
 
 namespace quarry::test {
 namespace {
@@ -133,6 +134,23 @@ TEST_P(Pool, DoesNotRemapInASteadyLoop) {
   }
   EXPECT_EQ(pool->stats().moved_bytes, 64_MiB);
   finish(blocks);
+}
+
+TEST_P(Pool, MapsOnlyWhatAHoleLacksWhenRequestsNeverRepeat) {
+  Service service(device());
+  service.warm_up();
+  const std::size_t before = service.moved_bytes();
+  std::size_t needed_mapping = 0;  // The bytes of the requests that did.
+  for (int step = 0; step < 400; ++step) {
+    const std::size_t moved = service.moved_bytes();
+    const std::size_t bytes = service.request();
+    if (service.moved_bytes() != moved) needed_mapping += bytes;
+    if (step % 8 == 0) service.stream.synchronize();
+  }
+  EXPECT_LT(service.moved_bytes() - before, needed_mapping * 2 / 3);
+  service.free_all();
+  pool = service.pool;
+  finish({});
 }
 
 TEST_P(Pool, TrimsTheHolesBetweenLiveBlocksAndFillsThemAgain) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 namespace quarry::detail {
 
@@ -51,6 +52,18 @@ void AddressMap::add_chunks(Chunks& added, const Site& site, Range range,
   unbacked_.carve(site.whole_gap_start, range);
   chunks_.merge(added);
   set_class(range, size_class);
+}
+
+void AddressMap::move_chunks(std::span<const Range> homes, const Site& site, Range range,
+                             unsigned size_class) noexcept {
+  Chunks moved;
+  std::uintptr_t next = range.start;
+  for (const Range home : homes) {
+    Chunks::node_type chunk = chunks_.extract(home.start);
+    chunk.key() = std::exchange(next, next + home.size);
+    moved.insert(std::move(chunk));
+  }
+  add_chunks(moved, site, range, size_class);
 }
 
 void AddressMap::remove_chunks(Range range, Chunks& removed) noexcept {

@@ -10,6 +10,7 @@
 
 #include "strategies/pool/placement/free_set.hpp"
 #include "strategies/pool/placement/policy.hpp"
+#include "support/rollback.hpp"
 
 namespace quarry::detail {
 
@@ -62,6 +63,33 @@ class AddressMap {
     std::size_t left = 0;
     std::size_t right = 0;
     std::size_t missing = 0;  ///< What must be backed, from the side of a range that is not 0.
+
+    [[nodiscard]] std::array<Range, 2> sides() const noexcept {
+      return {{{gap.start - left, left}, {gap.end(), right}}};
+    }
+
+    /// The part of the gap that `bytes` of chunks go into.
+    [[nodiscard]] Range place(std::size_t bytes) const noexcept {
+      return {right == 0 ? gap.start : gap.end() - bytes, bytes};
+    }
+
+    /// The free range that there is once `added` is backed.
+    [[nodiscard]] Range hole_around(Range added) const noexcept {
+      return {added.start - left, left + added.size + right};
+    }
+
+    /// Takes the two sides out of `free`, so that no other stream takes them while chunks are being
+    /// mapped. They go back unless the result is committed.
+    [[nodiscard]] auto set_sides_aside(FreeSet& free) const noexcept {
+      for (const Range side : sides()) {
+        if (!side.empty()) free.carve(side.start, side);
+      }
+      return Rollback([this, &free] {
+        for (const Range side : sides()) {
+          if (!side.empty()) free.put(side);
+        }
+      });
+    }
   };
 
   /// Where the least new memory makes a hole of `size` bytes with the ranges of `free`. Among equal
@@ -75,6 +103,13 @@ class AddressMap {
 
   /// Records `added`, which fill `range` of the site, and empties it.
   void add_chunks(Chunks& added, const Site& site, Range range, unsigned size_class) noexcept;
+
+  /// Gives the chunks at `homes` the addresses of `range` of the site, end to end. Their old
+  /// addresses are not used again before `mark_unbacked`.
+  void move_chunks(std::span<const Range> homes, const Site& site, Range range,
+                   unsigned size_class) noexcept;
+
+  void mark_unbacked(Range range) noexcept { unbacked_.put(range); }
 
   /// Forgets the chunks that fill `range`, and moves them into `removed`.
   void remove_chunks(Range range, Chunks& removed) noexcept;

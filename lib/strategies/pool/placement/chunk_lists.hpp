@@ -1,8 +1,9 @@
 #pragma once
 
-// Lists of chunks, by their home addresses, in the order in which an alias maps them.
+// Lists of chunks, by their home addresses, in the order in which they are mapped.
 
 #include <algorithm>
+#include <bit>
 #include <span>
 #include <utility>
 #include <vector>
@@ -54,10 +55,18 @@ inline std::size_t total_size(std::span<const Range> ranges) noexcept {
   return size;
 }
 
-/// How many of the first `size` bytes are free, up to the first chunk that is not.
-inline std::size_t free_prefix(std::span<const Range> homes, std::size_t size,
-                               std::span<const Range> free) {
-  return for_each_piece(homes, size, [&](Range piece) { return range_around(free, piece); });
+/// Whether the first `size` bytes are all there, and free.
+inline bool are_free(std::span<const Range> homes, std::size_t size, std::span<const Range> free) {
+  return size ==
+         for_each_piece(homes, size, [&](Range piece) { return range_around(free, piece); });
+}
+
+/// Calls `visit` with each whole chunk in `range`, for as long as it returns true.
+template <class Visit>
+void for_each_chunk(Range range, const AddressMap& addresses, const Visit& visit) {
+  for (Range home; !(home = addresses.whole_chunks(range, 1)).empty() && visit(home);) {
+    range = {home.end(), range.end() - home.end()};
+  }
 }
 
 /// Adds whole chunks of `free` that are not in `homes` yet, until they hold `size` bytes. Returns
@@ -68,15 +77,38 @@ inline std::size_t add_free_chunks(std::vector<Range>& homes, std::size_t size,
   std::ranges::sort(present, {}, &Range::start);
   std::ranges::sort(free, std::greater(), &Range::size);
   std::size_t added = 0;
-  for (Range rest : free) {
-    while (added < size) {
-      const Range home = addresses.whole_chunks(rest, 1);
-      if (home.empty()) break;
-      rest = {home.end(), rest.end() - home.end()};
+  for (auto range = free.begin(); range != free.end() && added < size; ++range) {
+    for_each_chunk(*range, addresses, [&](Range home) {
       if (range_around(present, home) == nullptr) added += homes.emplace_back(home).size;
-    }
+      return added < size;
+    });
   }
   return added;
+}
+
+/// Whole chunks of `free` that fit into the site's gap, as many as back what is missing there.
+/// Large chunks come first, since each takes as long to map, and then those of the smallest ranges,
+/// which are of the least use where they are.
+inline std::vector<Range> chunks_to_move(const AddressMap::Site& site, std::vector<Range> free,
+                                         const AddressMap& addresses) {
+  std::ranges::sort(free, {}, &Range::size);
+  std::vector<Range> chunks;
+  for (const Range range : free) {
+    if (std::ranges::count(site.sides(), range) != 0) continue;
+    for_each_chunk(range, addresses, [&](Range home) {
+      chunks.push_back(home);
+      return true;
+    });
+  }
+  std::ranges::stable_sort(chunks, std::greater(), [&](Range chunk) {
+    return std::bit_floor(std::min(chunk.size, site.missing));
+  });
+  std::vector<Range> chosen;
+  std::size_t bytes = 0;
+  for (auto chunk = chunks.begin(); chunk != chunks.end() && bytes < site.missing; ++chunk) {
+    if (bytes + chunk->size <= site.gap.size) bytes += chosen.emplace_back(*chunk).size;
+  }
+  return chosen;
 }
 
 }  // namespace quarry::detail

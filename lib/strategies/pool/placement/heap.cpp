@@ -3,14 +3,15 @@
 #include <algorithm>
 #include <functional>
 
+#include "strategies/pool/placement/chunk_lists.hpp"
+
 namespace quarry::detail {
 
 void Heap::empty_stacks() noexcept {
   for (; used_stacks_ != 0; used_stacks_ &= used_stacks_ - 1) {
     const std::size_t index = std::countr_zero(used_stacks_);
     for (Stack& stack = stacks_[index]; stack.count != 0;) {
-      const std::uintptr_t start = stack.starts[--stack.count];
-      sets_[addresses_.class_at(start)].put({start, (index + 1) * granule});
+      put({stack.starts[--stack.count], (index + 1) * granule});
     }
   }
 }
@@ -73,6 +74,14 @@ std::vector<Range> Heap::large_ranges() const {
     std::ranges::copy(set.ranges(addresses_.page()), std::back_inserter(all));
   std::ranges::sort(all, {}, &Range::start);
   return all;
+}
+
+void Heap::carve(std::vector<Range> parts, std::span<const Range> ranges) noexcept {
+  // From the last address down, so that each of `ranges` keeps its start.
+  std::ranges::sort(parts, std::greater(), &Range::start);
+  for (const Range part : parts) {
+    sets_[addresses_.class_at(part.start)].carve(range_around(ranges, part)->start, part);
+  }
 }
 
 bool Heap::empty() const noexcept { return std::ranges::all_of(sets_, &FreeSet::empty); }

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "strategies/pool/placement/address_map.hpp"
@@ -31,7 +32,7 @@ class Heap {
   [[nodiscard]] std::uintptr_t take_even(std::size_t size) noexcept {
     const std::uintptr_t start = take(size);
     if (start % (2 * granule) == 0) return start;
-    sets_[addresses_.class_at(start)].put({start, size});
+    put({start, size});
     const std::uintptr_t padded = sets_[policy.class_of(size)].take(size + granule);
     return padded != 0 ? keep_even({padded, size + granule}) : 0;
   }
@@ -39,8 +40,7 @@ class Heap {
   /// Takes back a block's first or last granule, and returns the even start of the rest.
   [[nodiscard]] std::uintptr_t keep_even(Range block) noexcept {
     const bool is_even = block.start % (2 * granule) == 0;
-    sets_[addresses_.class_at(block.start)].put(
-        {is_even ? block.end() - granule : block.start, granule});
+    put({is_even ? block.end() - granule : block.start, granule});
     return is_even ? block.start : block.start + granule;
   }
 
@@ -56,6 +56,9 @@ class Heap {
     }
     sets_[size_class].put(block);
   }
+
+  /// The same for a range of any class, which is joined to its neighbours at once.
+  void put(Range range) noexcept { sets_[addresses_.class_at(range.start)].put(range); }
 
   [[nodiscard]] FreeSet& of_class(unsigned size_class) noexcept { return sets_[size_class]; }
 
@@ -78,6 +81,9 @@ class Heap {
 
   /// The ranges of any class that may hold a whole chunk, by address.
   [[nodiscard]] std::vector<Range> large_ranges() const;
+
+  /// Removes `parts`, which lie in `ranges`, the latest result of `large_ranges`.
+  void carve(std::vector<Range> parts, std::span<const Range> ranges) noexcept;
 
   [[nodiscard]] bool has_more_than_gaps() const noexcept;
   [[nodiscard]] bool empty() const noexcept;

@@ -40,7 +40,8 @@ struct Policy {
   double fence_ns = 600;
   double other_thread_ns = 20'000;  ///< Interrupting another thread, to look at its stream's cache.
   double chunk_ns = 45'000;
-  double allowed_ns = 30;  ///< What an allocation may spend on handovers without running up debt.
+  double allowed_ns = 30;  ///< What an allocation may spend on handovers without running up debt,
+  double allowed_other_thread_ns = 1;  ///< and on interrupts, which hold up every thread.
 
   // How far the pool grows past the peak of live bytes, as a share of that, rather than ...
   double free_waste = 0.02;    ///< ... try anything else first,
@@ -70,12 +71,17 @@ struct Policy {
   double roomy_at_limit = 2.5;
   std::size_t sharing_batch = 16;
 
+  /// An alias pays for itself only if its request comes again. Once aliases have mapped this many
+  /// times the pool's size more than they saved, the program is taken to be no loop.
+  std::size_t loop_factor = 4;
+  /// It may become one, so aliases are tried again after this many times as many bytes have moved.
+  std::size_t moves_per_alias = 16;
+
   // Aliases that no block uses are kept for the next round of a loop, within these bounds.
   std::size_t idle_aliases = 256;
   std::size_t idle_alias_factor = 32;  ///< Times the reserved bytes.
   std::size_t idle_alias_shares = 4;   ///< Of the `address_shares`.
   std::size_t busy_alias_factor = 2;  ///< How far past those the pool goes before it waits for one.
-  std::size_t loop_factor = 4;        ///< No loop moves more than this many times its memory.
   std::size_t alias_room_factor = 4;  ///< An alias has the addresses to grow this many times.
 
   std::size_t addresses_per_limit = 8;

@@ -10,8 +10,9 @@
 
 namespace quarry::detail {
 
-/// Decides when the pool grows although it has free memory. Each way of reusing that memory costs
-/// time, so the pool may waste more once it has spent that time, up to a bound.
+/// Decides when the pool grows although it has free memory, and how it maps that memory again. Each
+/// way of reusing that memory costs time, so the pool may waste more once it has spent that time,
+/// up to a bound.
 ///
 /// The `grows_before` methods take the bytes that are reserved and those that would be added.
 class WasteRules {
@@ -24,13 +25,40 @@ class WasteRules {
     return Rollback([this, before] { peak_ = before; });
   }
 
-  void note_allocations(std::uint64_t count) noexcept { repay(policy.allowed_ns * count); }
+  void note_allocations(std::uint64_t count) noexcept {
+    repay(debt_ns_, policy.allowed_ns * count);
+    repay(thread_debt_ns_, policy.allowed_other_thread_ns * count);
+  }
   void note_handover(std::size_t ranges) noexcept {
     debt_ns_ += policy.fence_ns + policy.range_ns * ranges;
   }
   void note_other_thread() noexcept { thread_debt_ns_ += policy.other_thread_ns; }
-  void note_growth(std::size_t bytes) noexcept { repay(price_of(bytes)); }
-  void note_move(std::size_t chunks) noexcept { moves_ += static_cast<double>(chunks); }
+  void note_growth(std::size_t bytes) noexcept {
+    for (double* debt : {&debt_ns_, &thread_debt_ns_}) repay(*debt, price_of(bytes));
+  }
+
+  /// Notes that `chunks` of `bytes` in all were mapped for an alias, in a pool of `reserved`.
+  void note_new_alias(std::size_t chunks, std::size_t bytes, std::size_t reserved) noexcept {
+    moves_ += static_cast<double>(chunks);
+    alias_debt_ += bytes;
+    if (alias_debt_ > policy.loop_factor * reserved) {
+      bytes_to_move_ = policy.moves_per_alias * std::exchange(alias_debt_, 0);
+    }
+  }
+
+  /// Notes that an old alias has served a block, for which `lacking` bytes would have had to move.
+  void note_alias_reuse(std::size_t lacking) noexcept {
+    alias_debt_ -= std::min(alias_debt_, lacking);
+  }
+
+  /// Notes that `chunks` of `bytes` in all have moved to new home addresses.
+  void note_move(std::size_t chunks, std::size_t bytes) noexcept {
+    moves_ += static_cast<double>(chunks);
+    bytes_to_move_ -= std::min(bytes_to_move_, bytes);
+  }
+
+  /// Whether aliases have been reused too little to be worth mapping whole blocks for.
+  [[nodiscard]] bool prefers_moving() const noexcept { return bytes_to_move_ != 0; }
 
   /// Whether to grow rather than look at what other streams have finished with.
   [[nodiscard]] bool grows_before_handover(std::size_t reserved, std::size_t added) const noexcept {
@@ -77,9 +105,7 @@ class WasteRules {
     return policy.chunk_ns * static_cast<double>(chunks);
   }
 
-  void repay(double ns) noexcept {
-    for (double* debt : {&debt_ns_, &thread_debt_ns_}) *debt = std::max(0.0, *debt - ns);
-  }
+  static void repay(double& debt, double ns) noexcept { debt = std::max(0.0, debt - ns); }
 
   [[nodiscard]] double moving_allowance() const noexcept {
     const double earned = std::max(moves_ - policy.free_moves, 0.0) * policy.waste_per_move;
@@ -107,6 +133,8 @@ class WasteRules {
   double debt_ns_ = 0;  // What handovers have cost beyond what is allowed.
   double thread_debt_ns_ = 0;
   double moves_ = 0;
+  std::size_t alias_debt_ = 0;  // The bytes that aliases have mapped, less those that they saved.
+  std::size_t bytes_to_move_ = 0;  // Before aliases are tried again.
 };
 
 }  // namespace quarry::detail

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "strategies/pool/aliases.hpp"
+
+namespace quarry::detail {
+
+/// Makes a hole for a large block by moving free chunks to new home addresses, beside a free range.
+///
+/// That maps only what the range lacks, where an alias maps the whole block. But unlike an alias it
+/// is of no use when the request comes again. It needs the pool's mutex and its mapping mutex.
+class ChunkMover {
+ public:
+  ChunkMover(const Epoch& epoch, AddressMap& addresses, Mapper& mapper, Aliases& aliases,
+             WasteRules& rules) noexcept
+      : epoch_(epoch), addresses_(addresses), mapper_(mapper), aliases_(aliases), rules_(rules) {}
+  ~ChunkMover();
+
+  ChunkMover(const ChunkMover&) = delete;
+  ChunkMover& operator=(const ChunkMover&) = delete;
+
+  /// A block from the whole chunks of the request's own heap, or 0.
+  [[nodiscard]] std::uintptr_t take(Request& request, std::size_t reserved);
+
+  /// Adds the fences of the old homes. It needs only the pool's mutex.
+  void list_fences(std::vector<std::shared_ptr<const Fence>>& fences) const;
+
+  /// Hands over the old homes. They must be unmapped before the mapping mutex is unlocked.
+  [[nodiscard]] std::vector<Aliases::Unused> take_old_homes() noexcept;
+
+ private:
+  std::size_t unmap_finished(Request& request);
+
+  const Epoch epoch_;
+  AddressMap& addresses_;
+  Mapper& mapper_;
+  Aliases& aliases_;
+  WasteRules& rules_;
+  // Each stays mapped until the work that was queued before its chunk moved has finished.
+  std::vector<Aliases::Unused> old_homes_;
+};
+
+}  // namespace quarry::detail

@@ -34,7 +34,8 @@ class RequestPath {
   /// Whether a budget has just found the request's stream to be running, on this device.
   enum class Checked : bool { no, yes };
 
-  explicit RequestPath(const Parts& parts) noexcept : parts_(parts) {}
+  explicit RequestPath(const Parts& parts) noexcept
+      : epoch_(parts.strategy.epoch()), device_(parts.strategy.device()), parts_(parts) {}
 
   // These take the stream by reference, as GCC copies it in a way that stalls for 4 ns.
   void* allocate(std::size_t bytes, const StreamRef& stream, std::size_t alignment,
@@ -92,21 +93,19 @@ class RequestPath {
   [[nodiscard]] bool allows_fast_path(const StreamRef& stream, Checked checked) const noexcept {
     if (!fast_path_open_.load(std::memory_order_relaxed)) return false;
     if (checked == Checked::yes) return true;
-    const StrategyCalls& strategy = parts_.strategy;
-    const Epoch& epoch = strategy.epoch();
     const StreamState* state = StreamAccess::state(stream);
-    if (state != nullptr && state->device() != strategy.device()) return false;
-    if (epoch.is_host()) return true;
+    if (state != nullptr && state->device() != device_) return false;
+    if (epoch_.is_host()) return true;
     if (a_hold_has_ended.load(std::memory_order_relaxed)) return false;
     if (stream.get() == CU_STREAM_LEGACY) {
-      return strategy.traits().guards_itself ? !forked.load(std::memory_order_relaxed)
-                                             : legacy_stream_is_usable();
+      return parts_.strategy.traits().guards_itself ? !forked.load(std::memory_order_relaxed)
+                                                    : legacy_stream_is_usable();
     }
-    if (state != nullptr ? !state->created_in(epoch) : stream.get() == CU_STREAM_PER_THREAD) {
+    if (state != nullptr ? !state->created_in(epoch_) : stream.get() == CU_STREAM_PER_THREAD) {
       return false;
     }
     CUstreamCaptureStatus status{};
-    return epoch.alive() && driver.cuStreamIsCapturing(stream, &status) == CUDA_SUCCESS &&
+    return epoch_.alive() && driver.cuStreamIsCapturing(stream, &status) == CUDA_SUCCESS &&
            status == CU_STREAM_CAPTURE_STATUS_NONE;
   }
 
@@ -130,6 +129,9 @@ class RequestPath {
 
   std::atomic<bool> fast_path_open_{false};
   Tracer* tracer_ = nullptr;
+  // The strategy's, kept here to save the fast path a load.
+  const Epoch epoch_;
+  const Device device_;
   const Parts parts_;
 };
 

@@ -15,7 +15,8 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import quarry
 
@@ -58,10 +59,19 @@ def prepare(name: str) -> None:
     _pass[0]()
 
 
-def time_pass() -> tuple[float, object]:
-    started = time.perf_counter()
-    result = _pass[0]()
-    return time.perf_counter() - started, result
+class Timed(NamedTuple):
+    seconds: float
+    step_seconds: float | None
+    result: object
+
+
+def time_pass() -> Timed:
+    import adoption_workloads
+
+    with adoption_workloads.step_clock() as step_seconds:
+        started = time.perf_counter()
+        result = _pass[0]()
+        return Timed(time.perf_counter() - started, step_seconds(), result)
 
 
 def verdict(ratio: float, target: float) -> str:
@@ -75,13 +85,23 @@ def compare_time(name: str, pair: list[ProcessPoolExecutor], passes: int) -> boo
     own, ours = zip(
         *([each.submit(time_pass).result() for each in pair] for _ in range(passes)), strict=True
     )
-    own_ms, our_ms = (1000 * statistics.median(each for each, _ in run) for run in (own, ours))
-    is_same = [result for _, result in own] == [result for _, result in ours]
-    print(
-        f"{name:<28}{own_ms:9.2f}{our_ms:9.2f}  {verdict(our_ms / own_ms, TIME_TARGETS[name])}"
-        f"{'' if is_same else '  RESULTS DIFFER'}",
-        flush=True,
-    )
+    is_same = [each.result for each in own] == [each.result for each in ours]
+
+    def report(row: str, field: str, is_judged: bool) -> None:
+        own_ms, our_ms = (
+            1000 * statistics.median(map(attrgetter(field), run)) for run in (own, ours)
+        )
+        ratio = our_ms / own_ms
+        figure = verdict(ratio, TIME_TARGETS[name]) if is_judged else f"{ratio:.3f}"
+        print(f"{row:<28}{own_ms:9.2f}{our_ms:9.2f}  {figure}", flush=True)
+
+    # A trainer's pass also sets itself up, empties the cache and fills it again.
+    has_steps = own[0].step_seconds is not None
+    report(name, "seconds", not has_steps)
+    if has_steps:
+        report(f"{name}, a step", "step_seconds", True)
+    if not is_same:
+        print(f"{name}: RESULTS DIFFER")
     return is_same
 
 

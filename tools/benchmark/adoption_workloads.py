@@ -4,11 +4,12 @@ import contextlib
 import gc
 import logging
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from pytorch_workloads import Gpt
 from torch.nn import functional
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 Pass = Callable[[], object]
 PAIRS = range(20_000)
@@ -20,6 +21,25 @@ def start_afresh() -> None:
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False
+
+
+@contextlib.contextmanager
+def step_clock() -> Iterator[Callable[[], float | None]]:
+    """Yields a function for the mean seconds between optimizer steps, on the GPU's clock."""
+    ends: list[torch.cuda.Event] = []
+
+    def mark(*_: object) -> None:
+        ends.append(torch.cuda.Event(enable_timing=True))
+        ends[-1].record()
+
+    def step_seconds() -> float | None:
+        if not ends:
+            return None
+        ends[-1].synchronize()
+        return float(ends[0].elapsed_time(ends[-1])) / 1000 / (len(ends) - 1)
+
+    with register_optimizer_step_post_hook(mark):
+        yield step_seconds
 
 
 def _pairs(

@@ -31,11 +31,16 @@ class LiveCounter {
   /// Counts a block, unless that would pass the limit.
   [[nodiscard]] bool add(std::size_t bytes) noexcept {
     const auto amount = static_cast<std::int64_t>(bytes);
-    if (ThreadCounts* const mine = find_mine(); mine != nullptr && fits(*mine, amount)) [[likely]] {
-      increase(mine->live, amount);
+    ThreadCounts* const mine = find_mine();
+    if (mine == nullptr) [[unlikely]] {
+      return add_slowly(amount);
+    }
+    if (const std::int64_t live = read(mine->live) + amount; live <= read(mine->ceiling))
+        [[likely]] {
+      mine->live.store(live, std::memory_order_relaxed);
       // Another thread may just have lowered the ceiling, and then calls `fence_all_threads`.
       std::atomic_signal_fence(std::memory_order_seq_cst);
-      if (fits(*mine, 0)) [[likely]] {
+      if (live <= read(mine->ceiling)) [[likely]] {
         increase(mine->allocations, 1);
         return true;
       }
@@ -122,12 +127,13 @@ class LiveCounter {
   using Group = std::array<ThreadCounts, group_size>;
 
   ThreadCounts* find_mine() const noexcept {
-    const ThreadSlot* slot = ThreadSlot::mine();
+    const ThreadSlot* slot = ThreadSlot::mine_if_claimed();
     if (slot == nullptr) [[unlikely]] {
       return nullptr;
     }
-    Group* group = groups_[slot->index / group_size].load(std::memory_order_acquire);
-    return group != nullptr ? &(*group)[slot->index % group_size] : nullptr;
+    const std::size_t index = slot->index;
+    Group* group = groups_[index / group_size].load(std::memory_order_acquire);
+    return group != nullptr ? &(*group)[index % group_size] : nullptr;
   }
 
   template <class Visit>

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <utility>
 
 #include "support/mutex.hpp"
 #include "support/thread_slot.hpp"
@@ -16,27 +17,46 @@ namespace quarry::detail {
 /// membarrier(2), which takes a few microseconds.
 class BiasedLock {
  public:
-  /// Holds the lock on the hot path. A thread holds one of these at a time.
+  /// Holds the lock if the thread is its owner, and otherwise converts to false. It calls no
+  /// function. A thread holds one of these, or one `Guard`, at a time.
+  class OwnerGuard {
+   public:
+    explicit OwnerGuard(BiasedLock& lock) noexcept : slot_(ThreadSlot::mine_if_claimed()) {
+      if (slot_ == nullptr) [[unlikely]] {
+        return;
+      }
+      slot_->inside.store(&lock, std::memory_order_relaxed);
+      std::atomic_signal_fence(std::memory_order_seq_cst);
+      if (lock.owner_.load(std::memory_order_acquire) != slot_ || ForkGate::is_closed())
+          [[unlikely]] {
+        std::exchange(slot_, nullptr)->inside.store(nullptr, std::memory_order_release);
+      }
+    }
+
+    ~OwnerGuard() {
+      if (slot_ != nullptr) slot_->inside.store(nullptr, std::memory_order_release);
+    }
+
+    OwnerGuard(const OwnerGuard&) = delete;
+    OwnerGuard& operator=(const OwnerGuard&) = delete;
+
+    explicit operator bool() const noexcept { return slot_ != nullptr; }
+
+   private:
+    ThreadSlot* slot_;
+  };
+
+  /// Holds the lock in any thread, and makes one that keeps coming its owner.
   class Guard {
    public:
-    explicit Guard(BiasedLock& lock) noexcept : lock_(lock), slot_(ThreadSlot::mine()) {
-      if (slot_ != nullptr) [[likely]] {
-        slot_->inside.store(&lock, std::memory_order_relaxed);
-        std::atomic_signal_fence(std::memory_order_seq_cst);
-        if (lock.owner_.load(std::memory_order_acquire) == slot_ && !ForkGate::is_closed())
-            [[likely]] {
-          return;
-        }
-        slot_->inside.store(nullptr, std::memory_order_release);
+    explicit Guard(BiasedLock& lock) noexcept : lock_(lock), as_owner_(lock) {
+      if (!as_owner_) [[unlikely]] {
+        lock.lock_and_count_streak(ThreadSlot::mine());
       }
-      lock.lock_and_count_streak(slot_);
-      slot_ = nullptr;
     }
 
     ~Guard() {
-      if (slot_ != nullptr) [[likely]] {
-        slot_->inside.store(nullptr, std::memory_order_release);
-      } else {
+      if (!as_owner_) [[unlikely]] {
         lock_.unlock();
       }
     }
@@ -44,9 +64,11 @@ class BiasedLock {
     Guard(const Guard&) = delete;
     Guard& operator=(const Guard&) = delete;
 
+    explicit operator bool() const noexcept { return true; }
+
    private:
     BiasedLock& lock_;
-    ThreadSlot* slot_;
+    OwnerGuard as_owner_;
   };
 
   /// Takes the lock as an ordinary mutex. Several can be held this way.

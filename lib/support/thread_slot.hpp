@@ -18,6 +18,9 @@ struct alignas(thread_spacing) ThreadSlot {
   /// The calling thread's slot, or null if all are taken.
   static ThreadSlot* mine() noexcept { return current != nullptr ? current : claim(); }
 
+  /// The same, but null until the thread has called `mine`. It saves a fast path that call.
+  static ThreadSlot* mine_if_claimed() noexcept { return current; }
+
   /// The slots up to the highest that was ever given out.
   static std::span<ThreadSlot> used() noexcept;
 

@@ -54,9 +54,14 @@ class Pool final : public BuiltinAllocator {
   void do_complete_stats(Stats& stats) const override { stats.moved_bytes = mapper_.moved_bytes; }
   std::string describe_unusable_memory(std::size_t requested) override;
 
+  [[nodiscard]] std::uint64_t known_key_of(StreamRef stream) const noexcept;
   [[nodiscard]] std::uint64_t key_of(StreamRef stream) const;
-  template <class Take>
-  std::uintptr_t take_quickly(std::size_t size, StreamRef stream, const Take& take);
+  template <class Guard, class Use>
+  bool use_cache(std::uint64_t key, const Use& use) noexcept;
+  template <class Guard, auto Take>
+  std::uintptr_t take_quickly(std::uint64_t key, std::size_t size) noexcept;
+  [[gnu::noinline]] void* allocate_with_lock(std::size_t size, StreamRef stream);
+  [[gnu::noinline]] void deallocate_with_lock(Range block, StreamRef stream) noexcept;
   Request begin_request(StreamRef stream, std::size_t size);
   [[gnu::noinline]] void* allocate_slowly(std::size_t size, StreamRef stream);
   [[gnu::noinline]] void deallocate_slowly(Range block, StreamRef stream) noexcept;

@@ -22,10 +22,21 @@ struct alignas(thread_spacing) StreamCache {
 
   StreamCache(AddressMap& addresses, NodeStore& store) noexcept : heap(addresses, store) {}
 
-  /// Counts an allocation, or with a negative size a free.
-  void count(std::int64_t bytes) noexcept {
-    count_bytes(bytes);
-    ++(bytes > 0 ? allocations : frees);
+  void count_allocation(std::size_t bytes) noexcept {
+    count_bytes(static_cast<std::int64_t>(bytes));
+    ++allocations;
+  }
+
+  void count_free(std::size_t bytes) noexcept {
+    count_bytes(-static_cast<std::int64_t>(bytes));
+    ++frees;
+  }
+
+  /// Takes a freed block, unless it is an alias's.
+  [[nodiscard]] bool put(Range block) noexcept {
+    if (!heap.put_block(block)) return false;
+    count_free(block.size);
+    return true;
   }
 
   /// Counts a change in the size of a live block.

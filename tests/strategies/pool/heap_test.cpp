@@ -108,7 +108,7 @@ TEST_P(RandomHeaps, NeverHandOutAByteTwiceNorLoseOne) {
       choice == 0 ? source.move_all_to(target) : source.move_without_gaps(target);
     } else if (choice < 50 && !live.empty()) {
       const Range block = pop_any(live, random);
-      source.put(block, addresses.class_at(block.start));
+      ASSERT_TRUE(source.put_block(block));
       ASSERT_TRUE(model.flip(block, true));
     } else {
       const std::size_t size = granule * (1 + random() % (2U << (random() % 15)));
@@ -120,7 +120,7 @@ TEST_P(RandomHeaps, NeverHandOutAByteTwiceNorLoseOne) {
     }
   }
 
-  for (const Range block : live) other.put(block, addresses.class_at(block.start));
+  for (const Range block : live) ASSERT_TRUE(other.put_block(block));
   Heap joined(addresses, store);
   for (Heap* each : heaps) {
     each->empty_stacks();

@@ -44,20 +44,24 @@ class Heap {
     return is_even ? block.start : block.start + granule;
   }
 
-  /// Takes a block from this heap or any other, which lies in chunks of `size_class`.
-  void put(Range block, unsigned size_class) noexcept {
+  /// Takes a block from this heap or any other. False if it is an alias's, which no block of a
+  /// stacked size is: any free chunk would hold it.
+  [[nodiscard]] bool put_block(Range block) noexcept {
     if (block.size <= largest_stacked) {
       Stack& stack = stacks_[block.size / granule - 1];
       if (stack.count != stack.starts.size()) {
         stack.starts[stack.count++] = block.start;
         used_stacks_ |= std::uint64_t{1} << (block.size / granule - 1);
-        return;
+        return true;
       }
     }
+    const unsigned size_class = addresses_.class_at(block.start);
+    if (size_class == AddressMap::in_alias) return false;
     sets_[size_class].put(block);
+    return true;
   }
 
-  /// The same for a range of any class, which is joined to its neighbours at once.
+  /// Takes a range of home addresses, and joins it to its neighbours at once.
   void put(Range range) noexcept { sets_[addresses_.class_at(range.start)].put(range); }
 
   [[nodiscard]] FreeSet& of_class(unsigned size_class) noexcept { return sets_[size_class]; }

@@ -144,8 +144,9 @@ void Aliases::wait_for(const Fence* last_use) const {
   last_use->wait();
 }
 
-// None while the idle aliases are within bounds. Else the oldest whose work has finished, so that a
-// request does not wait for another stream; and only far past the bounds, the oldest of all.
+// None while the idle aliases pay, and are within bounds. Else the oldest whose work has finished,
+// so that a request does not wait for another stream; and only far past the bounds, the oldest of
+// all.
 std::vector<Aliases::Alias>::iterator Aliases::choose_to_retire(std::size_t reserved) {
   std::vector<std::vector<Alias>::iterator> idle;
   std::size_t mapped = 0;
@@ -162,14 +163,13 @@ std::vector<Aliases::Alias>::iterator Aliases::choose_to_retire(std::size_t rese
            mapped <= factor * policy.idle_alias_factor * reserved &&
            addresses <= factor * most_addresses;
   };
-  if (are_within(1)) return aliases_.end();
+  if (are_within(1) && !rules_.prefers_moving()) return aliases_.end();
   std::ranges::sort(idle, {}, &Alias::freed_at);
   const auto finished = std::ranges::find_if(idle, &Alias::is_finished);
   if (finished != idle.end()) return *finished;
   return are_within(policy.busy_alias_factor) ? aliases_.end() : idle.front();
 }
 
-// Each new alias retires up to two old ones, so idle ones stay within bounds with no long pause.
 void Aliases::retire_some(Request& request, std::size_t reserved) {
   for (int step = 0; step < 2; ++step) {
     const auto oldest = choose_to_retire(reserved);

@@ -55,6 +55,10 @@ class Aliases {
   /// Frees an alias's block into `heap`. `last_use` is null if no fence could be had.
   void free(std::uintptr_t start, Heap& heap, std::shared_ptr<const Fence> last_use) noexcept;
 
+  /// Retires up to two idle aliases. Whatever maps chunks again calls it first, so that they stay
+  /// within bounds with no long pause.
+  void retire_some(Request& request, std::size_t reserved);
+
   /// Adds the fences that `unmap` would wait for.
   void list_fences(std::vector<std::shared_ptr<const Fence>>& fences) const;
 
@@ -101,7 +105,6 @@ class Aliases {
   void wait_for(const Fence* last_use) const;
   Range shorten(Alias& alias, std::size_t bytes) noexcept;
   [[nodiscard]] std::vector<Alias>::iterator choose_to_retire(std::size_t reserved);
-  void retire_some(Request& request, std::size_t reserved);
 
   const Epoch epoch_;
   const AddressMap& addresses_;

@@ -11,6 +11,7 @@ ChunkMover::~ChunkMover() {
 }
 
 std::uintptr_t ChunkMover::take(Request& request, std::size_t reserved) {
+  aliases_.retire_some(request, reserved);
   // This bounds the addresses that the old homes take, when streams never catch up.
   if (unmap_finished(request) > reserved) return 0;
   Heap& heap = request.cache.heap;

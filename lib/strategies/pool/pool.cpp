@@ -164,6 +164,9 @@ void Pool::deallocate_slowly(Range block, StreamRef stream) noexcept {
     cache.note_use(epoch(), stream);
     is_aliased ? aliases_.free(block.start, cache.heap, cache.fence(epoch()))
                : cache.heap.put(block);
+    if (block.size >= cache.least_fenced) {
+      attempt("fence a free", [&] { handover_.fence_large_ranges(cache); });
+    }
   });
   if (is_freed) return;
   const std::scoped_lock lock(mutex_);
@@ -193,6 +196,8 @@ void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
   }
   if (handover_.takes_gaps && slow_requests_ % policy.report_period == 0) update_sharing();
   request.cache.least_fast = handover_.is_sharing() ? policy.largest_block[0] + 1 : 0;
+  request.cache.least_fenced =
+      handover_.has_waits() ? policy.least_fenced(reserved_bytes()) : FreeSet::all;
   if (start != 0) request.cache.count_allocation(size);
   return reinterpret_cast<void*>(start);
 }
@@ -271,7 +276,8 @@ std::uintptr_t Pool::take_in_order_of_cost(Request& request) {
   }
 
   if (const auto start = handover_.take_one_range(request, Threads::all, true)) return start;
-  for (std::size_t left = std::min(streams - 1, policy.busy_streams);
+  // Each stream has memory behind an earlier fence, and memory that needs a new one.
+  for (std::size_t left = 2 * std::min(streams - 1, policy.busy_streams);
        left != 0 && handover_.gather_busy(request); --left) {
     if (const auto start = take_rearranged(request, false)) return start;
   }

@@ -32,9 +32,9 @@ struct alignas(thread_spacing) StreamCache {
     ++frees;
   }
 
-  /// Takes a freed block, unless it is an alias's.
+  /// Takes a freed block, unless that needs the slow path.
   [[nodiscard]] bool put(Range block) noexcept {
-    if (!heap.put_block(block)) return false;
+    if (block.size >= least_fenced || !heap.put_block(block)) return false;
     count_free(block.size);
     return true;
   }
@@ -76,8 +76,9 @@ struct alignas(thread_spacing) StreamCache {
   std::atomic<std::int64_t> live_bytes{0};  ///< Negative if it frees other streams' blocks.
   std::uint64_t allocations = 0;            ///< Since its last report to the pool.
   std::uint64_t frees = 0;
-  std::size_t least_fast = 0;          ///< Smaller requests must take the slow path.
-  std::shared_ptr<StreamState> state;  ///< Null for a bare stream, which records at each free.
+  std::size_t least_fast = 0;               ///< Smaller requests must take the slow path.
+  std::size_t least_fenced = FreeSet::all;  ///< A free of this size is fenced at once.
+  std::shared_ptr<StreamState> state;       ///< Null for a bare stream, which records at each free.
   std::shared_ptr<Fence> event;
   bool record_failed = false;
   Heap heap;

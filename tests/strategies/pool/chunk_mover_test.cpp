@@ -18,32 +18,40 @@ class PoolMoves : public ::testing::Test {
     service.free_all();
     service.pool->trim();
     EXPECT_EQ(service.pool->stats().reserved_bytes, 0U);
-    EXPECT_EQ(sim::usage().mappings, mappings_before);
+    EXPECT_EQ(sim::usage().mappings, before.mappings);
     EXPECT_EQ(mismatches(0), 0U);
   }
 
-  std::size_t mappings_before = sim::usage().mappings;
+  sim::Usage before = sim::usage();
   Service service{0};
 };
 
 TEST_F(PoolMoves, UnmapNoOldHomeThatQueuedWorkUsesAndWaitForNone) {
-  const std::size_t before = service.moved_bytes();
-  while (service.moved_bytes() == before) service.request();
+  const std::size_t moved = service.moved_bytes();
+  while (service.moved_bytes() == moved) service.request();
   const std::size_t unmaps = sim::calls("cuMemUnmap");
   const std::size_t waits = sim::calls("cuEventSynchronize");
-  while (service.moved_bytes() < before + Service::limit / 2) service.request();
+  while (service.moved_bytes() < moved + Service::limit / 2) service.request();
   EXPECT_EQ(sim::calls("cuMemUnmap"), unmaps);
   EXPECT_EQ(sim::calls("cuEventSynchronize"), waits);
 
   sim::finish_work();
-  while (service.moved_bytes() < before + Service::limit) service.request();
+  while (service.moved_bytes() < moved + Service::limit) service.request();
   EXPECT_GT(sim::calls("cuMemUnmap"), unmaps);
 }
 
+TEST_F(PoolMoves, RetireTheAliasesThatDidNotPay) {
+  for (int step = 0; step < 300; ++step) {
+    service.request();
+    sim::finish_work();
+  }
+  EXPECT_LE(sim::usage().address_ranges, before.address_ranges + 3);
+}
+
 TEST_F(PoolMoves, GiveWayToAliasesWhileTheStreamNeverCatchesUp) {
-  const std::size_t before = service.moved_bytes();
+  const std::size_t moved = service.moved_bytes();
   const std::size_t aliases = sim::calls("cuMemAddressReserve");
-  while (service.moved_bytes() < before + 8 * Service::limit) service.request();
+  while (service.moved_bytes() < moved + 8 * Service::limit) service.request();
   EXPECT_GT(sim::calls("cuMemAddressReserve"), aliases + 30);
 }
 

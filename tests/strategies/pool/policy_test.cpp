@@ -77,6 +77,41 @@ TEST_F(PoolPolicy, WaitsOnlyForABusyStreamThatHasARangeWhichFits) {
   EXPECT_EQ(sim::calls("cuStreamWaitEvent"), 1U);
 }
 
+TEST_F(PoolPolicy, WaitsForTheSameBusyStreamAgainBeforeItWaitsForAnother) {
+  pool->set_limit(128_MiB);
+  const Stream third = Stream::create(0);
+  const std::array halves{pool->allocate(64_MiB, first), pool->allocate(64_MiB, second)};
+  for (const auto& [half, stream] : {std::pair(halves[0], first), {halves[1], second}}) {
+    write(0, stream, {half, 64_MiB, 1});
+    pool->deallocate(half, 64_MiB, stream);
+  }
+  std::array<void*, 2> blocks{};
+  for (void*& block : blocks) block = pool->allocate(32_MiB, third);
+  EXPECT_EQ(blocks[1], static_cast<std::byte*>(blocks[0]) + 32_MiB);
+  for (void* block : blocks) pool->deallocate(block, 32_MiB, third);
+}
+
+TEST_F(PoolPolicy, OnceStreamsWaitForEachOtherWaitsOnlyForTheWorkBeforeALargeFree) {
+  pool->set_limit(64_MiB);
+  use(*pool, 64_MiB, second);
+  use(*pool, 64_MiB, first);
+  const Busy later_work(first);
+  use(*pool, 64_MiB, second);
+  second.synchronize();
+  EXPECT_TRUE(later_work.still());
+}
+
+TEST_F(PoolPolicy, StopsFencingLargeFreesWhenStreamsNoLongerWait) {
+  pool->set_limit(64_MiB);
+  use(*pool, 64_MiB, second);
+  for (std::size_t round = 0; round <= detail::policy.report_period; ++round) {
+    use(*pool, 64_MiB, first);
+  }
+  const std::size_t records = sim::calls("cuEventRecord");
+  use(*pool, 64_MiB, first);
+  EXPECT_EQ(sim::calls("cuEventRecord"), records);
+}
+
 TEST_F(PoolPolicy, LosesNothingWhenAnyCallFailsWhileItMovesChunks) {
   pool->set_limit(64_MiB);
   const std::size_t mappings = sim::usage().mappings;

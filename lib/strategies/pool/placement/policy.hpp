@@ -44,10 +44,10 @@ struct Policy {
   double allowed_other_thread_ns = 1;  ///< and on interrupts, which hold up every thread.
 
   // How far the pool grows past the peak of live bytes, as a share of that, rather than ...
-  double free_waste = 0.02;    ///< ... try anything else first,
-  double gap_waste = 0.25;     ///< ... take the gaps between other streams' small blocks,
-  double overlap_waste = 0.4;  ///< ... make a stream wait for a busy one,
-  double debt_waste = 0.5;     ///< ... go on with handovers or moves that cost too much,
+  double free_waste = 0.02;     ///< ... try anything else first,
+  double gap_waste = 0.25;      ///< ... take the gaps between other streams' small blocks,
+  double overlap_waste = 0.48;  ///< ... make a stream wait for a busy one,
+  double debt_waste = 0.48;     ///< ... go on with handovers or moves that cost too much,
   double most_waste = 1;  ///< ... or go on interrupting other threads, or join all free memory.
   std::size_t extra_bytes = 32 * mib;  ///< What a small pool may add to those.
 
@@ -55,6 +55,10 @@ struct Policy {
   /// Work that needs more fills the GPU without help from other streams.
   std::size_t overlap_bytes = 1 * gib;
   std::size_t overlap_streams = 8;  ///< CUDA has this many queues to the GPU, by default.
+
+  /// While streams wait for each other, the free of this part of the pool is fenced at once. That
+  /// takes 2 µs, and the work on such a block far longer.
+  std::size_t fenced_divisor = 24;
 
   /// A loop moves chunks only in its first round. Past this many, each move allows more waste.
   double free_moves = 700;
@@ -92,6 +96,10 @@ struct Policy {
     unsigned size_class = 0;
     for (const std::size_t largest : largest_block) size_class += size > largest ? 1 : 0;
     return size_class;
+  }
+
+  [[nodiscard]] constexpr std::size_t least_fenced(std::size_t reserved) const noexcept {
+    return std::max(reserved / fenced_divisor, largest_block.back() + 1);
   }
 
   /// The size of the chunks for a block of `size` bytes, in a pool of `reserved`.

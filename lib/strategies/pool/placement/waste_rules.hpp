@@ -39,8 +39,8 @@ class WasteRules {
 
   /// Notes that `chunks` of `bytes` in all were mapped for an alias, in a pool of `reserved`.
   void note_new_alias(std::size_t chunks, std::size_t bytes, std::size_t reserved) noexcept {
-    moves_ += static_cast<double>(chunks);
-    alias_debt_ += bytes;
+    if (!prefers_moving()) alias_debt_ += bytes;
+    note_move(chunks, bytes);
     if (alias_debt_ > policy.loop_factor * reserved) {
       bytes_to_move_ = policy.moves_per_alias * std::exchange(alias_debt_, 0);
     }
@@ -51,7 +51,7 @@ class WasteRules {
     alias_debt_ -= std::min(alias_debt_, lacking);
   }
 
-  /// Notes that `chunks` of `bytes` in all have moved to new home addresses.
+  /// Notes that `chunks` of `bytes` in all were mapped again, in either way.
   void note_move(std::size_t chunks, std::size_t bytes) noexcept {
     moves_ += static_cast<double>(chunks);
     bytes_to_move_ -= std::min(bytes_to_move_, bytes);

@@ -318,7 +318,7 @@ std::uintptr_t Pool::take_rearranged(Request& request, bool may_grow) {
     if (const auto start = request.own().cut(request.size, request.size).start) return start;
   }
   if (request.size <= addresses_.page()) return handover_.take_converted(request);
-  if (rules_.prefers_moving()) {
+  if (rules_.prefers_moving() || present < request.size / policy.moved_divisor) {
     if (const auto start = mover_.take(request, reserved_bytes())) return start;
   }
   return aliases_.make(request, reserved_bytes());

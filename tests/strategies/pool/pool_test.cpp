@@ -153,6 +153,16 @@ TEST_P(Pool, MapsOnlyWhatAHoleLacksWhenRequestsNeverRepeat) {
   finish({});
 }
 
+TEST_P(Pool, MovesAFewFreeChunksToAHugeBlockAndMapsTheRestOnce) {
+  open("pool");
+  const std::vector<Pattern> kept = checkerboard();
+  void* huge = pool->allocate(1_GiB, *stream);
+  EXPECT_EQ(pool->stats().reserved_bytes, 1_GiB + 64_MiB);
+  EXPECT_EQ(pool->stats().moved_bytes, 64_MiB);
+  pool->deallocate(huge, 1_GiB, *stream);
+  finish(kept);
+}
+
 TEST_P(Pool, TrimsTheHolesBetweenLiveBlocksAndFillsThemAgain) {
   open("pool");
   std::vector<Pattern> blocks = checkerboard();

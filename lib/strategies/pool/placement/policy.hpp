@@ -80,6 +80,8 @@ struct Policy {
   std::size_t loop_factor = 4;
   /// It may become one, so aliases are tried again after this many times as many bytes have moved.
   std::size_t moves_per_alias = 16;
+  /// Even in a loop, free chunks that are under this part of a block move to join its new ones.
+  std::size_t moved_divisor = 8;
 
   // Aliases that no block uses are kept for the next round of a loop, within these bounds.
   std::size_t idle_aliases = 256;

@@ -33,7 +33,7 @@ def step_clock() -> Iterator[Callable[[], float | None]]:
         ends[-1].record()
 
     def step_seconds() -> float | None:
-        if not ends:
+        if len(ends) < 2:
             return None
         ends[-1].synchronize()
         return float(ends[0].elapsed_time(ends[-1])) / 1000 / (len(ends) - 1)

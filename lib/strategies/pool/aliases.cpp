@@ -28,7 +28,6 @@ std::uintptr_t Aliases::reuse(Request& request) {
   for (Alias& alias : aliases_) {
     if (alias.block != 0 || alias.offset != 0 || alias.mapped < request.size) continue;
     if (!are_free(alias.homes, request.size, free)) continue;
-    rules_.note_alias_reuse(request.size - std::min(request.size, request.own().largest()));
     occupy(alias.homes, request, free);
     alias.block = request.size;
     return alias.addresses.start;
@@ -78,7 +77,7 @@ std::uintptr_t Aliases::make(Request& request, std::size_t reserved) {
       [&] { return mapper_.map_again(alias->addresses.start + kept, added, addresses_.chunks()); });
   if (!is_mapped) return 0;
   rollback.commit();
-  rules_.note_new_alias(added.size(), total - kept, reserved);
+  rules_.note_move(added.size());
   log(Level::debug, "pool mapped ", total - kept, " bytes again, for a block of ", size);
   return alias->addresses.start;
 }
@@ -97,10 +96,12 @@ void Aliases::occupy(std::span<const Range> homes, Request& request, std::span<c
   request.cache.heap.carve(std::move(runs), free);
 }
 
-void Aliases::change_home(std::uintptr_t from, std::uintptr_t to) noexcept {
+void Aliases::change_homes(const NewHomes& new_homes) noexcept {
   for (Alias& alias : aliases_) {
-    const auto home = std::ranges::find(alias.homes, from, &Range::start);
-    if (home != alias.homes.end()) home->start = to;
+    for (Range& home : alias.homes) {
+      const auto moved = new_homes.find(home.start);
+      if (moved != new_homes.end()) home.start = moved->second;
+    }
   }
 }
 
@@ -126,7 +127,7 @@ void Aliases::mark_idle(Alias& alias, std::shared_ptr<const Fence> last_use) noe
   alias.block = 0;
   // Each use of an alias is ordered after the one before, since they share its first chunk.
   alias.last_use = std::move(last_use);
-  alias.freed_at = ++frees_;
+  alias.freed_at = remappings_;
 }
 
 // Drops the chunks past the first `bytes`, and returns the addresses to unmap.
@@ -144,9 +145,9 @@ void Aliases::wait_for(const Fence* last_use) const {
   last_use->wait();
 }
 
-// None while the idle aliases pay, and are within bounds. Else the oldest whose work has finished,
-// so that a request does not wait for another stream; and only far past the bounds, the oldest of
-// all.
+// Within the bounds, only one that has long been idle in a program that is no loop. Past them, the
+// oldest whose work has finished, so that a request does not wait for another stream; and only far
+// past them, the oldest of all.
 std::vector<Aliases::Alias>::iterator Aliases::choose_to_retire(std::size_t reserved) {
   std::vector<std::vector<Alias>::iterator> idle;
   std::size_t mapped = 0;
@@ -163,14 +164,21 @@ std::vector<Aliases::Alias>::iterator Aliases::choose_to_retire(std::size_t rese
            mapped <= factor * policy.idle_alias_factor * reserved &&
            addresses <= factor * most_addresses;
   };
-  if (are_within(1) && !rules_.prefers_moving()) return aliases_.end();
-  std::ranges::sort(idle, {}, &Alias::freed_at);
+  std::ranges::stable_sort(idle, {}, &Alias::freed_at);
+  if (are_within(1)) {
+    std::erase_if(idle, [&](auto alias) {
+      return pay_off() || remappings_ - alias->freed_at < policy.idle_remappings;
+    });
+  } else if (pay_off()) {
+    next_trial_ = remappings_ + policy.remappings_without_aliases;
+  }
   const auto finished = std::ranges::find_if(idle, &Alias::is_finished);
   if (finished != idle.end()) return *finished;
   return are_within(policy.busy_alias_factor) ? aliases_.end() : idle.front();
 }
 
 void Aliases::retire_some(Request& request, std::size_t reserved) {
+  ++remappings_;
   for (int step = 0; step < 2; ++step) {
     const auto oldest = choose_to_retire(reserved);
     if (oldest == aliases_.end()) return;

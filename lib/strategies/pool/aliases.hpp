@@ -55,6 +55,9 @@ class Aliases {
   /// Frees an alias's block into `heap`. `last_use` is null if no fence could be had.
   void free(std::uintptr_t start, Heap& heap, std::shared_ptr<const Fence> last_use) noexcept;
 
+  /// False for a while after the program has needed more aliases than are kept.
+  [[nodiscard]] bool pay_off() const noexcept { return remappings_ >= next_trial_; }
+
   /// Retires up to two idle aliases. Whatever maps chunks again calls it first, so that they stay
   /// within bounds with no long pause.
   void retire_some(Request& request, std::size_t reserved);
@@ -78,8 +81,8 @@ class Aliases {
   /// Adds the addresses that are mapped.
   void list_mapped(std::vector<Range>& mapped) const;
 
-  /// Call it when a free chunk gets another home address.
-  void change_home(std::uintptr_t from, std::uintptr_t to) noexcept;
+  /// Call it when free chunks get other home addresses.
+  void change_homes(const NewHomes& new_homes) noexcept;
 
  private:
   struct Alias {
@@ -112,7 +115,8 @@ class Aliases {
   WasteRules& rules_;
   // Oldest first. A newer one never takes over an older one's request, so a loop settles down.
   std::vector<Alias> aliases_;
-  std::uint64_t frees_ = 0;
+  std::uint64_t remappings_ = 0;  // The clock by which idle aliases age.
+  std::uint64_t next_trial_ = 0;
 };
 
 }  // namespace quarry::detail

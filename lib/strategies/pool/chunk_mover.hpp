@@ -32,15 +32,17 @@ class ChunkMover {
   [[nodiscard]] std::vector<Aliases::Unused> take_old_homes() noexcept;
 
  private:
-  std::size_t unmap_finished(Request& request);
+  void unmap_finished(Request& request);
 
   const Epoch epoch_;
   AddressMap& addresses_;
   Mapper& mapper_;
   Aliases& aliases_;
   WasteRules& rules_;
-  // Each stays mapped until the work that was queued before its chunk moved has finished.
+  // Each stays mapped until the work that was queued before its chunk moved has finished. The
+  // oldest is first.
   std::vector<Aliases::Unused> old_homes_;
+  std::size_t old_bytes_ = 0;
 };
 
 }  // namespace quarry::detail

@@ -66,7 +66,7 @@ Range Growth::grow(Request& request, const AddressMap::Site& site, std::size_t o
   const std::size_t largest =
       std::max(chunk, std::min(round_up(one_block, page), policy.most_chunk));
 
-  auto put_back = site.set_sides_aside(request.own());
+  auto put_back = site.remove_sides_from(request.own());
   Range added;
   Chunks chunks;
   const auto create = [&](std::size_t bytes) {

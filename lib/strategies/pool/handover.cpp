@@ -7,7 +7,6 @@ namespace quarry::detail {
 std::uintptr_t Handover::take_safe(Request& request, std::size_t tries) {
   StreamCache& cache = request.cache;
   cache.heap.empty_stacks();
-  ++requests_since_wait_;
   // Streams that take turns pass all their memory on. A loop then has the same layout each round.
   StreamCache* previous = std::exchange(last_cache_, &cache);
   requests_in_a_row_ = previous == &cache ? requests_in_a_row_ + 1 : 0;
@@ -34,16 +33,15 @@ std::uintptr_t Handover::take_safe(Request& request, std::size_t tries) {
 }
 
 template <class Visit>
-std::uintptr_t Handover::visit_others(const Request& request, Threads threads, Order order,
-                                      const Visit& visit) {
+std::uintptr_t Handover::visit_others(const Request& request, Threads threads, const Visit& visit) {
   auto next = caches_.queue().begin();
   for (std::size_t left = caches_.queue().size(); left != 0; --left) {
     const auto cache = next++;
     const bool is_own = cache->thread == ThreadSlot::mine() || cache->has_ended();
     if (&*cache == &request.cache || threads == (is_own ? Threads::others : Threads::own)) continue;
     const std::scoped_lock lock(cache->lock);
-    const Visited result = visit(*cache);
-    if (order == Order::rotated) caches_.requeue(cache);
+    const std::optional<std::uintptr_t> result = visit(*cache);
+    caches_.requeue(cache);
     if (result) return *result;
   }
   return 0;
@@ -52,7 +50,7 @@ std::uintptr_t Handover::visit_others(const Request& request, Threads threads, O
 std::uintptr_t Handover::take_finished(Request& request, Threads threads) {
   wait_for_shared(request);
   std::size_t busy = 0;
-  return visit_others(request, threads, Order::rotated, [&](StreamCache& cache) -> Visited {
+  return visit_others(request, threads, [&](StreamCache& cache) -> std::optional<std::uintptr_t> {
     const Found found = collect(cache, takes_gaps && request.size_class == 0);
     if (found == Found::nothing) return std::nullopt;
     const std::uintptr_t start = cut_block(request, shared_);
@@ -66,9 +64,7 @@ std::uintptr_t Handover::take_one_range(Request& request, Threads threads, bool 
   const auto fits = [&](Heap& heap) {
     return heap.of_class(request.size_class).fit(request.size, policy.fit_search) != 0;
   };
-  // The stream's next request then waits for the same one again, which holds it up no further.
-  const Order order = may_wait ? Order::kept : Order::rotated;
-  return visit_others(request, threads, order, [&](StreamCache& cache) -> Visited {
+  return visit_others(request, threads, [&](StreamCache& cache) -> std::optional<std::uintptr_t> {
     caches_.report(cache);
     if (cache.thread != ThreadSlot::mine()) rules_.note_other_thread();
     const bool is_fenced = cache.has_fenced() && fits(*cache.fenced);
@@ -88,36 +84,20 @@ std::uintptr_t Handover::take_one_range(Request& request, Threads threads, bool 
 }
 
 bool Handover::gather_busy(Request& request) {
-  const auto take_fenced = [&](StreamCache& cache) {
-    wait_for(request, *cache.fenced_by);
-    const std::size_t moved = cache.fenced->move_useful_to(request.cache.heap, request.size);
-    ranges_moved += moved;
-    return moved != 0;
-  };
-  return 0 !=
-         visit_others(request, Threads::all, Order::rotated, [&](StreamCache& cache) -> Visited {
-           // The earlier fence comes first. A new one covers the later frees too.
-           if (cache.has_fenced() && take_fenced(cache)) return 1;
-           if (cache.has_fenced()) ranges_moved += cache.fenced->move_all_to(cache.heap);
-           const Found found = collect(cache, false);
-           if (found == Found::busy) take_fenced(cache);
-           return found != Found::nothing ? Visited(1) : std::nullopt;
-         });
-}
-
-void Handover::fence_large_ranges(StreamCache& cache) {
-  std::shared_ptr<const Fence> fence = cache.fence(epoch_);
-  if (fence == nullptr) return;
-  ++fences;
-  constexpr unsigned large = class_count - 1;
-  FreeSet& fenced = fenced_heap(cache, std::move(fence)).of_class(large);
-  ranges_moved += cache.heap.of_class(large).move_to(fenced, 0, policy.batch);
-}
-
-Heap& Handover::fenced_heap(StreamCache& cache, std::shared_ptr<const Fence> fence) {
-  if (cache.fenced == nullptr) cache.fenced = std::make_unique<Heap>(addresses_, store_);
-  cache.fenced_by = std::move(fence);
-  return *cache.fenced;
+  return 0 != visit_others(request, Threads::all,
+                           [&](StreamCache& cache) -> std::optional<std::uintptr_t> {
+                             // A new fence covers the later frees too.
+                             if (cache.has_fenced())
+                               ranges_moved += cache.fenced->move_all_to(cache.heap);
+                             const Found found = collect(cache, false);
+                             if (found == Found::nothing) return std::nullopt;
+                             if (found == Found::busy) {
+                               wait_for(request, *cache.fenced_by);
+                               ranges_moved +=
+                                   cache.fenced->move_useful_to(request.cache.heap, request.size);
+                             }
+                             return 1;
+                           });
 }
 
 void Handover::gather(Request& request) {
@@ -256,7 +236,11 @@ Handover::Found Handover::collect(StreamCache& cache, bool with_gaps) {
   if (fence == nullptr) return had_fenced ? Found::finished : Found::nothing;
 
   const bool has_passed = fence->passed();
-  Heap& target = has_passed ? shared_ : fenced_heap(cache, std::move(fence));
+  if (!has_passed) {
+    if (cache.fenced == nullptr) cache.fenced = std::make_unique<Heap>(addresses_, store_);
+    cache.fenced_by = std::move(fence);
+  }
+  Heap& target = has_passed ? shared_ : *cache.fenced;
   count(with_gaps ? cache.heap.move_all_to(target) : cache.heap.move_without_gaps(target));
   cache.taken_bytes = 0;
   cache.frees_since_handover = 0;
@@ -272,8 +256,7 @@ std::uintptr_t Handover::cut_block(Request& request, Heap& source, std::size_t t
   return range.start;
 }
 
-void Handover::wait_for(const Request& request, const Fence& fence) {
-  requests_since_wait_ = 0;
+void Handover::wait_for(const Request& request, const Fence& fence) const {
   // A wait on the legacy stream would ruin the capture of a blocking one, so the host waits.
   if (mode_of(epoch_, request.stream) != StreamMode::running) return fence.wait();
   fence.hold_back(epoch_, request.stream);

@@ -36,15 +36,6 @@ class Handover {
   /// False if no stream has any.
   [[nodiscard]] bool gather_busy(Request& request);
 
-  /// Puts a locked cache's large ranges behind a fence now, so that a stream which takes them need
-  /// not wait for the work that is queued from here on.
-  void fence_large_ranges(StreamCache& cache);
-
-  /// Whether streams have lately had to wait for each other's memory.
-  [[nodiscard]] bool has_waits() const noexcept {
-    return requests_since_wait_ < policy.report_period;
-  }
-
   /// Moves the large ranges that are safe on the request's stream into its own heap, where they
   /// join their neighbours.
   void gather(Request& request);
@@ -86,18 +77,13 @@ class Handover {
 
  private:
   enum class Found : std::uint8_t { nothing, finished, busy };
-  /// Whether a cache that was visited goes to the back of the queue.
-  enum class Order : bool { kept, rotated };
-  using Visited = std::optional<std::uintptr_t>;  ///< A value ends the visits.
 
   Found collect(StreamCache& cache, bool with_gaps);
   template <class Visit>
-  std::uintptr_t visit_others(const Request& request, Threads threads, Order order,
-                              const Visit& visit);
+  std::uintptr_t visit_others(const Request& request, Threads threads, const Visit& visit);
   std::uintptr_t cut_block(Request& request, Heap& source,
                            std::size_t tries = policy.fit_search) const;
-  void wait_for(const Request& request, const Fence& fence);
-  Heap& fenced_heap(StreamCache& cache, std::shared_ptr<const Fence> fence);
+  void wait_for(const Request& request, const Fence& fence) const;
   void wait_for_shared(const Request& request);
   template <class Unlocked>
   void collect_unfenced(const Unlocked& unlocked);
@@ -109,7 +95,6 @@ class Handover {
   WasteRules& rules_;
   StreamCache* last_cache_ = nullptr;  // That of the latest slow allocation,
   std::size_t requests_in_a_row_ = 0;  // and how many it has made.
-  std::size_t requests_since_wait_ = policy.report_period;
   Heap shared_{addresses_, store_};
   std::shared_ptr<const Fence> shared_fence_;  // Null unless `merge_all` has added busy memory.
   Heap unfenced_{addresses_, store_};

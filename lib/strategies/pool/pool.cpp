@@ -164,9 +164,6 @@ void Pool::deallocate_slowly(Range block, StreamRef stream) noexcept {
     cache.note_use(epoch(), stream);
     is_aliased ? aliases_.free(block.start, cache.heap, cache.fence(epoch()))
                : cache.heap.put(block);
-    if (block.size >= cache.least_fenced) {
-      attempt("fence a free", [&] { handover_.fence_large_ranges(cache); });
-    }
   });
   if (is_freed) return;
   const std::scoped_lock lock(mutex_);
@@ -196,8 +193,6 @@ void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
   }
   if (handover_.takes_gaps && slow_requests_ % policy.report_period == 0) update_sharing();
   request.cache.least_fast = handover_.is_sharing() ? policy.largest_block[0] + 1 : 0;
-  request.cache.least_fenced =
-      handover_.has_waits() ? policy.least_fenced(reserved_bytes()) : FreeSet::all;
   if (start != 0) request.cache.count_allocation(size);
   return reinterpret_cast<void*>(start);
 }
@@ -275,9 +270,9 @@ std::uintptr_t Pool::take_in_order_of_cost(Request& request) {
     if (const auto start = take_rearranged(request, true)) return start;
   }
 
+  caches_.sort_by_age();
   if (const auto start = handover_.take_one_range(request, Threads::all, true)) return start;
-  // Each stream has memory behind an earlier fence, and memory that needs a new one.
-  for (std::size_t left = 2 * std::min(streams - 1, policy.busy_streams);
+  for (std::size_t left = std::min(streams - 1, policy.busy_streams);
        left != 0 && handover_.gather_busy(request); --left) {
     if (const auto start = take_rearranged(request, false)) return start;
   }
@@ -318,7 +313,7 @@ std::uintptr_t Pool::take_rearranged(Request& request, bool may_grow) {
     if (const auto start = request.own().cut(request.size, request.size).start) return start;
   }
   if (request.size <= addresses_.page()) return handover_.take_converted(request);
-  if (rules_.prefers_moving() || present < request.size / policy.moved_divisor) {
+  if (!aliases_.pay_off() || present < request.size / policy.moved_divisor) {
     if (const auto start = mover_.take(request, reserved_bytes())) return start;
   }
   return aliases_.make(request, reserved_bytes());

@@ -32,9 +32,9 @@ struct alignas(thread_spacing) StreamCache {
     ++frees;
   }
 
-  /// Takes a freed block, unless that needs the slow path.
+  /// Takes a freed block, unless it lies in an alias.
   [[nodiscard]] bool put(Range block) noexcept {
-    if (block.size >= least_fenced || !heap.put_block(block)) return false;
+    if (!heap.put_block(block)) return false;
     count_free(block.size);
     return true;
   }
@@ -76,9 +76,8 @@ struct alignas(thread_spacing) StreamCache {
   std::atomic<std::int64_t> live_bytes{0};  ///< Negative if it frees other streams' blocks.
   std::uint64_t allocations = 0;            ///< Since its last report to the pool.
   std::uint64_t frees = 0;
-  std::size_t least_fast = 0;               ///< Smaller requests must take the slow path.
-  std::size_t least_fenced = FreeSet::all;  ///< A free of this size is fenced at once.
-  std::shared_ptr<StreamState> state;       ///< Null for a bare stream, which records at each free.
+  std::size_t least_fast = 0;          ///< Smaller requests must take the slow path.
+  std::shared_ptr<StreamState> state;  ///< Null for a bare stream, which records at each free.
   std::shared_ptr<Fence> event;
   bool record_failed = false;
   Heap heap;
@@ -90,8 +89,9 @@ struct alignas(thread_spacing) StreamCache {
   std::array<std::uintptr_t, class_count> growth_ends{};
   const ThreadSlot* thread = nullptr;  ///< The one that last reported.
   std::size_t frees_since_handover = 0;
-  bool was_used = false;  ///< Since another stream last looked at it.
-  unsigned requests = 0;  ///< How many are under way on the slow path.
+  std::uint64_t last_request = 0;  ///< Its number among all on the slow path.
+  bool was_used = false;           ///< Since another stream last looked at it.
+  unsigned requests = 0;           ///< How many are under way on the slow path.
 };
 
 /// An allocation or a free on the slow path. It holds the pool's mutex and its stream's cache.

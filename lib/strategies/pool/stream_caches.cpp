@@ -16,6 +16,7 @@ StreamCache& StreamCaches::of(std::uint64_t key, StreamState* state) {
   }
   active_.splice(active_.end(), active_, found->second);
   StreamCache& cache = active_.back();
+  cache.last_request = ++requests_;
   cache.was_used = true;
   cache.thread = ThreadSlot::mine();
   if (find(key) == &cache) return cache;
@@ -28,6 +29,12 @@ StreamCache& StreamCaches::of(std::uint64_t key, StreamState* state) {
   slot.cache = &cache;
   slot.key = key;
   return cache;
+}
+
+void StreamCaches::sort_by_age() noexcept {
+  active_.sort([](const StreamCache& first, const StreamCache& second) {
+    return first.last_request < second.last_request;
+  });
 }
 
 void StreamCaches::requeue(List::iterator place) noexcept {

@@ -35,6 +35,10 @@ class StreamCaches {
   /// The caches, from the one that has gone longest without a slow request or a visit.
   [[nodiscard]] List& queue() noexcept { return active_; }
 
+  /// Orders the queue by slow requests alone. The first stream then has the oldest work, and so is
+  /// the one to wait for.
+  void sort_by_age() noexcept;
+
   /// Sends a locked cache to the back of the queue, or retires it if it is empty and seems dead.
   void requeue(List::iterator place) noexcept;
 
@@ -74,6 +78,7 @@ class StreamCaches {
   std::unordered_map<std::uint64_t, List::iterator> by_key_;
   std::int64_t other_bytes_ = 0;  // The live bytes that no active cache counts.
   std::int64_t blocks_ = 0;
+  std::uint64_t requests_ = 0;
 };
 
 }  // namespace quarry::detail

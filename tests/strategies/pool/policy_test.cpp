@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <deque>
 #include <random>
 
 #include <quarry/quarry.hpp>
@@ -77,39 +78,39 @@ TEST_F(PoolPolicy, WaitsOnlyForABusyStreamThatHasARangeWhichFits) {
   EXPECT_EQ(sim::calls("cuStreamWaitEvent"), 1U);
 }
 
-TEST_F(PoolPolicy, WaitsForTheSameBusyStreamAgainBeforeItWaitsForAnother) {
+TEST_F(PoolPolicy, WaitsForTheBusyStreamWithTheOldestWorkAndKeepsToIt) {
   pool->set_limit(128_MiB);
   const Stream third = Stream::create(0);
-  const std::array halves{pool->allocate(64_MiB, first), pool->allocate(64_MiB, second)};
-  for (const auto& [half, stream] : {std::pair(halves[0], first), {halves[1], second}}) {
-    write(0, stream, {half, 64_MiB, 1});
-    pool->deallocate(half, 64_MiB, stream);
-  }
+  void* of_first = use(*pool, 64_MiB, first);
+  void* of_second = pool->allocate(64_MiB, second);
+  const Busy newer_work(second);
+  pool->deallocate(of_second, 64_MiB, second);
   std::array<void*, 2> blocks{};
   for (void*& block : blocks) block = pool->allocate(32_MiB, third);
-  EXPECT_EQ(blocks[1], static_cast<std::byte*>(blocks[0]) + 32_MiB);
+  EXPECT_EQ(blocks[0], of_first);
+  third.synchronize();
+  EXPECT_TRUE(newer_work.still());
   for (void* block : blocks) pool->deallocate(block, 32_MiB, third);
 }
 
-TEST_F(PoolPolicy, OnceStreamsWaitForEachOtherWaitsOnlyForTheWorkBeforeALargeFree) {
-  pool->set_limit(64_MiB);
-  use(*pool, 64_MiB, second);
-  use(*pool, 64_MiB, first);
-  const Busy later_work(first);
-  use(*pool, 64_MiB, second);
-  second.synchronize();
-  EXPECT_TRUE(later_work.still());
-}
-
-TEST_F(PoolPolicy, StopsFencingLargeFreesWhenStreamsNoLongerWait) {
-  pool->set_limit(64_MiB);
-  use(*pool, 64_MiB, second);
-  for (std::size_t round = 0; round <= detail::policy.report_period; ++round) {
-    use(*pool, 64_MiB, first);
+TEST_F(PoolPolicy, LetsAConsumerOverlapItsProducerAgainAfterTheyHadToWait) {
+  pool->set_limit(1_GiB);
+  for (const Stream& stream : {first, second}) use(*pool, 1_GiB, stream);
+  sim::finish_work();
+  constexpr std::size_t items = 100;
+  std::size_t waits = 0;
+  std::deque<Event> consumed;
+  for (std::size_t item = 0; item < 2 * items; ++item) {
+    if (item == items) waits = sim::calls("cuStreamWaitEvent");
+    void* pointer = pool->allocate(64_MiB, first);
+    write(0, first, {pointer, 64_MiB, 1});
+    second.wait(Event(first));
+    check(0, second, {pointer, 64_MiB, 1});
+    pool->deallocate(pointer, 64_MiB, second);
+    consumed.emplace_back(second);
+    if (item >= 4) consumed[item - 4].synchronize();
   }
-  const std::size_t records = sim::calls("cuEventRecord");
-  use(*pool, 64_MiB, first);
-  EXPECT_EQ(sim::calls("cuEventRecord"), records);
+  EXPECT_EQ(sim::calls("cuStreamWaitEvent") - waits, items);  // Those of the program itself.
 }
 
 TEST_F(PoolPolicy, LosesNothingWhenAnyCallFailsWhileItMovesChunks) {

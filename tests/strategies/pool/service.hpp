@@ -9,6 +9,7 @@
 #include "harness/sizes.hpp"
 #include "harness/work.hpp"
 #include "strategies/pool/model.hpp"
+#include "strategies/pool/placement/policy.hpp"
 
 namespace quarry::test {
 
@@ -38,7 +39,7 @@ struct Service {
 
   /// Runs until the pool has found that aliases do not pay.
   void warm_up() {
-    while (moved_bytes() < 12 * limit) {
+    while (moved_bytes() < (detail::policy.idle_alias_factor + 4) * limit) {
       request();
       stream.synchronize();
     }

@@ -54,13 +54,12 @@ void AddressMap::add_chunks(Chunks& added, const Site& site, Range range,
   set_class(range, size_class);
 }
 
-void AddressMap::move_chunks(std::span<const Range> homes, const Site& site, Range range,
+void AddressMap::move_chunks(const NewHomes& new_homes, const Site& site, Range range,
                              unsigned size_class) noexcept {
   Chunks moved;
-  std::uintptr_t next = range.start;
-  for (const Range home : homes) {
-    Chunks::node_type chunk = chunks_.extract(home.start);
-    chunk.key() = std::exchange(next, next + home.size);
+  for (const auto& [from, to] : new_homes) {
+    Chunks::node_type chunk = chunks_.extract(from);
+    chunk.key() = to;
     moved.insert(std::move(chunk));
   }
   add_chunks(moved, site, range, size_class);

@@ -23,6 +23,9 @@ struct Chunk {
 /// Chunks by their home address.
 using Chunks = std::map<std::uintptr_t, Chunk>;
 
+/// The new home address of each chunk that moves, by its old one.
+using NewHomes = std::map<std::uintptr_t, std::uintptr_t>;
+
 /// The pool's home addresses: which have a chunk behind them, and of which size class.
 class AddressMap {
  public:
@@ -80,7 +83,7 @@ class AddressMap {
 
     /// Takes the two sides out of `free`, so that no other stream takes them while chunks are being
     /// mapped. They go back unless the result is committed.
-    [[nodiscard]] auto set_sides_aside(FreeSet& free) const noexcept {
+    [[nodiscard]] auto remove_sides_from(FreeSet& free) const noexcept {
       for (const Range side : sides()) {
         if (!side.empty()) free.carve(side.start, side);
       }
@@ -104,9 +107,9 @@ class AddressMap {
   /// Records `added`, which fill `range` of the site, and empties it.
   void add_chunks(Chunks& added, const Site& site, Range range, unsigned size_class) noexcept;
 
-  /// Gives the chunks at `homes` the addresses of `range` of the site, end to end. Their old
+  /// Gives chunks new homes, which fill `range` of the site. Their old
   /// addresses are not used again before `mark_unbacked`.
-  void move_chunks(std::span<const Range> homes, const Site& site, Range range,
+  void move_chunks(const NewHomes& new_homes, const Site& site, Range range,
                    unsigned size_class) noexcept;
 
   void mark_unbacked(Range range) noexcept { unbacked_.put(range); }

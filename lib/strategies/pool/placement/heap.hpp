@@ -44,8 +44,8 @@ class Heap {
     return is_even ? block.start : block.start + granule;
   }
 
-  /// Takes a block from this heap or any other. False if it is an alias's, which no block of a
-  /// stacked size is: any free chunk would hold it.
+  /// Takes a block from this heap or any other. False if it lies in an alias. Blocks that are small
+  /// enough to stack never do, since only those larger than a page are aliased.
   [[nodiscard]] bool put_block(Range block) noexcept {
     if (block.size <= largest_stacked) {
       Stack& stack = stacks_[block.size / granule - 1];

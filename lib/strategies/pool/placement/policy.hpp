@@ -56,10 +56,6 @@ struct Policy {
   std::size_t overlap_bytes = 1 * gib;
   std::size_t overlap_streams = 8;  ///< CUDA has this many queues to the GPU, by default.
 
-  /// While streams wait for each other, the free of this part of the pool is fenced at once. That
-  /// takes 2 µs, and the work on such a block far longer.
-  std::size_t fenced_divisor = 24;
-
   /// A loop moves chunks only in its first round. Past this many, each move allows more waste.
   double free_moves = 700;
   double waste_per_move = 0.002;
@@ -75,16 +71,15 @@ struct Policy {
   double roomy_at_limit = 2.5;
   std::size_t sharing_batch = 16;
 
-  /// An alias pays for itself only if its request comes again. Once aliases have mapped this many
-  /// times the pool's size more than they saved, the program is taken to be no loop.
-  std::size_t loop_factor = 4;
-  /// It may become one, so aliases are tried again after this many times as many bytes have moved.
-  std::size_t moves_per_alias = 16;
-  /// Even in a loop, free chunks that are under this part of a block move to join its new ones.
+  /// A program that needs more aliases than are kept is no loop, so its chunks get new homes
+  /// instead. It may become one, so aliases are tried again after this many requests that map.
+  std::size_t remappings_without_aliases = 4096;
+  /// Even in a loop, free chunks get new homes if their block is this many times as large as they.
   std::size_t moved_divisor = 8;
 
   // Aliases that no block uses are kept for the next round of a loop, within these bounds.
   std::size_t idle_aliases = 256;
+  std::size_t idle_remappings = 256;   ///< How long, in a program that is no loop.
   std::size_t idle_alias_factor = 32;  ///< Times the reserved bytes.
   std::size_t idle_alias_shares = 4;   ///< Of the `address_shares`.
   std::size_t busy_alias_factor = 2;  ///< How far past those the pool goes before it waits for one.
@@ -98,10 +93,6 @@ struct Policy {
     unsigned size_class = 0;
     for (const std::size_t largest : largest_block) size_class += size > largest ? 1 : 0;
     return size_class;
-  }
-
-  [[nodiscard]] constexpr std::size_t least_fenced(std::size_t reserved) const noexcept {
-    return std::max(reserved / fenced_divisor, largest_block.back() + 1);
   }
 
   /// The size of the chunks for a block of `size` bytes, in a pool of `reserved`.

@@ -10,9 +10,8 @@
 
 namespace quarry::detail {
 
-/// Decides when the pool grows although it has free memory, and how it maps that memory again. Each
-/// way of reusing that memory costs time, so the pool may waste more once it has spent that time,
-/// up to a bound.
+/// Decides when the pool grows although it has free memory. Each way of reusing that memory costs
+/// time, so the pool may waste more once it has spent that time, up to a bound.
 ///
 /// The `grows_before` methods take the bytes that are reserved and those that would be added.
 class WasteRules {
@@ -36,29 +35,7 @@ class WasteRules {
   void note_growth(std::size_t bytes) noexcept {
     for (double* debt : {&debt_ns_, &thread_debt_ns_}) repay(*debt, price_of(bytes));
   }
-
-  /// Notes that `chunks` of `bytes` in all were mapped for an alias, in a pool of `reserved`.
-  void note_new_alias(std::size_t chunks, std::size_t bytes, std::size_t reserved) noexcept {
-    if (!prefers_moving()) alias_debt_ += bytes;
-    note_move(chunks, bytes);
-    if (alias_debt_ > policy.loop_factor * reserved) {
-      bytes_to_move_ = policy.moves_per_alias * std::exchange(alias_debt_, 0);
-    }
-  }
-
-  /// Notes that an old alias has served a block, for which `lacking` bytes would have had to move.
-  void note_alias_reuse(std::size_t lacking) noexcept {
-    alias_debt_ -= std::min(alias_debt_, lacking);
-  }
-
-  /// Notes that `chunks` of `bytes` in all were mapped again, in either way.
-  void note_move(std::size_t chunks, std::size_t bytes) noexcept {
-    moves_ += static_cast<double>(chunks);
-    bytes_to_move_ -= std::min(bytes_to_move_, bytes);
-  }
-
-  /// Whether aliases have been reused too little to be worth mapping whole blocks for.
-  [[nodiscard]] bool prefers_moving() const noexcept { return bytes_to_move_ != 0; }
+  void note_move(std::size_t chunks) noexcept { moves_ += static_cast<double>(chunks); }
 
   /// Whether to grow rather than look at what other streams have finished with.
   [[nodiscard]] bool grows_before_handover(std::size_t reserved, std::size_t added) const noexcept {
@@ -133,8 +110,6 @@ class WasteRules {
   double debt_ns_ = 0;  // What handovers have cost beyond what is allowed.
   double thread_debt_ns_ = 0;
   double moves_ = 0;
-  std::size_t alias_debt_ = 0;  // The bytes that aliases have mapped, less those that they saved.
-  std::size_t bytes_to_move_ = 0;  // Before aliases are tried again.
 };
 
 }  // namespace quarry::detail

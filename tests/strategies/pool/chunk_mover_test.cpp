@@ -1,6 +1,7 @@
 // Programs whose requests never repeat, for which the pool gives free chunks new home addresses.
 
 #include <cuda_runtime_api.h>
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <array>
@@ -117,19 +118,20 @@ TEST(PoolAfterMoves, GivesNoChunkToAnIdleAliasAndAnotherBlock) {
   // The alias's chunks move into the first huge block. The second gets their old homes unmapped.
   const Pattern huge{pool->allocate(1_GiB, stream), 1_GiB, 1};
   write(0, stream, huge);
-  void* moved_next = pool->allocate(64_MiB, stream);
-  void* neighbour = pool->allocate(64_MiB, stream);
-  pool->deallocate(moved_next, 64_MiB, stream);
+  std::array<void*, 3> row{};
+  for (void*& block : row) block = pool->allocate(64_MiB, stream);
+  pool->deallocate(row[1], 64_MiB, stream);
   sim::finish_work();
   void* second_huge = pool->allocate(1_GiB, stream);
-  for (void** block : {blocks.data(), &blocks[2]}) *block = pool->allocate(16_MiB, stream);
+  const std::array at_old_homes{pool->allocate(16_MiB, stream), pool->allocate(16_MiB, stream)};
+  ASSERT_THAT(at_old_homes, ::testing::UnorderedElementsAre(blocks[0], blocks[2]));
   for (void* block : {blocks[0], blocks[2]}) pool->deallocate(block, 16_MiB, stream);
 
   const Pattern again{pool->allocate(32_MiB, stream), 32_MiB, 2};
   write(0, stream, again);
   EXPECT_TRUE(holds(0, stream, huge));
   for (const Pattern& block : {huge, again}) pool->deallocate(block.pointer, block.bytes, stream);
-  pool->deallocate(neighbour, 64_MiB, stream);
+  for (void* block : {row[0], row[2]}) pool->deallocate(block, 64_MiB, stream);
   pool->deallocate(second_huge, 1_GiB, stream);
   for (void* block : {blocks[1], blocks[3]}) pool->deallocate(block, 16_MiB, stream);
 }

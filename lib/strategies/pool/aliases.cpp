@@ -164,7 +164,7 @@ std::vector<Aliases::Alias>::iterator Aliases::choose_to_retire(std::size_t rese
            mapped <= factor * policy.idle_alias_factor * reserved &&
            addresses <= factor * most_addresses;
   };
-  std::ranges::stable_sort(idle, {}, &Alias::freed_at);
+  std::ranges::sort(idle, {}, &Alias::freed_at);
   if (are_within(1)) {
     std::erase_if(idle, [&](auto alias) {
       return pay_off() || remappings_ - alias->freed_at < policy.idle_remappings;

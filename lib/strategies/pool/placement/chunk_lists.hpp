@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <functional>
+#include <map>
 #include <span>
 #include <utility>
 #include <vector>
@@ -92,21 +94,19 @@ inline std::size_t add_free_chunks(std::vector<Range>& homes, std::size_t size,
 inline std::vector<Range> chunks_to_move(const AddressMap::Site& site, std::vector<Range> free,
                                          const AddressMap& addresses) {
   std::ranges::sort(free, {}, &Range::size);
-  std::vector<Range> chunks;
+  std::multimap<std::size_t, Range, std::greater<>> by_useful_size;
   for (const Range range : free) {
     if (std::ranges::count(site.sides(), range) != 0) continue;
     for_each_chunk(range, addresses, [&](Range home) {
-      chunks.push_back(home);
+      by_useful_size.emplace(std::bit_floor(std::min(home.size, site.missing)), home);
       return true;
     });
   }
-  std::ranges::stable_sort(chunks, std::greater(), [&](Range chunk) {
-    return std::bit_floor(std::min(chunk.size, site.missing));
-  });
   std::vector<Range> chosen;
   std::size_t bytes = 0;
-  for (auto chunk = chunks.begin(); chunk != chunks.end() && bytes < site.missing; ++chunk) {
-    if (bytes + chunk->size <= site.gap.size) bytes += chosen.emplace_back(*chunk).size;
+  for (const auto& [useful_size, chunk] : by_useful_size) {
+    if (bytes >= site.missing) break;
+    if (bytes + chunk.size <= site.gap.size) bytes += chosen.emplace_back(chunk).size;
   }
   return chosen;
 }

@@ -45,7 +45,7 @@ struct Policy {
 
   // How far the pool grows past the peak of live bytes, as a share of that, rather than ...
   double free_waste = 0.02;     ///< ... try anything else first,
-  double gap_waste = 0.25;      ///< ... take the gaps between other streams' small blocks,
+  double gap_waste = 0.24;      ///< ... take the gaps between other streams' small blocks,
   double overlap_waste = 0.48;  ///< ... make a stream wait for a busy one,
   double debt_waste = 0.48;     ///< ... go on with handovers or moves that cost too much,
   double most_waste = 1;  ///< ... or go on interrupting other threads, or join all free memory.
@@ -78,8 +78,8 @@ struct Policy {
   std::size_t moved_divisor = 8;
 
   // Aliases that no block uses are kept for the next round of a loop, within these bounds.
-  std::size_t idle_aliases = 256;
-  std::size_t idle_remappings = 256;   ///< How long, in a program that is no loop.
+  std::size_t idle_aliases = 128;
+  std::size_t idle_remappings = 128;   ///< How long, in a program that is no loop.
   std::size_t idle_alias_factor = 32;  ///< Times the reserved bytes.
   std::size_t idle_alias_shares = 4;   ///< Of the `address_shares`.
   std::size_t busy_alias_factor = 2;  ///< How far past those the pool goes before it waits for one.

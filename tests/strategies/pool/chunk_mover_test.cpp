@@ -54,12 +54,12 @@ TEST_F(PoolMoves, GiveWayToAliasesWhileTheStreamNeverCatchesUp) {
 }
 
 TEST_F(PoolMoves, RetireTheAliasesThatAreNotUsedAgain) {
-  const std::size_t aliases = sim::usage().address_ranges - before.address_ranges;
   for (std::size_t step = 0; step < 4 * detail::policy.idle_remappings; ++step) {
     service.request();
     sim::finish_work();
   }
-  EXPECT_LT(sim::usage().address_ranges - before.address_ranges, aliases / 4);
+  EXPECT_GT(sim::calls("cuMemAddressReserve"), detail::policy.idle_aliases);
+  EXPECT_LT(sim::usage().address_ranges - before.address_ranges, 8U);
 }
 
 TEST_F(PoolMoves, GetTheirOldHomesBackInATrim) {

@@ -47,7 +47,7 @@ struct Policy {
   double free_waste = 0.02;     ///< ... try anything else first,
   double gap_waste = 0.24;      ///< ... take the gaps between other streams' small blocks,
   double overlap_waste = 0.48;  ///< ... make a stream wait for a busy one,
-  double debt_waste = 0.48;     ///< ... go on with handovers or moves that cost too much,
+  double debt_waste = 0.44;     ///< ... go on with handovers or moves that cost too much,
   double most_waste = 1;  ///< ... or go on interrupting other threads, or join all free memory.
   std::size_t extra_bytes = 32 * mib;  ///< What a small pool may add to those.
 

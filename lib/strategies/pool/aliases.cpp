@@ -164,11 +164,11 @@ std::vector<Aliases::Alias>::iterator Aliases::choose_to_retire(std::size_t rese
            mapped <= factor * policy.idle_alias_factor * reserved &&
            addresses <= factor * most_addresses;
   };
+  if (are_within(1) && pay_off()) return aliases_.end();
   std::ranges::sort(idle, {}, &Alias::freed_at);
   if (are_within(1)) {
-    std::erase_if(idle, [&](auto alias) {
-      return pay_off() || remappings_ - alias->freed_at < policy.idle_remappings;
-    });
+    std::erase_if(
+        idle, [&](auto alias) { return remappings_ - alias->freed_at < policy.idle_remappings; });
   } else if (pay_off()) {
     next_trial_ = remappings_ + policy.remappings_without_aliases;
   }

@@ -88,7 +88,7 @@ template <class Guard, auto Take>
   return start;
 }
 
-// This and `do_deallocate` first try what needs no call, which saves them a quarter of their time.
+// This and `do_deallocate` first try what needs no call, and so run a quarter fewer instructions.
 void* Pool::do_allocate(std::size_t bytes, StreamRef stream) {
   const std::size_t size = round_up(bytes, granule);
   const auto start = take_quickly<BiasedLock::OwnerGuard, &Heap::take>(known_key_of(stream), size);
@@ -152,7 +152,9 @@ Request Pool::begin_request(StreamRef stream, std::size_t size) {
     state = StreamAccess::state(known->second);
   }
   if (!caches_.contains(key)) handover_.sweep();
-  return {std::move(lock), caches_.of(key, state), stream, size};
+  StreamCache& cache = caches_.of(key, state);
+  cache.last_request = slow_requests_;
+  return {std::move(lock), cache, stream, size};
 }
 
 void Pool::deallocate_slowly(Range block, StreamRef stream) noexcept {
@@ -312,6 +314,7 @@ std::uintptr_t Pool::take_rearranged(Request& request, bool may_grow) {
     if (!growth_.add_chunks(request, lacking)) return 0;
     if (const auto start = request.own().cut(request.size, request.size).start) return start;
   }
+  // Any one chunk holds such a block, and `Heap::put_block` relies on its not being aliased.
   if (request.size <= addresses_.page()) return handover_.take_converted(request);
   if (!aliases_.pay_off() || present < request.size / policy.moved_divisor) {
     if (const auto start = mover_.take(request, reserved_bytes())) return start;

@@ -16,7 +16,6 @@ StreamCache& StreamCaches::of(std::uint64_t key, StreamState* state) {
   }
   active_.splice(active_.end(), active_, found->second);
   StreamCache& cache = active_.back();
-  cache.last_request = ++requests_;
   cache.was_used = true;
   cache.thread = ThreadSlot::mine();
   if (find(key) == &cache) return cache;

@@ -78,7 +78,6 @@ class StreamCaches {
   std::unordered_map<std::uint64_t, List::iterator> by_key_;
   std::int64_t other_bytes_ = 0;  // The live bytes that no active cache counts.
   std::int64_t blocks_ = 0;
-  std::uint64_t requests_ = 0;
 };
 
 }  // namespace quarry::detail

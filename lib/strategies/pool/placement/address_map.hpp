@@ -107,8 +107,8 @@ class AddressMap {
   /// Records `added`, which fill `range` of the site, and empties it.
   void add_chunks(Chunks& added, const Site& site, Range range, unsigned size_class) noexcept;
 
-  /// Gives chunks new homes, which fill `range` of the site. Their old
-  /// addresses are not used again before `mark_unbacked`.
+  /// Gives chunks new homes, which fill `range` of the site. Their old addresses are not used again
+  /// before `mark_unbacked`.
   void move_chunks(const NewHomes& new_homes, const Site& site, Range range,
                    unsigned size_class) noexcept;
 

@@ -49,7 +49,6 @@ Aliases::Alias* Aliases::choose_to_extend(std::size_t size, std::span<const Rang
 }
 
 std::uintptr_t Aliases::make(Request& request, std::size_t reserved) {
-  retire_some(request, reserved);
   if (const std::uintptr_t start = reuse(request)) return start;
   const std::size_t size = request.size;
   const std::vector<Range> free = request.cache.heap.large_ranges();

@@ -58,7 +58,7 @@ class Aliases {
   /// False for a while after the program has needed more aliases than are kept.
   [[nodiscard]] bool pay_off() const noexcept { return remappings_ >= next_trial_; }
 
-  /// Retires up to two idle aliases. Whatever maps chunks again calls it first, so that they stay
+  /// Retires up to two idle aliases. Call it before mapping chunks again, so that aliases stay
   /// within bounds with no long pause.
   void retire_some(Request& request, std::size_t reserved);
 

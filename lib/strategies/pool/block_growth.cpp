@@ -56,6 +56,7 @@ std::uintptr_t Pool::extend(Request& request, Range block, bool may_grow) {
   handover_.gather_at(request, aliases_.home_end_of(block));
   if (extend_at_home(request, block, may_grow)) return block.start;
 
+  aliases_.retire_some(request, reserved_bytes());
   while (true) {
     const auto [start, lacking] = aliases_.grow(request, block, reserved_bytes());
     if (lacking == 0 || !may_grow) return start;
@@ -107,7 +108,6 @@ std::uintptr_t Aliases::home_end_of(Range block) const {
 }
 
 Aliases::Grown Aliases::grow(Request& request, Range block, std::size_t reserved) {
-  retire_some(request, reserved);
   aliases_.reserve(aliases_.size() + 1);
   const std::size_t index = index_of(block.start);
   Alias* const old = index != aliases_.size() ? &aliases_[index] : nullptr;

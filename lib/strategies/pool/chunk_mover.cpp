@@ -11,7 +11,6 @@ ChunkMover::~ChunkMover() {
 }
 
 std::uintptr_t ChunkMover::take(Request& request, std::size_t reserved) {
-  aliases_.retire_some(request, reserved);
   unmap_finished(request);
   // Streams that never catch up must leave the pool the addresses to grow in.
   if (old_bytes_ > std::min(addresses_.unbacked().bytes(), policy.idle_alias_factor * reserved))

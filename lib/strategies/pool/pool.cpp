@@ -316,6 +316,7 @@ std::uintptr_t Pool::take_rearranged(Request& request, bool may_grow) {
   }
   // Any one chunk holds such a block, and `Heap::put_block` relies on its not being aliased.
   if (request.size <= addresses_.page()) return handover_.take_converted(request);
+  aliases_.retire_some(request, reserved_bytes());
   if (!aliases_.pay_off() || present < request.size / policy.moved_divisor) {
     if (const auto start = mover_.take(request, reserved_bytes())) return start;
   }

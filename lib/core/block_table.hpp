@@ -15,7 +15,7 @@
 #include "core/hold.hpp"
 #include "core/label.hpp"
 #include "support/arithmetic.hpp"
-#include "support/mutex.hpp"
+#include "support/biased_lock.hpp"
 
 namespace quarry::detail {
 
@@ -55,7 +55,7 @@ class BlockTable {
   /// Calls `change` with the block's record, which is added if there is none, under the lock.
   template <class Change>
   void edit(void* pointer, const Change& change) {
-    const std::scoped_lock lock(mutex_);
+    const BiasedLock::Guard guard(lock_);
     change(find_or_add(pointer));
   }
 
@@ -65,17 +65,18 @@ class BlockTable {
 
  private:
   static constexpr unsigned hash_bits = 12;
-  using Counts = std::array<std::atomic<std::uint32_t>, std::size_t{1} << hash_bits>;
+  using Counts = std::array<std::atomic<int>, std::size_t{1} << hash_bits>;
 
   static std::size_t hash_of(const void* pointer) noexcept {
     return hash(reinterpret_cast<std::uintptr_t>(pointer)) >> (64 - hash_bits);
   }
 
   BlockRecord& find_or_add(void* pointer);
+  void publish_change(const void* pointer, int added_records) noexcept;
 
   std::atomic<std::size_t> size_{0};
   std::unique_ptr<Counts> counts_by_hash_;  // Made with the first record.
-  alignas(thread_spacing) mutable Mutex mutex_;
+  alignas(thread_spacing) mutable BiasedLock lock_;
   std::unordered_map<const void*, BlockRecord> records_;
 };
 

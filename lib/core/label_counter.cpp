@@ -13,7 +13,7 @@ LabelCounter::Counts LabelCounter::updated(Counts counts) const noexcept {
 }
 
 void LabelCounter::add(const std::string& label, std::size_t bytes) {
-  const std::scoped_lock lock(mutex_);
+  const BiasedLock::Guard guard(lock_);
   // A program may make up a label for each request, so those that hold nothing are forgotten.
   if (by_label_.size() > 2 * labels_after_sweep_) {
     std::erase_if(by_label_, [&](const auto& item) {
@@ -28,14 +28,14 @@ void LabelCounter::add(const std::string& label, std::size_t bytes) {
 }
 
 void LabelCounter::enlarge(const std::string& label, std::size_t added) noexcept {
-  const std::scoped_lock lock(mutex_);
+  const BiasedLock::Guard guard(lock_);
   Counts& counts = by_label_.find(label)->second;
   counts = updated(counts);
   counts.bytes += added;
 }
 
 void LabelCounter::remove(const std::string& label, std::size_t bytes) noexcept {
-  const std::scoped_lock lock(mutex_);
+  const BiasedLock::Guard guard(lock_);
   Counts& counts = by_label_.find(label)->second;
   counts = updated(counts);
   counts.bytes -= bytes;
@@ -43,7 +43,7 @@ void LabelCounter::remove(const std::string& label, std::size_t bytes) noexcept 
 }
 
 std::vector<Holder> LabelCounter::holders() const {
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock lock(lock_);
   const Stats stats = live_.stats();
   // What the labels do not account for has none.
   Holder rest{"", stats.live_bytes, stats.allocations - stats.deallocations, live_.highest_seen()};

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/live_counter.hpp"
+#include "support/biased_lock.hpp"
 
 namespace quarry::detail {
 
@@ -37,7 +38,7 @@ class LabelCounter {
   [[nodiscard]] Counts updated(Counts counts) const noexcept;
 
   const LiveCounter& live_;
-  mutable Mutex mutex_;
+  mutable BiasedLock lock_;
   std::map<std::string, Counts> by_label_;
   std::size_t labels_after_sweep_ = 0;
 };

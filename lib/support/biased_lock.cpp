@@ -1,4 +1,5 @@
 #include "support/biased_lock.hpp"
+
 #include <thread>
 
 #include "support/thread_fence.hpp"

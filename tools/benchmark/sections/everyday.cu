@@ -37,6 +37,7 @@ constexpr const char* budget_row = "making and ending a budget, ns; with a reque
 constexpr const char* budget_rate_row =
     "8 threads in a budget, million pairs a second; in its parent";
 constexpr const char* trace_row = "a traced pair, ns; a plain one";
+constexpr const char* label_row = "a labelled pair that is traced, ns; one that is not";
 constexpr const char* late_thread_row = "a pair on the 400th thread, ns; on the first";
 
 /// The median seconds for one call of `step`, over batches of `count`.
@@ -219,9 +220,13 @@ void measure_pairs(const Bench& bench, const Stream& stream) {
 
   const auto path =
       std::filesystem::temp_directory_path() / ("quarry-bench-" + std::to_string(getpid()));
-  report(bench, trace_row,
-         pair_ns(*make_allocator(bench.device, "pool:trace=" + path.string()), stream), plain);
+  const auto traced = make_allocator(bench.device, "pool:trace=" + path.string());
   std::filesystem::remove(path);
+  report(bench, trace_row, pair_ns(*traced, stream), plain);
+  {
+    const Label label("encoder/attention");
+    report(bench, label_row, pair_ns(*traced, stream), pair_ns(*pool, stream));
+  }
 
   constexpr int idle_threads = 399;
   std::latch started(idle_threads);
@@ -282,6 +287,7 @@ std::vector<Goal> goals(const Results& results) {
       ratio_at_least("a budget: share of its parent's throughput", own(budget_rate_row),
                      other(budget_rate_row), 0.8),
       at_most("a traced pair: ns", trace_row, 500),
+      at_most("a labelled, traced pair: ns", label_row, 500),
       within("the 400th thread: time over the first's", late_thread_row, 3)};
 }
 

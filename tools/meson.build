@@ -35,6 +35,14 @@ libdir_from_bindir = fs.relative_to(
   get_option('prefix') / install_dirs['libdir'],
   get_option('prefix') / install_dirs['bindir'],
 )
+# Where the Python package is, from the command: in the build folder, and once both are installed.
+python_folders = ['../lib/python']
+if builds_python
+  python_folders += fs.relative_to(
+    get_option('prefix') / fs.parent(python_package_dir),
+    get_option('prefix') / install_dirs['bindir'],
+  )
+endif
 command_program = executable(
   'quarry',
   'command/comparison.cpp',
@@ -43,7 +51,10 @@ command_program = executable(
   'command/replay.cpp',
   'command/report.cpp',
   'command/report/page.cpp',
-  cpp_args: '-DQUARRY_VERSION="@0@"'.format(meson.project_version()),
+  cpp_args: [
+    '-DQUARRY_VERSION="@0@"'.format(meson.project_version()),
+    '-DQUARRY_PYTHON_FOLDERS="@0@"'.format(':'.join(python_folders)),
+  ],
   dependencies: [replay_dep, cli11_dep, json_dep],
   link_language: 'cpp',
   override_options: not_timed,

@@ -39,6 +39,11 @@ def test_nvcc_links_the_static_library_through_pkg_config(static_prefix):
     check_program("consumer", shared=False)
 
 
+def test_the_installed_command_finds_the_installed_python_package(prefix):
+    program = "import quarry; print(quarry.__file__)"
+    assert run(prefix / "bin/quarry", "run", "python3", "-c", program).startswith(str(prefix))
+
+
 def test_meson_finds_it(prefix):
     search = libdir(prefix) / "pkgconfig"
     relocate = f"pkg-config --define-variable=prefix={prefix}"

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from quarry import _paths
 
 WORKER = """
 import multiprocessing, os, sys
@@ -94,6 +95,16 @@ def test_a_python_without_quarry_gets_it_and_nothing_beside_it(tmp_path):
     only_the_launcher = "PYTHONPATH=${PYTHONPATH%%:*}"
     result = quarry_run("sh", "-c", f"{only_the_launcher} {sys.executable} -c '{program}'")
     assert result.stdout == "False\n", result.stderr
+
+
+def test_the_compiled_command_finds_its_package_and_not_one_in_the_current_folder(
+    tmp_path, monkeypatch
+):
+    monkeypatch.delenv("PYTHONPATH")
+    (tmp_path / "quarry.py").write_text("print('wrong')")
+    command = [_paths.find("command"), "run", "-a", "async", "printenv", "QUARRY_ALLOCATOR"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stdout == "async\n", result.stderr
 
 
 def test_a_missing_command_is_named():

@@ -17,9 +17,20 @@ void load(const std::string& library) {
   }
 }
 
+/// Puts the folders that may hold the package on Python's path, in place of the current folder.
+constexpr const char* start_package = R"(
+import os, sys
+sys.path[:1] = [os.path.join(sys.argv[1], folder) for folder in sys.argv[2].split(":")]
+del sys.argv[1:3]
+from quarry.__main__ import main
+main()
+)";
+
 /// The Python package serves `run`, since it knows where its own files are.
 [[noreturn]] void run_in_python(std::vector<const char*> arguments) {
-  arguments.insert(arguments.begin(), {"python3", "-m", "quarry"});
+  const auto own_folder = std::filesystem::read_symlink("/proc/self/exe").parent_path();
+  arguments.insert(arguments.begin(),
+                   {"python3", "-c", start_package, own_folder.c_str(), QUARRY_PYTHON_FOLDERS});
   arguments.push_back(nullptr);
   execvp(arguments[0], const_cast<char* const*>(arguments.data()));  // NOLINT(*-const-cast)
   throw std::system_error(errno, std::generic_category(), "cannot run python3");

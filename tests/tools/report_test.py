@@ -179,3 +179,13 @@ def test_it_shows_who_holds_memory_at_the_peak_and_what_was_never_freed():
     assert page.tags["label-chart", "path"] == 9
     assert read_figures()["labels"]["points"][31][:4] == [4096, 2048, 0, 1]
     assert "img" not in [tag for _, tag in page.tags]
+
+
+def test_a_small_leak_is_listed_beside_many_larger_holders():
+    rows = ["Thread,Time,Action,Pointer,Size,Stream,Device,Label"]
+    for action in ("allocate", "free"):
+        rows += [f"1,0,{action},0x{n + 1:x}00,4096,0,0,layer {n}" for n in range(30)]
+    report(write_log("\n".join([*rows, "1,0,allocate,0x1,8,0,0,leak\n"])))
+    labels = read_figures()["labels"]
+    assert [(each["name"], each["atEnd"]) for each in labels["listed"][20:]] == [("leak", 8)]
+    assert (labels["others"]["allocations"], labels["others"]["atEnd"]) == (10, 0)

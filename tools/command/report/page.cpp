@@ -12,6 +12,7 @@ namespace {
 
 constexpr std::size_t listed_streams = 8;  // page.css has a colour for each.
 constexpr std::size_t listed_labels = 20;
+constexpr std::size_t listed_leaks = 10;
 
 nlohmann::json describe(const Usage& usage) {
   return {{"allocations", usage.allocations}, {"firstEvent", usage.first_event},
@@ -58,13 +59,19 @@ nlohmann::json busiest_streams(const Trace& trace, const Profile& profile) {
   return {{"count", numbers.size()}, {"listed", listed}};
 }
 
-/// The labels that hold the most, and the totals of all the others.
+/// The labels that hold the most, those that never free the most, and the totals of all the others.
 nlohmann::json largest_labels(const Trace& trace, const Profile& profile) {
+  std::vector<std::uint32_t> leaks(std::min(listed_leaks, profile.label_order.size()));
+  const auto never_freed = [&](std::uint32_t label) { return profile.by_label[label].live_bytes; };
+  const auto rank = [&](std::uint32_t label) { return std::pair(never_freed(label), ~label); };
+  std::ranges::partial_sort_copy(profile.label_order, leaks, std::greater{}, rank, rank);
+  std::erase_if(leaks, [&](std::uint32_t label) { return never_freed(label) == 0; });
+
   auto listed = nlohmann::json::array();
   Usage others;
   for (const std::uint32_t label : profile.label_order) {
     const Usage& usage = profile.by_label[label];
-    if (listed.size() < listed_labels) {
+    if (listed.size() < listed_labels || std::ranges::count(leaks, label) != 0) {
       listed.push_back(describe(usage));
       listed.back()["name"] = trace.labels[label];
     } else {

@@ -74,6 +74,8 @@ TEST(TraceReader, ReadsALogThatWentThroughWindowsOrASpreadsheet) {
            replaced(clean, ",", " , "),
            replaced(replaced(clean, ",", ";"), ".", ","),
            '"' + replaced(replaced(clean, ",", "\",\""), "\n", "\"\n\""),
+           "\xEF\xBB\xBF\"" + replaced(clean, "\n", "\";;\n\"") + '"',
+           replaced(replaced(replaced(clean, ",", ";"), "4096", "4096,0"), ";0\n", ";0,00E+00\n"),
            replaced(replaced(clean, "free", "FREE"), "Size", "SIZE"),
            replaced(replaced(clean, "4096", "4096.0"), ",0\n", ",0.00E+00\n"),
            replaced(clean, "0x", "0000"),
@@ -114,6 +116,17 @@ TEST(TraceReader, ReadsLabelsAndDevicesInAnyPaddingAndLetterCase) {
   EXPECT_THAT(trace.labels, ElementsAre("", "a;=1"));
   EXPECT_EQ(trace.logged_events(), 3);
   EXPECT_THAT(trace.warnings, IsEmpty());
+}
+
+TEST(TraceReader, ReadsRowsThatASpreadsheetKeptInOneColumn) {
+  const Trace trace = read(labelled_header + R"("1,0,allocate,0x10,8,0,0,""a """"b"""", c""")" +
+                           "\n1,0,free,0x10,8,0,0,\n");
+  EXPECT_THAT(trace.labels, ElementsAre("", "a \"b\", c"));
+  EXPECT_EQ(trace.logged_events(), 2);
+  EXPECT_THAT(trace.warnings, IsEmpty());
+  // Its semicolon has cut this label in two.
+  EXPECT_THAT(error_of(labelled_header + R"("1,0,allocate,0x10,8,0,0,""a";"b""")" + "\n"),
+              StartsWith("line 2: expected 8 values"));
 }
 
 TEST(TraceReader, LeavesOutALastRowThatIsCutInItsDeviceOrLabel) {
@@ -164,6 +177,11 @@ TEST(TraceReader, WarnsOfSizesThatASpreadsheetMayHaveRounded) {
   const std::string log = header + "1,0,allocate,0x10,1.54E+08,0\n";
   EXPECT_EQ(read(log).peak_live_bytes, 154'000'000);
   EXPECT_THAT(read(log).warnings, ElementsAre(HasSubstr("rounded")));
+  const std::string with_semicolons = replaced(header, ",", ";") + "1;0;allocate;0x10;";
+  EXPECT_EQ(read(with_semicolons + "1,54E+08;0\n").peak_live_bytes, 154'000'000);
+  for (const char* size : {"4,000", "4,096", "1,000,000"}) {
+    EXPECT_THAT(error_of(with_semicolons + size + ";0\n"), HasSubstr("thousands separator"));
+  }
 }
 
 TEST(TraceReader, GivesEachThreadItsOwnPerThreadStreamButOneLegacyStream) {

@@ -30,6 +30,13 @@ std::optional<Number> parse_all(std::string_view text, Base... base) {
   return value;
 }
 
+/// The decimal mark may be a point or a comma.
+std::optional<double> parse_real(std::string_view cell) {
+  std::string text(cell);
+  std::ranges::replace(text, ',', '.');
+  return parse_all<double>(text);
+}
+
 }  // namespace
 
 void split_cells(std::string_view line, char separator, std::vector<std::string_view>& cells,
@@ -47,6 +54,22 @@ void split_cells(std::string_view line, char separator, std::vector<std::string_
     if (column != text_column || trimmed.empty()) cells[column] = trimmed;
   }
   while (!cells.empty() && cells.back().empty()) cells.pop_back();
+}
+
+std::optional<std::string> only_cell_of(std::string_view line) {
+  if (line.starts_with("\xEF\xBB\xBF")) line.remove_prefix(3);
+  if (!line.starts_with('"')) return std::nullopt;
+  std::string text;
+  for (std::size_t at = 1; at < line.size(); ++at) {
+    if (line.substr(at).starts_with(R"("")")) {
+      ++at;
+    } else if (line[at] == '"') {
+      const bool has_more = line.find_first_not_of(",;\t ", at + 1) != std::string_view::npos;
+      return has_more ? std::nullopt : std::optional(text);
+    }
+    text += line[at];
+  }
+  return std::nullopt;
 }
 
 std::string text_of(std::string_view cell) {
@@ -73,8 +96,8 @@ bool spells(std::string_view cell, std::string_view word) {
 
 std::optional<std::uint64_t> parse_whole(std::string_view cell) {
   if (const auto plain = parse_all<std::uint64_t>(cell)) return plain;
-  if (cell.ends_with(".000")) return std::nullopt;
-  const auto real = parse_all<double>(cell);
+  if (cell.ends_with(".000") || cell.ends_with(",000")) return std::nullopt;
+  const auto real = parse_real(cell);
   if (!real || *real < 0 || *real >= 0x1p53 || *real != std::floor(*real)) return std::nullopt;
   return static_cast<std::uint64_t>(*real);
 }
@@ -83,7 +106,7 @@ std::optional<std::uint64_t> parse_address(std::string_view cell) {
   if (spells(cell.substr(0, 2), "0x")) return parse_all<std::uint64_t>(cell.substr(2), 16);
   if (const auto bare = parse_all<std::uint64_t>(cell, 16)) return bare;
   // A spreadsheet formats stream 0 as a number. Any other handle in that form has lost digits.
-  if (spells(cell, "(nil)") || parse_all<double>(cell) == 0.0) return 0;
+  if (spells(cell, "(nil)") || parse_real(cell) == 0.0) return 0;
   return std::nullopt;
 }
 

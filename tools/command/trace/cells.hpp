@@ -13,6 +13,10 @@ namespace quarry::tools {
 void split_cells(std::string_view line, char separator, std::vector<std::string_view>& cells,
                  std::size_t text_column = std::string_view::npos);
 
+/// What `line` holds if all of it is one quoted cell. A spreadsheet that expected another separator
+/// saves a row in that way.
+[[nodiscard]] std::optional<std::string> only_cell_of(std::string_view line);
+
 /// A user's text in a cell, without its padding, quotes or the apostrophes that keep it text.
 [[nodiscard]] std::string text_of(std::string_view cell);
 
@@ -21,7 +25,7 @@ void split_cells(std::string_view line, char separator, std::vector<std::string_
 /// Whether `cell` is `word`, in any letter case.
 [[nodiscard]] bool spells(std::string_view cell, std::string_view word);
 
-/// A whole number, also in a spreadsheet's forms "4096.0" and "4.096E+03". Anything that might hold
+/// A whole number, also in a spreadsheet's forms "4096.0" and "4,096E+03". Anything that might hold
 /// a thousands separator, such as "4.000", is refused.
 [[nodiscard]] std::optional<std::uint64_t> parse_whole(std::string_view cell);
 

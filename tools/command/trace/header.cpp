@@ -63,9 +63,11 @@ RowKind kind_of(std::string_view action) {
 }
 
 bool resembles_a_row(std::string_view line) {
+  std::string unquoted(line);
+  std::erase(unquoted, '"');
   Cells cells;
   return std::ranges::any_of(separators, [&](char separator) {
-    split_cells(line, separator, cells);
+    split_cells(unquoted, separator, cells);
     if (cells.empty()) return false;
     const auto is_action = [](auto cell) { return kind_of(cell) != RowKind::unknown; };
     const auto is_address = [](auto cell) { return cell.starts_with("0x") && parse_address(cell); };
@@ -100,7 +102,8 @@ Header find_header(LineReader& lines) {
   if (lines.number() == 0) throw TraceError("it is empty");
   throw TraceError(
       "this is not an allocation log, which has the header Thread,Time,Action,Pointer,Size,Stream "
-      "in its first 10,000 lines. Record one with QUARRY_ALLOCATOR=pool:trace=run.csv or RMM's "
+      "in its first 10,000 lines, with commas, semicolons or tabs. Record one with "
+      "QUARRY_ALLOCATOR=pool:trace=run.csv or RMM's "
       "logging adaptor. A workbook must be saved as CSV, and an archive unpacked.");
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "command/trace/cells.hpp"
 #include "command/trace/error.hpp"
 
 namespace quarry::tools {
@@ -21,7 +22,8 @@ std::optional<std::string_view> LineReader::next() {
   unterminated_ = line.size() == rest.size();
   position_ += line.size();
   if (!unterminated_) position_ += rest.substr(line.size()).starts_with("\r\n") ? 2 : 1;
-  return line;
+  unquoted_line_ = only_cell_of(line);
+  return unquoted_line_ ? *unquoted_line_ : line;
 }
 
 void LineReader::refill() {

@@ -20,7 +20,7 @@ class LineReader {
   LineReader(std::istream& in, std::function<void(std::size_t)> on_read)
       : in_(in), on_read_(std::move(on_read)) {}
 
-  /// The next line, which is valid until the call after.
+  /// The next line, without any quotes around all of it. It is valid until the call after.
   [[nodiscard]] std::optional<std::string_view> next();
 
   /// The number of the latest line, from 1.
@@ -36,6 +36,7 @@ class LineReader {
   std::function<void(std::size_t)> on_read_;
   std::optional<Decoder> utf16_;
   std::string buffer_;
+  std::optional<std::string> unquoted_line_;
   std::size_t position_ = 0;
   std::size_t bytes_read_ = 0;
   std::size_t number_ = 0;

@@ -28,17 +28,26 @@ std::string default_spec(Device device) {
   const char* chosen = std::getenv("QUARRY_ALLOCATOR");  // NOLINT(concurrency-mt-unsafe)
   if (chosen == nullptr || detail::trimmed(chosen).empty()) return "";
   if (!device.is_host()) return chosen;
+  if (detail::lower_case(chosen).find("trace") == std::string::npos) return "";
   const std::optional<std::string> trace = Spec(chosen).text("trace");
   return trace ? "pool:trace=" + *trace : "";
 }
 
-/// Runs when the last user of the default pool lets go of it.
-void keep_for_next_user(std::shared_ptr<Allocator> pool, std::string wanted) {
+/// Not a pool that is to start with memory of its own, nor one whose end finishes a check or trace.
+bool can_serve_next_user(Allocator& allocator) {
+  const Spec spec(allocator.spec());
+  return spec.name() == "pool" && !spec.text("initial") &&
+         !AllocatorCore::of(allocator).debug.any();
+}
+
+/// Runs when the last user of the default pool lets go of it. `limit` is the one it started with.
+void keep_for_next_user(std::shared_ptr<Allocator> pool, std::string wanted,
+                        std::optional<std::size_t> limit) {
   AllocatorCore& core = AllocatorCore::of(*pool);
   if (!core.strategy.epoch().alive() || core.live.stats().live_bytes != 0) return;
   pool->set_out_of_memory_handler(nullptr);
-  pool->set_limit(std::nullopt);
-  core.trim(kept_bytes);
+  core.trim(std::min(kept_bytes, limit.value_or(kept_bytes)));
+  pool->set_limit(limit);
   const auto creating = detail::lock_for_creation();
   const LockedRegistry registry;
   // Another thread may have made a new one meanwhile, and then nobody could trim this one.
@@ -69,13 +78,14 @@ std::shared_ptr<Allocator> make_default(Device device) try {
   if (allocator == nullptr) {
     allocator = make_allocator(device, wanted.empty() ? detail::best_spec_for(device) : wanted);
   }
-  if (allocator->spec() != "pool") return allocator;
+  if (!can_serve_next_user(*allocator)) return allocator;
   AllocatorCore::of(*allocator).kept_when_unused = kept_bytes;
   // Its users share a second reference count.
-  return {allocator.get(),
-          [allocator, wanted = std::string(wanted)](Allocator* /*unused*/) mutable {
-            detail::attempt("keep the default pool",
-                            [&] { keep_for_next_user(std::move(allocator), std::move(wanted)); });
+  return {allocator.get(), [allocator, wanted = std::string(wanted),
+                            limit = allocator->limit()](Allocator* /*unused*/) mutable {
+            detail::attempt("keep the default pool", [&] {
+              keep_for_next_user(std::move(allocator), std::move(wanted), limit);
+            });
           }};
 } catch (const InvalidArgument& error) {
   throw InvalidArgument(std::string("QUARRY_ALLOCATOR: ") + error.what());

@@ -37,6 +37,22 @@ TEST_P(DefaultPool, LeavesABoundedCacheToItsNextUserAndOtherwiseLooksNew) {
   });
 }
 
+TEST_P(DefaultPool, KeepsItsCacheAndItsLimitFromTheEnvironment) {
+  in_child([] {
+    setenv("QUARRY_ALLOCATOR", "pool:limit=64MiB,lasting_streams", 1);
+    {
+      const Context ctx = Context::create(device());
+      ctx.allocator()->set_limit(1_GiB);
+      std::ignore = ctx.allocate<char>(500_MiB);
+    }
+    const Context ctx = Context::create(device());
+    const std::optional<std::size_t> limit = ctx.allocator()->limit();
+    EXPECT_EQ(limit, device().is_host() ? std::nullopt : std::optional(64_MiB));
+    EXPECT_GT(ctx.allocator()->stats().reserved_bytes, 0U);
+    EXPECT_LE(ctx.allocator()->stats().reserved_bytes, limit.value_or(128_MiB));
+  });
+}
+
 TEST_P(DefaultPool, TakesALimitInPercent) {
   const auto total = static_cast<double>(device().memory().total_bytes);
   const auto pool = make_allocator(device(), "pool:limit = 12.5 %");
@@ -45,6 +61,15 @@ TEST_P(DefaultPool, TakesALimitInPercent) {
     EXPECT_THAT(QUARRY_MESSAGE(InvalidArgument, make_allocator(device(), "pool:limit=" + bad)),
                 HasSubstr(bad + "\" is not a percentage"));
   }
+}
+
+TEST(DefaultPoolOfTheHost, IgnoresABadSpecUnlessItAsksForATrace) {
+  in_child([] {
+    setenv("QUARRY_ALLOCATOR", "pool,trace=run.csv", 1);
+    EXPECT_THAT(QUARRY_MESSAGE(InvalidArgument, Context::host()), HasSubstr("is not of the form"));
+    setenv("QUARRY_ALLOCATOR", "pool,limit=1", 1);
+    EXPECT_EQ(Context::host().allocator()->spec(), "pool");
+  });
 }
 
 TEST(DefaultPoolOfTheHost, TakesOnlyTheTraceFromTheEnvironment) {

@@ -43,8 +43,10 @@ void check_pitch(std::size_t pitch, std::size_t least, std::size_t multiple_of) 
 
 void check_range(std::size_t offset, std::size_t count, std::size_t size) {
   if (offset <= size && count <= size - offset) return;
-  throw InvalidArgument("out of range: " + to_string(count) + " from offset " + to_string(offset) +
-                        " on, where there are " + to_string(size));
+  const std::string wanted = count == 1
+                                 ? "index " + to_string(offset)
+                                 : to_string(count) + " from index " + to_string(offset) + " on";
+  throw InvalidArgument("out of range: " + wanted + ", where the size is " + to_string(size));
 }
 
 void check_pointer(const void* data, std::size_t count, std::size_t alignment) {

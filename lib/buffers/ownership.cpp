@@ -52,7 +52,7 @@ void grow(Block& block, std::size_t bytes, std::size_t new_bytes, Need need) {
 }
 
 Block allocate_replacement(const Block& block, std::size_t bytes, std::size_t alignment,
-                           Need need) {
+                           Need need) try {
   Allocator& allocator = *block.binding->allocator;
   const BlockTable& blocks = AllocatorCore::of(allocator).blocks;
   LabelNode label{.text = blocks.find(block.pointer).value_or(BlockRecord{}).label};
@@ -63,6 +63,12 @@ Block allocate_replacement(const Block& block, std::size_t bytes, std::size_t al
   if (label.text == nullptr) return allocate();
   const auto is_labelled = set_for_scope(innermost_label, &label);
   return allocate();
+} catch (const OutOfMemory& error) {
+  if (block.pointer == nullptr) throw;
+  throw OutOfMemory(error.requested_bytes(),
+                    std::string(error.what()) +
+                        " This buffer is copied to change its capacity, and so needs room for both "
+                        "its old and its new memory.");
 }
 
 void order_before_write(const Region& target, const Stream& stream) {

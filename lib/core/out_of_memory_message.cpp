@@ -13,13 +13,16 @@ namespace {
 
 constexpr std::size_t holders_named = 5;
 
+std::string counted_blocks(std::size_t count) {
+  return std::to_string(count) + (count == 1 ? " block" : " blocks");
+}
+
 void describe_largest_holders(const Allocator& allocator, std::ostream& out) {
   std::size_t named = 0;
   for (const Holder& holder : allocator.holders()) {
     if (holder.label.empty() || holder.live_blocks == 0 || named == holders_named) continue;
     out << (named++ == 0 ? " Largest holders: \"" : ", \"") << holder.label << "\" "
-        << format_size(holder.live_bytes) << " in " << holder.live_blocks
-        << (holder.live_blocks == 1 ? " block" : " blocks");
+        << format_size(holder.live_bytes) << " in " << counted_blocks(holder.live_blocks);
   }
   if (named != 0) out << '.';
 }
@@ -39,8 +42,9 @@ std::string out_of_memory_message(Allocator& allocator, std::size_t requested,
   std::ostringstream out;
   out << "out of memory on " << allocator.device().to_string() << ": " << format_size(requested)
       << " (" << requested << " bytes) requested from " << allocator.spec() << ", which has "
-      << format_size(now.live_bytes) << " live in " << now.allocations - now.deallocations
-      << " blocks, " << format_size(now.reserved_bytes) << " reserved, and "
+      << format_size(now.live_bytes) << " live in "
+      << counted_blocks(now.allocations - now.deallocations) << ", "
+      << format_size(now.reserved_bytes) << " reserved, and "
       << (limit ? "a limit of " + format_size(*limit) : "no limit") << ". The " << place << " has "
       << format_size(device.free_bytes) << " free of " << format_size(device.total_bytes) << '.';
   describe_largest_holders(allocator, out);

@@ -102,9 +102,12 @@ Spec::Spec(std::string_view text) {
     const std::string key = lower_case(trimmed(option.substr(0, equals)));
     const std::string_view value =
         equals == std::string_view::npos ? "on" : trimmed(option.substr(equals + 1));
-    if (!is_name(key)) throw bad("has " + in_quotes(option) + " where key=value belongs");
+    if (!is_name(key))
+      throw bad("has " + in_quotes(option) + " where key=value belongs" + detail::comma_hint(key));
     if (value.empty()) throw bad("gives no value for " + key);
-    if (!options_.emplace(key, value).second) throw bad("gives " + key + " twice");
+    if (!options_.emplace(key, value).second) {
+      throw bad("gives " + key + " twice" + detail::comma_hint(key));
+    }
   }
 }
 

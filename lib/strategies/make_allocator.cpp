@@ -32,7 +32,7 @@ Strategy strategy_for(const Spec& spec) {
     if (std::ranges::find(options, key, &Option::name) != options.end()) continue;
     throw InvalidArgument("unknown option " + detail::in_quotes(key) + " in " +
                           detail::in_quotes(spec.to_string()) + "; " + spec.name() + " takes " +
-                          names_of(options));
+                          names_of(options) + detail::comma_hint(key));
   }
   return *strategy;
 }
@@ -41,7 +41,13 @@ Strategy strategy_for(const Spec& spec) {
 Spec with_percentages_of(Device device, const Spec& spec) {
   std::string text = spec.name() + ':';
   for (auto [key, value] : spec.options()) {
-    if ((key == "limit" || key == "initial") && value.ends_with('%')) {
+    const bool is_size = key == "limit" || key == "initial";
+    if (is_size && value.starts_with("0.") &&
+        value.find_last_of("0123456789") == value.size() - 1) {
+      throw InvalidArgument("the option " + key + ": " + detail::in_quotes(value) +
+                            " has no unit; write a share of the device in percent, such as 80%");
+    }
+    if (is_size && value.ends_with('%')) {
       const std::string_view number = detail::trimmed({value.data(), value.size() - 1});
       double percent = 0;
       const auto [end, error] =

@@ -28,4 +28,10 @@ inline std::string in_quotes(std::string_view text) {
   return '"' + std::string(text.substr(0, longest)) + (text.size() > longest ? "...\"" : "\"");
 }
 
+/// What to add to a message about a spec's bad option, which may be the end of a number like 1,5.
+inline const char* comma_hint(std::string_view option) {
+  const bool is_number = option.find_first_of("0123456789") == 0;
+  return is_number ? ". A comma separates options, so a number cannot have one" : "";
+}
+
 }  // namespace quarry::detail

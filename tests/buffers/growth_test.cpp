@@ -174,6 +174,19 @@ TEST_P(Growth, PastTheDevicesMemoryIsRefusedAtOnce) {
   EXPECT_LE(ctx.allocator()->stats().peak_reserved_bytes, 16_MiB);
 }
 
+TEST_P(Growth, ByCopyingSaysThatItNeedsRoomForTwo) {
+  const Context ctx = context("direct:limit=64MiB");
+  auto buffer = ctx.allocate<char>(0);
+  const auto says_so = HasSubstr("needs room for both");
+  EXPECT_THAT(QUARRY_MESSAGE(OutOfMemory, buffer.resize(65_MiB)), ::testing::Not(says_so));
+  buffer.resize(40_MiB);
+  EXPECT_THAT(QUARRY_MESSAGE(OutOfMemory, buffer.resize(41_MiB)), says_so);
+  buffer.resize(30_MiB);
+  EXPECT_THAT(QUARRY_MESSAGE(OutOfMemory, buffer.shrink_to_fit()),
+              ::testing::AllOf(says_so, HasSubstr("live in 1 block,")));
+  EXPECT_EQ(buffer.capacity(), 40_MiB);
+}
+
 TEST_P(Growth, ByCopyingKeepsTheLabel) {
   const Context ctx = context("direct");
   std::optional<Label> label("cache");

@@ -21,6 +21,16 @@ std::shared_ptr<Allocator> make_direct(Device device, const Spec& /*spec*/) {
   return make_allocator(device, "direct");
 }
 
+TEST(MakeAllocator, SaysHowToWriteALimitThatIsAFractionOrHasCommas) {
+  const auto message = [](const std::string& limit) {
+    return QUARRY_MESSAGE(InvalidArgument, make_allocator(host, "pool:limit=" + limit));
+  };
+  EXPECT_THAT(message("0.8"), HasSubstr("such as 80%"));
+  for (const char* limit : {"1,5GiB", "1,5 GiB", "1,000", "1,000,000", "12,5%"}) {
+    EXPECT_THAT(message(limit), HasSubstr("A comma separates options"));
+  }
+}
+
 TEST(Registry, DescribesEveryBuiltInStrategyAndTheSuiteTriesEach) {
   const auto subjects = subjects_on(0);
   int built_in = 0;

@@ -55,8 +55,8 @@ std::vector<std::string> comparable_strategies(Device device) {
 
 void print_comparison(std::ostream& out, const Trace& trace, Device device,
                       const std::vector<ReplayResult>& results) {
-  out << trace.logged_events() << " events on " << trace.used_streams
-      << (trace.used_streams == 1 ? " stream, " : " streams, ")
+  out << trace.logged_events() << (trace.logged_events() == 1 ? " event on " : " events on ")
+      << trace.used_streams << (trace.used_streams == 1 ? " stream, " : " streams, ")
       << format_size(trace.peak_live_bytes) << " live at the peak, replayed on "
       << device.to_string() << "\n\n";
   Table table{{"allocator", "peak reserved", "over live", "first pass", "warm, per event"}};

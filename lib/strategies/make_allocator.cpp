@@ -41,13 +41,12 @@ Strategy strategy_for(const Spec& spec) {
 Spec with_percentages_of(Device device, const Spec& spec) {
   std::string text = spec.name() + ':';
   for (auto [key, value] : spec.options()) {
-    const bool is_size = key == "limit" || key == "initial";
-    if (is_size && value.starts_with("0.") &&
+    if (key == "limit" && value.starts_with("0.") &&
         value.find_last_of("0123456789") == value.size() - 1) {
       throw InvalidArgument("the option " + key + ": " + detail::in_quotes(value) +
                             " has no unit; write a share of the device in percent, such as 80%");
     }
-    if (is_size && value.ends_with('%')) {
+    if ((key == "limit" || key == "initial") && value.ends_with('%')) {
       const std::string_view number = detail::trimmed({value.data(), value.size() - 1});
       double percent = 0;
       const auto [end, error] =

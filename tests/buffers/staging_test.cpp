@@ -3,7 +3,11 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
 #include <numeric>
+#include <string>
+#include <thread>
 
 #include "buffers/staging_scope.hpp"
 #include "factories/fixture.hpp"
@@ -17,6 +21,17 @@ bool round_trip(const Context& ctx, std::size_t count = 50'000) {
   std::vector<int> values(count);
   std::iota(values.begin(), values.end(), 0);
   return ctx.upload(values).to_host() == values;
+}
+
+/// Returns once all other threads of this process sleep.
+[[maybe_unused]] void wait_for_other_threads_to_sleep() {
+  for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task")) {
+    if (thread.path().filename() == std::to_string(gettid())) continue;
+    for (std::string status; std::getline(std::ifstream(thread.path() / "stat"), status) &&
+                             status.find(") S ") == std::string::npos;) {
+      std::this_thread::yield();
+    }
+  }
 }
 
 TEST(Staging, BadOptionsAreNamedAndChangeNothing) {
@@ -71,6 +86,11 @@ TEST(Staging, DoesNotHangAForkedChild) {
   QUARRY_NEEDS_GPUS(1);
   const StagingScope staging(stage_everything);
   const auto buffer = Context::create(0).upload(std::vector<int>(50'000));
+#ifdef __SANITIZE_ADDRESS__
+  // A helper that is still starting may hold a lock of AddressSanitizer's heap, and that lock would
+  // stay held in the child.
+  wait_for_other_threads_to_sleep();
+#endif
   const pid_t child = fork();
   if (child == 0) {
     alarm(10);

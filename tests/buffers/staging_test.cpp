@@ -23,10 +23,10 @@ bool round_trip(const Context& ctx, std::size_t count = 50'000) {
   return ctx.upload(values).to_host() == values;
 }
 
-/// Returns once all other threads of this process sleep.
+/// Call it from the main thread, whose id is that of the process.
 [[maybe_unused]] void wait_for_other_threads_to_sleep() {
   for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task")) {
-    if (thread.path().filename() == std::to_string(gettid())) continue;
+    if (thread.path().filename() == std::to_string(getpid())) continue;
     for (std::string status; std::getline(std::ifstream(thread.path() / "stat"), status) &&
                              status.find(") S ") == std::string::npos;) {
       std::this_thread::yield();

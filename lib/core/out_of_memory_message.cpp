@@ -7,22 +7,19 @@
 #include <utility>
 
 #include "core/allocator_core.hpp"
+#include "support/text.hpp"
 
 namespace quarry::detail {
 namespace {
 
 constexpr std::size_t holders_named = 5;
 
-std::string counted_blocks(std::size_t count) {
-  return std::to_string(count) + (count == 1 ? " block" : " blocks");
-}
-
 void describe_largest_holders(const Allocator& allocator, std::ostream& out) {
   std::size_t named = 0;
   for (const Holder& holder : allocator.holders()) {
     if (holder.label.empty() || holder.live_blocks == 0 || named == holders_named) continue;
     out << (named++ == 0 ? " Largest holders: \"" : ", \"") << holder.label << "\" "
-        << format_size(holder.live_bytes) << " in " << counted_blocks(holder.live_blocks);
+        << format_size(holder.live_bytes) << " in " << count_of(holder.live_blocks, "block");
   }
   if (named != 0) out << '.';
 }
@@ -43,7 +40,7 @@ std::string out_of_memory_message(Allocator& allocator, std::size_t requested,
   out << "out of memory on " << allocator.device().to_string() << ": " << format_size(requested)
       << " (" << requested << " bytes) requested from " << allocator.spec() << ", which has "
       << format_size(now.live_bytes) << " live in "
-      << counted_blocks(now.allocations - now.deallocations) << ", "
+      << count_of(now.allocations - now.deallocations, "block") << ", "
       << format_size(now.reserved_bytes) << " reserved, and "
       << (limit ? "a limit of " + format_size(*limit) : "no limit") << ". The " << place << " has "
       << format_size(device.free_bytes) << " free of " << format_size(device.total_bytes) << '.';

@@ -7,6 +7,8 @@
 
 #include <quarry/error.hpp>
 
+#include "support/text.hpp"
+
 namespace quarry::detail {
 namespace {
 
@@ -37,7 +39,7 @@ void require_gpu(Device device) {
   }
   if (device.ordinal() < 0 || device.ordinal() >= std::min(count, max_gpus)) {
     throw InvalidArgument("there is no " + device.to_string() + ": this process sees " +
-                          std::to_string(count) + (count == 1 ? " GPU" : " GPUs"));
+                          count_of(count, "GPU"));
   }
   load_driver();
   cuda_started = true;

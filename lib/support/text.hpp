@@ -28,6 +28,11 @@ inline std::string in_quotes(std::string_view text) {
   return '"' + std::string(text.substr(0, longest)) + (text.size() > longest ? "...\"" : "\"");
 }
 
+/// Such as "1 block" or "2 blocks".
+inline std::string count_of(std::size_t count, const char* noun) {
+  return std::to_string(count) + ' ' + noun + (count == 1 ? "" : "s");
+}
+
 /// What to add to a message about a spec's bad option, which may be the end of a number like 1,5.
 inline const char* comma_hint(std::string_view option) {
   const bool is_number = option.find_first_of("0123456789") == 0;

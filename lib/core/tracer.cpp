@@ -30,7 +30,7 @@ std::string_view first_bytes(std::string_view text, std::size_t most) noexcept {
 
 /// Whether a spreadsheet takes `cell` for text, and not for a formula, a number, a date or a truth.
 bool stays_text(std::string_view cell) noexcept {
-  constexpr std::array<std::string_view, 14> values{
+  static constexpr std::array<std::string_view, 14> values{
       "january", "february",  "march",   "april",    "may",      "june", "july",
       "august",  "september", "october", "november", "december", "true", "false"};
   const auto lower = [](char c) { return static_cast<char>(c | ('a' - 'A')); };
@@ -38,20 +38,25 @@ bool stays_text(std::string_view cell) noexcept {
   const std::string_view word(cell.begin(), std::ranges::find_if_not(cell, is_letter));
   if (word.size() < 3) return !word.empty();
   return std::ranges::none_of(values, [&](std::string_view value) {
-    return std::ranges::equal(word, value.substr(0, word.size()), {}, lower);
+    return lower(word[0]) == value[0] &&
+           std::ranges::equal(word, value.substr(0, word.size()), {}, lower);
   });
 }
 
-/// Builds a row on the stack, ten times quicker than `snprintf`.
+/// Builds a row, ten times quicker than `snprintf`.
 class Row {
  public:
+  /// The characters are not a member, or `end_` would be read again after each one that is stored.
+  explicit Row(char* characters) noexcept : start_(characters), end_(characters) {}
+
   Row& text(std::string_view text) noexcept {
-    end_ = std::ranges::copy(text, end_).out;
+    end_ += text.copy(end_, text.size());
     return *this;
   }
 
   Row& number(std::uint64_t value, int base = 10) noexcept {
-    end_ = std::to_chars(end_, characters_.end(), value, base).ptr;
+    constexpr int most_digits = 20;
+    end_ = std::to_chars(end_, end_ + most_digits, value, base).ptr;
     return *this;
   }
 
@@ -76,24 +81,35 @@ class Row {
     return text("\"");
   }
 
-  [[nodiscard]] std::string_view view() const noexcept { return {characters_.data(), end_}; }
+  [[nodiscard]] std::string_view view() const noexcept { return {start_, end_}; }
 
  private:
-  std::array<char, 3 * longest_label + 200> characters_;
-  char* end_ = characters_.data();
+  char* start_;
+  char* end_;
 };
 
+/// What all rows of a thread have in common for a second.
 struct Writer {
-  long thread = 0;
-  pid_t process = 0;
+  std::chrono::sys_seconds second{};
   unsigned forks = 0;
+  pid_t process = 0;
+  std::array<char, 24> row_start{};  ///< Such as "4711,09:30:05."
+  std::size_t row_start_size = 0;
 };
 
-const Writer& this_writer() noexcept {
+[[gnu::noinline]] Writer make_writer(std::chrono::sys_seconds second) noexcept {
+  const std::chrono::hh_mm_ss time(second - std::chrono::floor<std::chrono::days>(second));
+  Writer writer{second, fork_count, getpid()};
+  Row row(writer.row_start.data());
+  row.number(syscall(SYS_gettid)).text(",").digits(time.hours().count(), 2).text(":");
+  row.digits(time.minutes().count(), 2).text(":").digits(time.seconds().count(), 2).text(".");
+  writer.row_start_size = row.view().size();
+  return writer;
+}
+
+const Writer& this_writer(std::chrono::sys_seconds second) noexcept {
   [[gnu::tls_model("initial-exec")]] static thread_local Writer writer;
-  if (writer.thread == 0 || writer.forks != fork_count) {
-    writer = {syscall(SYS_gettid), getpid(), fork_count};
-  }
+  if (writer.second != second || writer.forks != fork_count) writer = make_writer(second);
   return writer;
 }
 
@@ -132,19 +148,18 @@ Tracer::Tracer(const std::string& option, Device device)
       file_(TraceFile::open(path_in(option),
                             "Thread,Time,Action,Pointer,Size,Stream,Device,Label\n")) {}
 
-void Tracer::write(const char* action, const void* pointer, std::size_t bytes, StreamRef stream,
-                   const std::string* label) noexcept {
+[[gnu::flatten]] void Tracer::write(const char* action, const void* pointer, std::size_t bytes,
+                                    StreamRef stream, const std::string* label) noexcept {
   const auto now = std::chrono::system_clock::now();
-  const std::chrono::hh_mm_ss time(std::chrono::floor<std::chrono::microseconds>(now) -
-                                   std::chrono::floor<std::chrono::days>(now));
+  const auto second = std::chrono::floor<std::chrono::seconds>(now);
+  const Writer& writer = this_writer(second);
   const auto address = reinterpret_cast<std::uintptr_t>(pointer);
   const std::uint64_t handle = stream_column(stream, host_legacy_);
 
-  Row row;
-  const Writer& writer = this_writer();
-  row.number(writer.thread).text(",");
-  row.digits(time.hours().count(), 2).text(":").digits(time.minutes().count(), 2).text(":");
-  row.digits(time.seconds().count(), 2).text(".").digits(time.subseconds().count(), 6).text(",");
+  std::array<char, 3 * longest_label + 200> characters;
+  Row row(characters.data());
+  row.text({writer.row_start.data(), writer.row_start_size});
+  row.digits((now - second) / std::chrono::microseconds(1), 6).text(",");
   row.text(action).text(",");
   address != 0 ? row.text("0x").number(address, 16) : row.text("(nil)");
   row.text(",").number(bytes).text(handle != 0 ? ",0x" : ",").number(handle, 16);

@@ -153,6 +153,16 @@ void RequestPath::obtain_block(BlockRecord& record, std::size_t alignment, Strea
   rollback.commit();
 }
 
+void* RequestPath::count_with_label(StrategyBlock block, StreamRef stream) {
+  Rollback rollback([&] { parts_.strategy.deallocate(block, stream); });
+  const BlockRecord record{block.pointer, block.bytes, block, current_label()};
+  count(record, stream);
+  rollback.commit();
+  if (tracer_ != nullptr)
+    tracer_->write("allocate", block.pointer, block.bytes, stream, record.label.get());
+  return block.pointer;
+}
+
 void RequestPath::count(const BlockRecord& record, StreamRef stream) {
   Rollback forget_record([&] { std::ignore = parts_.blocks.remove(record.pointer); });
   if (record.is_special() || record.label != nullptr) {
@@ -177,7 +187,7 @@ void RequestPath::deallocate_slowly(void* pointer, std::size_t bytes, StreamRef 
     });
     if (!known) return;
   }
-  BlockRecord record = std::move(known).value_or(BlockRecord{.pointer = pointer});
+  BlockRecord& record = known ? *known : known.emplace(BlockRecord{.pointer = pointer});
   if (record.bytes == 0) {
     if (bytes == 0) return;
     record.bytes = bytes;
@@ -192,6 +202,9 @@ void RequestPath::deallocate_slowly(void* pointer, std::size_t bytes, StreamRef 
   parts_.live.remove(record.bytes);
   if (record.label != nullptr) parts_.labels.remove(*record.label, record.bytes);
   if (tracer_ != nullptr) tracer_->write("free", pointer, record.bytes, stream);
+  if (!on_every_stream && !record.is_special() && allows_fast_path(stream, Checked::no)) {
+    return parts_.strategy.deallocate(record.underlying, stream);
+  }
   parts_.deferred_frees.free(std::move(record), stream, on_every_stream);
   DeferredFrees::collect_everywhere();
 }

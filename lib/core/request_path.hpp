@@ -14,8 +14,8 @@ namespace quarry::detail {
 
 /// Takes each allocation and free from the user to the strategy.
 ///
-/// A request on a running stream, with nothing to remember about its block, takes the fast path: it
-/// is counted and passed on. All the others take one slow path.
+/// A request on a running stream, with nothing to remember about its block but a label, takes the
+/// fast path: it is counted and passed on. All the others take one slow path.
 class RequestPath {
  public:
   /// The other parts of the allocator's core that a request passes through.
@@ -41,11 +41,14 @@ class RequestPath {
   void* allocate(std::size_t bytes, const StreamRef& stream, std::size_t alignment,
                  Checked checked = Checked::no) {
     if (bytes - 1 < largest_request && alignment <= texture_alignment &&
-        is_power_of_two(alignment) && innermost_label == nullptr &&
-        allows_fast_path(stream, checked) && fits_budget(bytes)) [[likely]] {
+        is_power_of_two(alignment) && allows_fast_path(stream, checked) && fits_budget(bytes))
+        [[likely]] {
       StrategyCalls& strategy = parts_.strategy;
       void* pointer = alignment == texture_alignment ? strategy.allocate_for_texture(bytes, stream)
                                                      : strategy.allocate(bytes, stream);
+      if (innermost_label != nullptr && pointer != nullptr) [[unlikely]] {
+        return count_with_label({pointer, bytes}, stream);
+      }
       if (pointer != nullptr && parts_.live.add(bytes)) [[likely]] {
         if (tracer_ != nullptr) tracer_->write("allocate", pointer, bytes, stream);
         return pointer;
@@ -121,6 +124,7 @@ class RequestPath {
   void ask_strategy(BlockRecord& record, std::size_t alignment, StreamRef stream);
   void obtain_block(BlockRecord& record, std::size_t alignment, StreamRef stream,
                     bool must_be_idle);
+  void* count_with_label(StrategyBlock block, StreamRef stream);
   void count(const BlockRecord& record, StreamRef stream);
   [[noreturn]] void refuse(const BlockRecord& record, StreamRef stream,
                            const std::string& cause) const;

@@ -67,6 +67,17 @@ TEST_P(Capturing, AnOlderBlockFreedInACaptureStaysWithItsGraphInEachMode) {
   }
 }
 
+TEST_P(Capturing, ALabelledBlockFreedInACaptureStaysWithItsGraph) {
+  give(take(1_KiB));  // An allocator's first request takes the slow path.
+  const Label label("older");
+  const Pattern older = take(1_MiB);
+  write(device(), stream(), older);
+  Capture capture(stream());
+  check(device(), stream(), older);
+  give(older);
+  replay_among_canaries(instantiate(capture.end()), 1_MiB);
+}
+
 TEST_P(Capturing, ABlockAllocatedInACaptureAndFreedAfterItStaysWithItsGraph) {
   Capture capture(stream());
   const Pattern result = take(1_MiB);

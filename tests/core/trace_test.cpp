@@ -1,9 +1,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <chrono>
 #include <csignal>
 #include <filesystem>
 #include <fstream>
+#include <iomanip>
 #include <sstream>
 #include <string>
 #include <thread>
@@ -78,6 +81,21 @@ TEST_P(EveryStrategy, TracesEachRequestAsItHappensInRmmsFormat) {
                                    rows[1][5], device_name, ""));
 }
 
+TEST_P(EveryStrategy, TracesTheLabelOfEachAllocation) {
+  const TraceFile file;
+  remake(file.option());
+  const Label label("layer");
+  give(take(1000));
+  give(take(1000));
+  const std::vector<Row> rows = file.rows();
+  ASSERT_EQ(rows.size(), 5U);
+  for (const std::size_t row : {1, 3}) {
+    EXPECT_THAT(rows[row], ElementsAre(_, _, "allocate", _, "1000", _, _, "\"layer\""));
+    EXPECT_THAT(rows[row + 1],
+                ElementsAre(_, _, "free", rows[row][3], "1000", rows[row][5], _, ""));
+  }
+}
+
 TEST(Trace, FromSeveralThreadsHasWholeRowsAndNoBlockAllocatedTwice) {
   const TraceFile file;
   const auto allocator = make_allocator(Device::host(), "pool:" + file.option());
@@ -122,6 +140,31 @@ TEST(Trace, WritesALabelAsTextThatNoSpreadsheetEvaluates) {
     EXPECT_THAT(text, HasSubstr(cell));
   }
   EXPECT_EQ(text.find("\n\n"), std::string::npos);
+}
+
+TEST(Trace, HasTheTimeOfDayInEachNewSecond) {
+  using Clock = std::chrono::system_clock;
+  const auto now = [] {
+    const auto time = std::chrono::floor<std::chrono::microseconds>(Clock::now());
+    const std::chrono::hh_mm_ss day(time - std::chrono::floor<std::chrono::days>(time));
+    return (std::ostringstream() << std::setfill('0') << std::setw(2) << day.hours().count() << ':'
+                                 << std::setw(2) << day.minutes().count() << ':' << std::setw(2)
+                                 << day.seconds().count() << '.' << std::setw(6)
+                                 << day.subseconds().count())
+        .str();
+  };
+  const TraceFile file;
+  const auto allocator = make_allocator(Device::host(), "pool:" + file.option());
+  churn(*allocator, 1);
+  std::this_thread::sleep_until(std::chrono::ceil<std::chrono::seconds>(Clock::now()));
+  const std::string before = now();
+  churn(*allocator, 1);
+  const std::string after = now();
+  const std::string traced = file.rows().back()[1];
+  // Around the clock, times that are in order go back just once, wherever midnight falls.
+  EXPECT_LE(std::ranges::count(std::array{traced < before, after < traced, before < after}, true),
+            1)
+      << before << ", " << traced << ", " << after;
 }
 
 TEST(Trace, HasEveryRowOfAKilledProgramAndOfItsParent) {

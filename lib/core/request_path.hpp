@@ -14,8 +14,8 @@ namespace quarry::detail {
 
 /// Takes each allocation and free from the user to the strategy.
 ///
-/// A request on a running stream, with nothing to remember about its block but a label, takes the
-/// fast path: it is counted and passed on. All the others take one slow path.
+/// A request on a running stream, with nothing to remember about its block, takes the fast path: it
+/// is counted and passed on. A label only adds a record to that. All the others take one slow path.
 class RequestPath {
  public:
   /// The other parts of the allocator's core that a request passes through.

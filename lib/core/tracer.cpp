@@ -38,6 +38,7 @@ bool stays_text(std::string_view cell) noexcept {
   const std::string_view word(cell.begin(), std::ranges::find_if_not(cell, is_letter));
   if (word.size() < 3) return !word.empty();
   return std::ranges::none_of(values, [&](std::string_view value) {
+    // Comparing the first letter alone is quicker, and rules out most values.
     return lower(word[0]) == value[0] &&
            std::ranges::equal(word, value.substr(0, word.size()), {}, lower);
   });
@@ -148,6 +149,7 @@ Tracer::Tracer(const std::string& option, Device device)
       file_(TraceFile::open(path_in(option),
                             "Thread,Time,Action,Pointer,Size,Stream,Device,Label\n")) {}
 
+// Inlining lets each number's base be a constant. `make_writer` is rare, and stays out of line.
 [[gnu::flatten]] void Tracer::write(const char* action, const void* pointer, std::size_t bytes,
                                     StreamRef stream, const std::string* label) noexcept {
   const auto now = std::chrono::system_clock::now();

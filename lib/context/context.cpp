@@ -7,6 +7,7 @@
 
 #include "core/allocator_core.hpp"
 #include "core/registry.hpp"
+#include "platform/host_functions.hpp"
 #include "support/biased_lock.hpp"
 #include "support/log.hpp"
 
@@ -21,21 +22,20 @@ struct alignas(detail::thread_spacing) TrimmingBinding : Binding {
   TrimmingBinding(std::shared_ptr<Allocator> allocator, const Stream& stream) noexcept
       : Binding{std::move(allocator), stream} {}
 
-  ~TrimmingBinding() {
-    if (AllocatorCore& core = AllocatorCore::of(*allocator); core.contexts == 0) {
-      core.batched_frees.flush();
-    }
-    trim_if_unused();
-  }
+  ~TrimmingBinding() { trim_if_unused(); }
 
   TrimmingBinding(const TrimmingBinding&) = delete;
   TrimmingBinding& operator=(const TrimmingBinding&) = delete;
 
   void trim_if_unused() const noexcept {
     AllocatorCore& core = AllocatorCore::of(*allocator);
-    if (core.contexts != 0 || !core.strategy.can_trim()) return;
-    detail::attempt("trim an allocator that no context uses",
-                    [&] { core.trim(was_swapped_out ? 0 : core.kept_when_unused.load()); });
+    if (core.contexts != 0) return;
+    const std::size_t kept = was_swapped_out ? 0 : core.kept_when_unused.load();
+    detail::outside_host_function(core.strategy.epoch(), [&core, kept, keeps_core = allocator] {
+      core.flush();
+      if (!core.strategy.can_trim()) return;
+      detail::attempt("trim an allocator that no context uses", [&] { core.trim(kept); });
+    });
   }
 
   std::atomic<bool> was_swapped_out{false};

@@ -58,7 +58,7 @@ std::optional<std::size_t> Allocator::limit() const noexcept { return core_->res
 
 void Allocator::set_limit(std::optional<std::size_t> bytes) noexcept {
   core_->reserved.set_limit(bytes);
-  if (core_->strategy.traits().parent != nullptr) core_->live.set_limit(bytes);
+  if (core_->strategy.is_budget()) core_->live.set_limit(bytes);
 }
 
 void Allocator::set_out_of_memory_handler(OutOfMemoryHandler handler) {

@@ -51,8 +51,34 @@ void AllocatorCore::trim(std::size_t kept_bytes) {
   if (!strategy.can_trim()) strategy.epoch().require("allocator");
   DeferredFrees::collect_everywhere();
   deferred_frees.collect(true);
+  flush();
   batched_frees.trim();
   strategy.trim(kept_bytes);
+}
+
+bool AllocatorCore::flush() noexcept {
+  const Epoch& epoch = strategy.epoch();
+  if ((forked && !epoch.is_host()) || epoch.is_in_host_function()) return false;
+  const bool had_recorded = deferred_frees.flush_recorded();  // Those may join the kept ones.
+  const bool had_kept = strategy.release_kept_blocks();
+  return batched_frees.flush() || had_recorded || had_kept;
+}
+
+void AllocatorCore::open_to_peers() {
+  if (is_open_to_peers || strategy.device().is_host()) return;
+  const auto open = [](Allocator& allocator, Device peer) {
+    attempt("open memory to another GPU", [&] { allocator.enable_peer_access(peer); });
+  };
+  std::vector<std::shared_ptr<Allocator>> others;  // One that ends here must end unlocked.
+  const auto lock = lock_for_creation();
+  add_to_registry();
+  others = all_allocators();
+  for (const auto& other : others) {
+    if (!of(*other).is_open_to_peers) continue;
+    open(strategy.allocator(), other->device());
+    open(*other, strategy.device());
+  }
+  is_open_to_peers = true;
 }
 
 void AllocatorCore::add_to_registry() {

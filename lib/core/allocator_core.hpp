@@ -24,6 +24,16 @@ struct AllocatorCore {
   /// As `Allocator::trim`, but the strategy may keep `kept_bytes` of unused memory.
   void trim(std::size_t kept_bytes);
 
+  /// Gives the strategy the freed blocks that wait only for the device's work. It waits for that
+  /// work, and returns whether there were any.
+  bool flush() noexcept;
+
+  /// Call it before it hands out a block in place of `cudaMalloc`'s or a framework's.
+  ///
+  /// Programs open such memory with `cudaDeviceEnablePeerAccess`, which does nothing for a pool's
+  /// and which Quarry cannot see. So these allocators are opened to each other's GPUs.
+  void open_to_peers();
+
   /// Lets `all_allocators` find it. A second call does nothing.
   void add_to_registry();
 
@@ -34,7 +44,7 @@ struct AllocatorCore {
   BlockTable blocks;
   HeldBlocks held_blocks;
   DebugOptions debug;
-  DeferredFrees deferred_frees{strategy, held_blocks, debug};
+  DeferredFrees deferred_frees{strategy, live, held_blocks, debug};
   BatchedFrees batched_frees{strategy};
   Recovery recovery{strategy, reserved, live};
   alignas(thread_spacing) RequestPath requests{{strategy, live, labels, blocks, held_blocks,
@@ -45,6 +55,7 @@ struct AllocatorCore {
   std::atomic<std::size_t> kept_when_unused{
       0};  ///< What it keeps cached when its last context ends.
   std::atomic<bool> in_registry{false};
+  std::atomic<bool> is_open_to_peers{false};
   std::atomic<bool> serves_frameworks{false};  ///< Whether C, PyTorch or CuPy has used it.
   std::atomic<std::size_t> contexts{0};        ///< How many contexts and budgets allocate from it.
 };

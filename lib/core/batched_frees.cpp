@@ -18,23 +18,19 @@ bool BatchedFrees::add(StrategyBlock block) noexcept {
   return true;
 }
 
-void BatchedFrees::flush() noexcept {
+bool BatchedFrees::flush() noexcept {
   const Epoch& epoch = strategy_.epoch();
-  if ((forked && !epoch.is_host()) || epoch.is_in_host_function()) return;
+  if ((forked && !epoch.is_host()) || epoch.is_in_host_function()) return false;
   std::vector<StrategyBlock> blocks;
   {
     const BiasedLock::Guard guard(lock_);
     blocks.swap(blocks_);
     bytes_ = 0;
   }
-  if (blocks.empty()) return;
-  const bool is_alive = epoch.alive();
-  if (is_alive) attempt("wait for blocks' users", [&] { wait_for_device(); });
-  for (const StrategyBlock block : blocks) {
-    // Each block was allocated on the side stream, so that exists.
-    is_alive ? strategy_.deallocate(block, strategy_.side_stream())
-             : strategy_.deallocate_after_reset(block);
-  }
+  if (blocks.empty()) return false;
+  if (epoch.alive()) attempt("wait for blocks' users", [&] { wait_for_device(); });
+  for (const StrategyBlock block : blocks) strategy_.deallocate_idle(block);
+  return true;
 }
 
 void BatchedFrees::wait_for_device() {
@@ -47,7 +43,6 @@ void BatchedFrees::wait_for_device() {
 }
 
 void BatchedFrees::trim() noexcept {
-  flush();
   std::shared_ptr<void> byte;
   const BiasedLock::Guard guard(lock_);
   kept_byte_.swap(byte);

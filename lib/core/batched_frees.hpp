@@ -24,13 +24,13 @@ class BatchedFrees {
   /// Adds a block to the batch, and frees the batch if it is full. False if it could not be added.
   [[nodiscard]] bool add(StrategyBlock block) noexcept;
 
-  /// Waits for the device, if the batch has any blocks, and frees them.
-  void flush() noexcept;
+  /// Waits for the device, if the batch has any blocks, and frees them. Returns whether it had.
+  bool flush() noexcept;
 
   /// Like `detail::wait_for_device`, but 20 times quicker from the second call until `trim`.
   void wait_for_device();
 
-  /// Flushes, and gives back the byte that made the waits quick.
+  /// Gives back the byte that made the waits quick.
   void trim() noexcept;
 
  private:

@@ -29,7 +29,7 @@ struct BlockChunks {
 /// What a built-in strategy declares about itself and its memory.
 struct StrategyTraits {
   /// It sets the device and the capture mode itself where it needs them, and its blocks survive a
-  /// reset. Its requests on the legacy stream then need no driver call at all.
+  /// reset. It also keeps the rule of a `FrameworkStream`, which the core keeps for any other.
   bool guards_itself = false;
   /// Its memory is the host's.
   bool host_visible = false;
@@ -37,6 +37,8 @@ struct StrategyTraits {
   bool cache_survives_reset = false;
   /// It puts no work on a request's stream, except waits through `Fence::hold_back`.
   bool queues_only_waits = false;
+  /// Its frees wait, and it is meant to reuse no block soon. So it keeps none for a framework.
+  bool frees_wait = false;
   /// It overrides `allocate_for_texture`.
   bool aligns_for_textures = false;
   /// The allocator that it passes its requests on to, if any. Its limit is then on live bytes.

@@ -5,6 +5,7 @@
 #include "core/allocator_core.hpp"
 #include "core/registry.hpp"
 #include "platform/capture.hpp"
+#include "platform/other_contexts.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {
@@ -31,14 +32,15 @@ bool fill_a_batch(const std::list<DeferredBlock>& blocks) {
 
 void DeferredFrees::free(BlockRecord record, StreamRef stream, bool on_every_stream) noexcept {
   const Epoch& epoch = strategy_.epoch();
-  const StrategyBlock underlying = record.underlying;
   const bool is_in_host_function = epoch.is_in_host_function();
-  if (!is_in_host_function && !epoch.alive()) return strategy_.deallocate_after_reset(underlying);
+  if (!is_in_host_function && !epoch.alive()) return give_back_after_reset(record);
 
   const std::shared_ptr<const Hold> other_processes = record.offer ? record.offer->hold : nullptr;
   record.offer = nullptr;
   bool may_be_held = lasts(record.capture) || lasts(other_processes);
   DeferredBlock block{.record = std::move(record)};
+  const FrameworkStream* framework = framework_of(stream);
+  if (framework != nullptr) block.framework_stream = StreamAccess::state(stream)->share();
   const auto in_order = [&] {
     block.holds.clear();
     for (const auto& hold : {block.record.capture, other_processes}) {
@@ -48,78 +50,99 @@ void DeferredFrees::free(BlockRecord record, StreamRef stream, bool on_every_str
     is_in_host_function ? free_later(block, stream) : free_in_order(block, stream);
   };
   if (attempt("order a free", in_order) || attempt("order a free again", in_order)) return;
-  if (is_in_host_function) return;
 
   // With no event or no host memory to be had, all that is left is to wait for the device. That
   // does not cover a hold, so a block that may have one is kept until the allocator ends.
-  attempt("wait for the device", [&] {
-    may_be_held = may_be_held || mode_of(epoch, stream) != StreamMode::running;
-    wait_for_device(epoch);
-  });
-  if (!may_be_held) strategy_.deallocate(underlying, CU_STREAM_LEGACY);
+  if (!is_in_host_function) {
+    attempt("wait for the device", [&] {
+      const bool exists = framework == nullptr || framework->outlives_its_blocks;
+      may_be_held = may_be_held || (exists && mode_of(epoch, stream) != StreamMode::running);
+      wait_for_device(epoch);
+    });
+    if (!may_be_held) return give_back(block.record, CU_STREAM_LEGACY);
+  }
+  log(Level::error, "could not free ", block.record.bytes, " bytes at ", block.record.pointer,
+      ", which stay reserved until their allocator ends");
 }
 
-// No CUDA call works in a host function. The record keeps the streams alive, since they could not
-// be destroyed here either.
+// No CUDA call works in a host function, so the fences are recorded when the block is collected.
 void DeferredFrees::free_later(DeferredBlock& block, StreamRef stream) {
-  std::vector<Stream>& streams = block.record.other_streams;
-  if (const StreamState* state = StreamAccess::state(stream)) {
-    streams.push_back(state->share());
-  } else {
-    block.needs_device_wait = true;
+  for (const Stream& other : block.record.other_streams) {
+    block.unfenced_streams.push_back(StreamAccess::state(other)->shared_from_this());
   }
-  for (const Stream& each : streams) {
-    block.unfenced_streams.push_back(StreamAccess::state(each)->shared_from_this());
+  if (StreamState* state = StreamAccess::state(stream); state == nullptr) {
+    block.needs_device_wait = true;
+  } else if (!block.framework_stream) {
+    block.unfenced_streams.push_back(state->shared_from_this());
   }
   hold(block, nullptr);
 }
 
 void DeferredFrees::hold(DeferredBlock& block, const StreamState* reusable_on) {
+  block.record.other_streams.clear();  // A borrowed one may be destroyed from now on.
   AllocatorCore::of(strategy_.allocator()).add_to_registry();
   held_blocks_.add(block, reusable_on);
 }
 
 void DeferredFrees::free_in_order(DeferredBlock& block, StreamRef stream) {
-  prepare_for(stream);
   const Epoch& epoch = strategy_.epoch();
   const BlockRecord& record = block.record;
   const StreamState* state = StreamAccess::state(stream);
-  const bool is_ours = state == nullptr || state->epoch() == epoch;
-  const bool is_running = is_ours && mode_of(epoch, stream) == StreamMode::running;
   const auto is_ready = [&] { return block.holds.empty() && is_fenced(block); };
-
-  const bool only_its_graph_holds_it = block.holds.size() == 1 && block.holds[0] == record.capture;
-  for (const Stream& other : record.other_streams) add_dependency(block, other);
-  if (record.per_thread_key && stream.get() == CU_STREAM_PER_THREAD &&
-      (!is_running || record.per_thread_key != bare_stream_key(epoch, stream))) {
-    // Another thread's default stream allocated it. The legacy stream waits for every thread's.
-    add_dependency(block, Stream::legacy(strategy_.device()));
+  const bool had_other_streams = !record.other_streams.empty();
+  for (const Stream& other : record.other_streams) {
+    if (StreamAccess::state(other) != state) add_dependency(block, other);
   }
-  if (is_running && is_ready()) return free_behind_fences(block, stream);
 
-  add_dependency(block, stream);
-  if (is_ready()) return free_behind_fences(block, strategy_.side_stream());
+  if (const FrameworkStream* framework = framework_of(stream)) {
+    if (framework->outlives_its_blocks && mode_of(epoch, stream) == StreamMode::capturing) {
+      add_capture(block, epoch, stream);
+    }
+  } else {
+    prepare_for(stream);
+    const bool is_ours = state == nullptr || state->epoch() == epoch;
+    const bool is_running = is_ours && mode_of(epoch, stream) == StreamMode::running;
+    if (record.per_thread_key && stream.get() == CU_STREAM_PER_THREAD &&
+        (!is_running || record.per_thread_key != bare_stream_key(epoch, stream))) {
+      // Another thread's default stream allocated it. The legacy stream waits for every thread's.
+      add_dependency(block, Stream::legacy(strategy_.device()));
+    }
+    if (is_running && is_ready() && runs_in(epoch, stream)) {
+      return free_behind_fences(block, stream);
+    }
+    add_dependency(block, stream);
+  }
+  if (is_ready()) return free_behind_fences(block, std::nullopt);
 
   // The same capture may reuse its temporary, but not on a bare handle, which may be a new stream
   // by then. Nor if it holds guard bytes, poison, or what the host wrote for the graph to read.
-  const bool is_temporary = only_its_graph_holds_it && !is_running && block.fences.empty() &&
-                            record.other_streams.empty() && is_fenced(block);
-  const bool is_reusable = is_temporary && state != nullptr && !debug_.checker && !debug_.poisons &&
+  const auto is_own_capture = [&](const auto& hold) { return hold == record.capture; };
+  const bool is_temporary = std::ranges::all_of(block.holds, is_own_capture) &&
+                            block.fences.empty() && !had_other_streams && is_fenced(block);
+  const bool is_reusable = is_temporary && state != nullptr && !debug_.touches_blocks() &&
                            !is_host_visible(record.pointer);
-  block.record.other_streams.clear();
   hold(block, is_reusable ? state : nullptr);
 }
 
 void DeferredFrees::add_dependency(DeferredBlock& block, StreamRef stream) {
   StreamState* state = StreamAccess::state(stream);
-  const Epoch epoch = state != nullptr ? state->epoch() : strategy_.epoch();
+  const Epoch epoch = state != nullptr
+                          ? state->epoch()
+                          : Epoch::current(device_of_stream(strategy_.device(), stream));
   if (epoch.is_host() || !epoch.alive()) return;
   const StreamMode mode = mode_of(epoch, stream);
-  if (mode == StreamMode::running) return block.fences.push_back(Fence::behind(epoch, stream));
+  if (mode == StreamMode::running) {
+    const bool is_elsewhere = !runs_in(epoch, stream);
+    if (is_elsewhere) block.fences.push_back(fence_in_other_context(epoch, stream));
+    // The block may have been used before that context was made current, too.
+    if (!is_elsewhere || is_default_stream(stream)) {
+      block.fences.push_back(Fence::behind(epoch, stream));
+    }
+    return;
+  }
 
   if (mode == StreamMode::capturing) {
-    const ContextGuard guard(epoch);
-    block.holds.push_back(held_blocks_.capture_on(stream));
+    add_capture(block, epoch, stream);
     if (block.holds.back() == block.record.capture) return;
   }
   // Work from before the capture may still use the block, and no event can be recorded for it now.
@@ -130,25 +153,69 @@ void DeferredFrees::add_dependency(DeferredBlock& block, StreamRef stream) {
   }
 }
 
-void DeferredFrees::free_behind_fences(const DeferredBlock& block, StreamRef stream) {
-  for (const auto& fence : block.fences) fence->hold_back(strategy_.epoch(), stream);
+void DeferredFrees::add_capture(DeferredBlock& block, const Epoch& epoch, StreamRef stream) {
+  const ContextGuard guard(epoch);
+  block.holds.push_back(held_blocks_.capture_on(stream));
+}
+
+// `running` is the stream of the free, unless the block has a fence behind that one too.
+void DeferredFrees::free_behind_fences(DeferredBlock& block, std::optional<StreamRef> running) {
+  const Epoch& epoch = strategy_.epoch();
+  std::erase_if(block.fences, [](const auto& fence) { return fence->passed(); });
+  if (block.framework_stream) {
+    if (!debug_.touches_blocks()) {
+      if (!block.fences.empty()) return recorded_.add(block);
+      return give_back(block.record, *block.framework_stream);
+    }
+    wait_for_device(epoch);  // Guard bytes and poison are no work of the framework's stream.
+  }
+  if (running && !block.fences.empty()) block.fences.push_back(Fence::behind(epoch, *running));
+  const StreamRef stream = !block.fences.empty() ? strategy_.waiting_stream()
+                           : running             ? *running
+                                                 : strategy_.side_stream();
+  for (const auto& fence : block.fences) fence->hold_back(epoch, stream);
   if (debug_.checker) {
     attempt("check a block's guards", [&] { debug_.checker->inspect(block.record, stream); });
   }
-  strategy_.deallocate(block.record.underlying, stream);
+  give_back(block.record, stream);
 }
 
-void DeferredFrees::collect(bool may_wait) {
-  if (strategy_.epoch().is_in_host_function()) {
-    a_hold_has_ended = true;
-    return;
-  }
+void DeferredFrees::give_back(const BlockRecord& record, StreamRef stream) noexcept {
+  if (strategy_.is_budget()) live_.remove(record.bytes);
+  strategy_.deallocate(record.underlying, stream);
+}
+
+void DeferredFrees::give_back_after_reset(const BlockRecord& record) noexcept {
+  if (strategy_.is_budget()) live_.remove(record.bytes);
+  strategy_.deallocate_after_reset(record.underlying);
+}
+
+std::optional<StrategyBlock> DeferredFrees::reuse_temporary(const Hold& capture, StreamRef stream,
+                                                            std::size_t bytes) {
+  const StreamState* state = StreamAccess::state(stream);
+  const auto block = state != nullptr ? held_blocks_.reuse(capture, *state, bytes) : std::nullopt;
+  if (!block) return std::nullopt;
+  if (strategy_.is_budget()) live_.remove(block->record.bytes);
+  return block->record.underlying;
+}
+
+void DeferredFrees::return_temporary(const BlockRecord& record) noexcept {
+  attempt("return a graph's temporary", [&] {
+    // It may have been a framework's.
+    DeferredBlock block{.record = record, .holds = {record.capture}, .needs_device_wait = true};
+    held_blocks_.add(block, nullptr);
+    if (strategy_.is_budget()) live_.add_past_limit(record.bytes);
+  });
+}
+
+bool DeferredFrees::collect(bool may_wait) {
   std::shared_ptr<Allocator> keeps_this_alive;
   std::list<DeferredBlock> ended = held_blocks_.take_ended();
+  const std::size_t count = ended.size();
   const Rollback put_back([&] { keeps_this_alive = held_blocks_.put_back(ended); });
   if (!strategy_.epoch().alive()) {
-    for (const auto& block : ended) strategy_.deallocate_after_reset(block.record.underlying);
-    return ended.clear();
+    for (const DeferredBlock& block : ended) give_back_after_reset(block.record);
+    ended.clear();
   }
 
   for (DeferredBlock& block : ended) {
@@ -161,21 +228,54 @@ void DeferredFrees::collect(bool may_wait) {
   }
   const bool waits = may_wait ? !std::ranges::all_of(ended, is_fenced) : fill_a_batch(ended);
   if (waits) wait_for_device(strategy_.epoch());
+  bool had_frameworks = false;
   for (auto next = ended.begin(); next != ended.end();) {
     const auto block = next++;
     if (!waits && !is_fenced(*block)) continue;
-    free_behind_fences(*block, strategy_.side_stream());
+    had_frameworks = had_frameworks || block->framework_stream;
+    free_behind_fences(*block, std::nullopt);
     ended.erase(block);
   }
+  // An allocator that no context uses may be about to end, with no trim to come.
+  AllocatorCore& core = AllocatorCore::of(strategy_.allocator());
+  if (had_frameworks && core.contexts == 0) core.flush();
+  return ended.size() != count;
 }
 
 void DeferredFrees::collect_everywhere() noexcept {
   if (!a_hold_has_ended || forked || !a_hold_has_ended.exchange(false)) return;
   attempt("take back held memory", [] {
     for (const auto& each : all_allocators()) {
-      AllocatorCore::of(*each).deferred_frees.collect(false);
+      AllocatorCore& core = AllocatorCore::of(*each);
+      if (core.strategy.epoch().is_in_host_function()) {
+        a_hold_has_ended = true;
+      } else {
+        core.deferred_frees.collect(false);
+      }
     }
   });
+}
+
+void DeferredFrees::collect_recorded() {
+  for (const DeferredBlock& block : recorded_.take_finished()) {
+    give_back(block.record, *block.framework_stream);
+  }
+}
+
+bool DeferredFrees::flush_recorded() noexcept {
+  const std::list<DeferredBlock> blocks = recorded_.take_all();
+  for (const DeferredBlock& block : blocks) {
+    if (!strategy_.epoch().alive()) {
+      give_back_after_reset(block.record);
+      continue;
+    }
+    const auto wait = [&] { std::ranges::for_each(block.fences, &Fence::wait); };
+    if (!attempt("wait for a recorded stream", wait)) {
+      attempt("wait for the device", [&] { wait_for_device(strategy_.epoch()); });
+    }
+    give_back(block.record, *block.framework_stream);
+  }
+  return !blocks.empty();
 }
 
 void DeferredFrees::prepare_for(StreamRef stream) {

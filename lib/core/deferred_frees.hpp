@@ -4,31 +4,56 @@
 
 #include "core/debug_options.hpp"
 #include "core/held_blocks.hpp"
+#include "core/live_counter.hpp"
+#include "core/recorded_blocks.hpp"
 #include "core/strategy_calls.hpp"
 
 namespace quarry::detail {
 
 /// Gets a freed block back to its strategy when other streams, graphs or processes may still use
-/// it.
+/// it. It makes no stream of the program's wait. Thread-safe.
 ///
-/// The freeing stream is made to wait for the other streams, and the block goes back at once. Any
-/// other block waits in `HeldBlocks`, as does one that is freed inside a host function.
-/// Thread-safe.
+/// | what may use it                | where it waits                                 |
+/// | ------------------------------ | ---------------------------------------------- |
+/// | other streams                  | in the strategy, freed on the `waiting_stream` |
+/// | other streams of a framework's | in `RecordedBlocks`                            |
+/// | anything else                  | in `HeldBlocks`                                |
 class DeferredFrees {
  public:
-  DeferredFrees(StrategyCalls& strategy, HeldBlocks& held_blocks, const DebugOptions& debug)
-      : strategy_(strategy), held_blocks_(held_blocks), debug_(debug) {}
+  DeferredFrees(StrategyCalls& strategy, LiveCounter& live, HeldBlocks& held_blocks,
+                const DebugOptions& debug)
+      : strategy_(strategy), live_(live), held_blocks_(held_blocks), debug_(debug) {}
 
   /// Frees a block behind all its users. `on_every_stream` says that those may be on any stream;
   /// outside a host function, the caller has then waited for them.
+  ///
+  /// A budget's block counts as live until it goes back to the parent, and is taken off the count
+  /// then. The caller takes off any other.
   void free(BlockRecord record, StreamRef stream, bool on_every_stream) noexcept;
 
-  /// Frees the blocks whose holds have ended. Those that no fence can cover need a wait for the
-  /// whole device, which is made if `may_wait`, or if there are as many as fill a batch.
-  void collect(bool may_wait);
+  /// A temporary of `bytes` or more that was freed on `stream` in this capture, if there is one.
+  [[nodiscard]] std::optional<StrategyBlock> reuse_temporary(const Hold& capture, StreamRef stream,
+                                                             std::size_t bytes);
+
+  /// Takes back such a temporary, if its request has failed.
+  void return_temporary(const BlockRecord& record) noexcept;
+
+  /// Frees the blocks whose holds have ended, and returns whether there were any. Those that no
+  /// fence can cover need a wait for the whole device, which is made if `may_wait`, or if there are
+  /// as many as fill a batch.
+  bool collect(bool may_wait);
 
   /// If a hold has ended since the last call, has every allocator collect without waiting.
   static void collect_everywhere() noexcept;
+
+  /// Whether `collect_recorded` has anything to look at. It takes no lock.
+  [[nodiscard]] bool has_recorded() const noexcept { return !recorded_.empty(); }
+
+  /// Gives a framework's streams those of their blocks that the recorded streams are done with.
+  void collect_recorded();
+
+  /// The same for all of them, after a wait for those streams. Returns whether there were any.
+  bool flush_recorded() noexcept;
 
   /// Call it before using `stream`. See `start_callback_thread` for what a per-thread one needs.
   void prepare_for(StreamRef stream);
@@ -38,11 +63,16 @@ class DeferredFrees {
   void free_later(DeferredBlock& block, StreamRef stream);
   void hold(DeferredBlock& block, const StreamState* reusable_on);
   void add_dependency(DeferredBlock& block, StreamRef stream);
-  void free_behind_fences(const DeferredBlock& block, StreamRef stream);
+  void add_capture(DeferredBlock& block, const Epoch& epoch, StreamRef stream);
+  void free_behind_fences(DeferredBlock& block, std::optional<StreamRef> running);
+  void give_back(const BlockRecord& record, StreamRef stream) noexcept;
+  void give_back_after_reset(const BlockRecord& record) noexcept;
 
   StrategyCalls& strategy_;
+  LiveCounter& live_;
   HeldBlocks& held_blocks_;
   const DebugOptions& debug_;
+  RecordedBlocks recorded_;
   std::atomic<bool> callback_thread_started_{false};
 };
 

@@ -36,7 +36,7 @@ void HeldBlocks::add(DeferredBlock& block, const StreamState* reusable_on) {
   attempt("keep a temporary for reuse", [&] { reusable_.emplace(key, added); });
 }
 
-std::optional<StrategyBlock> HeldBlocks::reuse(const Hold& capture, const StreamState& stream,
+std::optional<DeferredBlock> HeldBlocks::reuse(const Hold& capture, const StreamState& stream,
                                                std::size_t bytes) {
   const std::scoped_lock lock(mutex_);
   const auto best = reusable_.lower_bound({capture.capture_id, stream.key(), bytes});
@@ -44,10 +44,10 @@ std::optional<StrategyBlock> HeldBlocks::reuse(const Hold& capture, const Stream
       best->first > ReuseKey{capture.capture_id, stream.key(), 2 * bytes}) {
     return std::nullopt;
   }
-  const StrategyBlock underlying = best->second->record.underlying;
+  DeferredBlock block = std::move(*best->second);
   blocks_.erase(best->second);
   reusable_.erase(best);
-  return underlying;
+  return block;
 }
 
 std::list<DeferredBlock> HeldBlocks::take_ended() {

@@ -24,7 +24,8 @@ struct DeferredBlock {
   std::vector<std::shared_ptr<const Hold>> holds{};
   std::vector<std::shared_ptr<const Fence>> fences{};
   std::vector<std::shared_ptr<StreamState>> unfenced_streams{};  ///< No fence could be had yet.
-  bool needs_device_wait = false;  ///< A bare stream could not be fenced.
+  bool needs_device_wait = false;            ///< A bare stream could not be fenced.
+  std::optional<Stream> framework_stream{};  ///< The one that it was freed on, and goes back to.
 };
 
 /// An allocator's freed blocks that cannot go back to their strategy yet. While there are any, it
@@ -41,7 +42,7 @@ class HeldBlocks {
   void add(DeferredBlock& block, const StreamState* reusable_on);
 
   /// Takes back a reusable temporary, of `bytes` or up to twice that.
-  [[nodiscard]] std::optional<StrategyBlock> reuse(const Hold& capture, const StreamState& stream,
+  [[nodiscard]] std::optional<DeferredBlock> reuse(const Hold& capture, const StreamState& stream,
                                                    std::size_t bytes);
 
   /// Removes the blocks whose holds have all ended.

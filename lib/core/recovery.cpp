@@ -5,6 +5,17 @@
 #include "support/log.hpp"
 
 namespace quarry::detail {
+namespace {
+
+/// A handler that this thread is in. It is not asked again about its own requests.
+struct RunningHandler {
+  const Recovery* recovery;
+  const RunningHandler* outer;
+};
+
+thread_local const RunningHandler* innermost_handler = nullptr;
+
+}  // namespace
 
 void Recovery::set_handler(Allocator::OutOfMemoryHandler handler) {
   const std::scoped_lock lock(mutex_);
@@ -21,12 +32,18 @@ void* Recovery::retry(std::size_t bytes, std::size_t requested, const std::funct
 }
 
 void* Recovery::retry_after_trimming(std::size_t bytes, const std::function<void*()>& ask) {
-  // Emptying the caches for a request that can never fit would only slow the program down.
-  const std::size_t needed = live_.stats().live_bytes + bytes;
-  if (needed > reserved_.limit().value_or(needed) ||
-      bytes > strategy_.memory_device().memory().total_bytes) {
-    return nullptr;
+  // Waiting, or emptying the caches, for a request that can never fit would only slow the program.
+  const auto could_fit = [&] {
+    const std::size_t needed = live_.stats().live_bytes + bytes;
+    return needed <= reserved_.limit().value_or(needed) &&
+           bytes <= strategy_.memory_device().memory().total_bytes;
+  };
+  // A budget's live bytes include the blocks that it holds back.
+  if (!strategy_.is_budget() && !could_fit()) return nullptr;
+  if (take_back_freed_blocks()) {
+    if (void* pointer = ask()) return pointer;
   }
+  if (!could_fit()) return nullptr;
   Allocator& allocator = strategy_.allocator();
   log(Level::info, allocator.spec(), " is out of memory for ", bytes,
       " bytes, and empties the caches");
@@ -34,10 +51,17 @@ void* Recovery::retry_after_trimming(std::size_t bytes, const std::function<void
   allocator.trim();
   if (reserved_.foreign_bytes() != 0) trim_foreign_allocator(strategy_.device());
   if (void* pointer = ask()) return pointer;
-  if (bytes > reserved_.room() || strategy_.traits().parent != nullptr) return nullptr;
+  if (bytes > reserved_.room() || strategy_.is_budget()) return nullptr;
   trim_other_allocators();
   trim_foreign_allocator(strategy_.memory_device());
   return ask();
+}
+
+bool Recovery::take_back_freed_blocks() {
+  if (request_is_optional) return false;
+  AllocatorCore& core = AllocatorCore::of(strategy_.allocator());
+  const bool had_held = core.deferred_frees.collect(true);
+  return core.flush() || had_held;
 }
 
 void Recovery::trim_other_allocators() const {
@@ -50,9 +74,15 @@ void Recovery::trim_other_allocators() const {
 
 bool Recovery::ask_handler(std::size_t requested) {
   if (request_is_optional) return false;
+  for (const RunningHandler* each = innermost_handler; each != nullptr; each = each->outer) {
+    if (each->recovery == this) return false;
+  }
   std::unique_lock lock(mutex_);
   const Allocator::OutOfMemoryHandler handler = handler_;
   lock.unlock();
+  const RunningHandler running{this, innermost_handler};
+  innermost_handler = &running;
+  const Rollback leave([&] { innermost_handler = running.outer; });
   return handler && handler(requested);
 }
 

@@ -18,8 +18,9 @@ inline constexpr std::size_t largest_request = std::size_t{1} << 47U;
 /// and a refusal is not traced.
 inline thread_local bool request_is_optional = false;
 
-/// Finds memory when a strategy has none: in its own cache, then in the caches of the device's
-/// other allocators, and at last through the user's handler. Thread-safe.
+/// Finds memory when a strategy has none: in the freed blocks that the core holds back, in the
+/// strategy's cache, in the caches of the device's other allocators, and at last through the user's
+/// handler. Thread-safe.
 class Recovery {
  public:
   Recovery(StrategyCalls& strategy, const ReservedCounter& reserved, const LiveCounter& live)
@@ -31,6 +32,9 @@ class Recovery {
   /// steps. Null if it never succeeds. `requested` is the size that the user named.
   [[nodiscard]] void* retry(std::size_t bytes, std::size_t requested,
                             const std::function<void*()>& ask);
+
+  /// The first of those steps. True if it found any.
+  [[nodiscard]] bool take_back_freed_blocks();
 
   /// The last of those steps. True if the user's handler wants the request tried again.
   [[nodiscard]] bool ask_handler(std::size_t requested);

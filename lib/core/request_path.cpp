@@ -19,10 +19,11 @@ AllocatorCore& RequestPath::root() const noexcept {
                            : AllocatorCore::of(parts_.strategy.allocator());
 }
 
-bool RequestPath::legacy_stream_is_usable() const noexcept {
-  const Epoch& epoch = parts_.strategy.epoch();
-  if (!epoch.alive()) return false;
-  const ContextGuard guard(epoch);
+bool RequestPath::legacy_stream_allows_fast_path(const StreamRef& stream) const noexcept {
+  const bool is_current = epoch_.is_current();
+  if (!is_current && !(epoch_.alive() && runs_in(epoch_, stream))) return false;
+  if (framework_of(stream) != nullptr) return true;  // Nothing is queued on such a stream.
+  const ContextGuard guard(is_current ? nullptr : epoch_.context());
   CUstreamCaptureStatus status{};
   return driver.cuStreamIsCapturing(CU_STREAM_LEGACY, &status) == CUDA_SUCCESS;
 }
@@ -45,8 +46,11 @@ void* RequestPath::allocate_slowly(std::size_t bytes, StreamRef stream, std::siz
   BlockRecord record{.bytes = bytes, .underlying = {nullptr, bytes + padding}};
   record.label = current_label();
   const StreamMode mode = mode_of(epoch, stream);
-  if (mode == StreamMode::running) {
-    if (stream.get() == CU_STREAM_PER_THREAD) {
+  if (mode == StreamMode::running) require_servable(epoch, stream);
+  const bool is_frameworks = framework_of(stream) != nullptr;
+  // Guard bytes and poison are not written on a framework's stream, whose context may be another.
+  if (mode == StreamMode::running && !(is_frameworks && parts_.debug.touches_blocks())) {
+    if (stream.get() == CU_STREAM_PER_THREAD && !is_frameworks) {
       record.per_thread_key = bare_stream_key(epoch, stream);
     }
     obtain_block(record, alignment, stream, false);
@@ -54,11 +58,11 @@ void* RequestPath::allocate_slowly(std::size_t bytes, StreamRef stream, std::siz
     // A graph may be launched at any time and on any stream, so its memory must be idle from now.
     const ContextGuard guard(epoch);
     const RelaxedCapture relaxed(epoch);
-    if (mode == StreamMode::capturing) record.capture = parts_.held_blocks.capture_on(stream);
-    const StreamState* state = StreamAccess::state(stream);
-    if (record.capture != nullptr && state != nullptr) {
-      record.underlying = parts_.held_blocks.reuse(*record.capture, *state, bytes + padding)
-                              .value_or(record.underlying);
+    if (mode == StreamMode::capturing) {
+      record.capture = parts_.held_blocks.capture_on(stream);
+      record.underlying =
+          parts_.deferred_frees.reuse_temporary(*record.capture, stream, bytes + padding)
+              .value_or(record.underlying);
     }
     obtain_block(record, alignment, parts_.strategy.side_stream(), true);
   }
@@ -80,11 +84,12 @@ void RequestPath::prepare(StreamRef stream) {
   if (!fast_path_open_) {
     // This cannot be done in the constructor, when no `shared_ptr` owns the allocator yet. A budget
     // has no cache for others to trim.
-    if (strategy.traits().parent == nullptr) root().add_to_registry();
+    if (!strategy.is_budget()) root().add_to_registry();
     if (!root().debug.touches_blocks()) fast_path_open_ = true;
   }
   parts_.deferred_frees.prepare_for(stream);
   DeferredFrees::collect_everywhere();
+  if (parts_.deferred_frees.has_recorded()) parts_.deferred_frees.collect_recorded();
 }
 
 void RequestPath::ask_strategy(BlockRecord& record, std::size_t alignment, StreamRef stream) {
@@ -128,11 +133,8 @@ void RequestPath::obtain_block(BlockRecord& record, std::size_t alignment, Strea
   const bool is_reused = underlying.pointer != nullptr;
   if (!is_reused) ask_strategy(record, alignment, stream);
   Rollback rollback([&] {
-    if (!is_reused) return strategy.deallocate(underlying, stream);
-    attempt("return a graph's temporary", [&] {
-      DeferredBlock block{.record = record, .holds = {record.capture}};
-      parts_.held_blocks.add(block, nullptr);
-    });
+    is_reused ? parts_.deferred_frees.return_temporary(record)
+              : strategy.deallocate(underlying, stream);
   });
 
   const auto start = reinterpret_cast<std::uintptr_t>(underlying.pointer);
@@ -189,7 +191,14 @@ void RequestPath::deallocate_slowly(void* pointer, std::size_t bytes, StreamRef 
   }
   BlockRecord& record = known ? *known : known.emplace(BlockRecord{.pointer = pointer});
   if (record.bytes == 0) {
-    if (bytes == 0) return;
+    if (bytes == 0) {
+      // The block's streams stay declared, in case it is freed again with its size.
+      if (record.is_special()) {
+        attempt("keep a block's record",
+                [&] { parts_.blocks.edit(pointer, [&](BlockRecord& kept) { kept = record; }); });
+      }
+      return log(Level::error, "could not free the block at ", pointer, ": its size was given as 0");
+    }
     record.bytes = bytes;
     record.underlying = {pointer, bytes};
     if (root().debug.checker) {
@@ -199,12 +208,12 @@ void RequestPath::deallocate_slowly(void* pointer, std::size_t bytes, StreamRef 
       if (record.bytes == 0) return parts_.strategy.deallocate(record.underlying, stream);
     }
   }
-  parts_.live.remove(record.bytes);
+  const bool is_plain =
+      !on_every_stream && !record.is_special() && allows_fast_path(stream, Checked::no);
+  if (is_plain || !parts_.strategy.is_budget()) parts_.live.remove(record.bytes);
   if (record.label != nullptr) parts_.labels.remove(*record.label, record.bytes);
   if (tracer_ != nullptr) tracer_->write("free", pointer, record.bytes, stream);
-  if (!on_every_stream && !record.is_special() && allows_fast_path(stream, Checked::no)) {
-    return parts_.strategy.deallocate(record.underlying, stream);
-  }
+  if (is_plain) return parts_.strategy.deallocate(record.underlying, stream);
   parts_.deferred_frees.free(std::move(record), stream, on_every_stream);
   DeferredFrees::collect_everywhere();
 }
@@ -212,6 +221,7 @@ void RequestPath::deallocate_slowly(void* pointer, std::size_t bytes, StreamRef 
 void* RequestPath::allocate_for_every_stream(std::size_t bytes, std::size_t alignment) {
   StrategyCalls& strategy = parts_.strategy;
   const Stream& stream = strategy.side_stream();
+  root().open_to_peers();
   void* pointer = allocate(bytes, stream, alignment);
   Rollback rollback([&] { deallocate(pointer, bytes, stream); });
   parts_.debug.touches_blocks() ? stream.synchronize() : strategy.wait_for_side_stream();
@@ -247,6 +257,7 @@ bool RequestPath::can_grow(StrategyBlock block) const {
 // To the counters and the trace, it is a free and then an allocation.
 void* RequestPath::grow(StrategyBlock block, std::size_t bytes, const Stream& stream) {
   prepare(stream);
+  require_servable(epoch_, stream);
   const std::size_t added = bytes - block.bytes;
   if (bytes > largest_request) refuse({.bytes = bytes}, stream, "");
   // The old address may be another thread's as soon as the strategy has moved the block.
@@ -266,7 +277,7 @@ void* RequestPath::grow(StrategyBlock block, std::size_t bytes, const Stream& st
   });
 
   // Counting is a budget's check.
-  const bool counts_first = parts_.strategy.traits().parent != nullptr;
+  const bool counts_first = parts_.strategy.is_budget();
   const auto ask = [&]() -> void* {
     if (counts_first && !parts_.live.add(added)) return nullptr;
     Rollback uncount([&] { counts_first ? parts_.live.remove(added) : void(); });
@@ -295,11 +306,8 @@ void RequestPath::use_on(void* pointer, const Stream& stream) {
   // The freeing thread cannot name this thread's default stream, but the legacy one waits for it.
   const Stream user =
       stream.get() == CU_STREAM_PER_THREAD ? Stream::legacy(stream.device()) : stream;
-  const auto is_user = [&](const Stream& other) {
-    return StreamAccess::state(other) == StreamAccess::state(user);
-  };
   parts_.blocks.edit(pointer, [&](BlockRecord& record) {
-    if (std::ranges::none_of(record.other_streams, is_user)) record.other_streams.push_back(user);
+    if (std::ranges::count(record.other_streams, user) == 0) record.other_streams.push_back(user);
   });
 }
 

@@ -8,6 +8,7 @@
 #include "core/label_counter.hpp"
 #include "core/live_counter.hpp"
 #include "core/recovery.hpp"
+#include "platform/other_contexts.hpp"
 #include "support/arithmetic.hpp"
 
 namespace quarry::detail {
@@ -100,25 +101,25 @@ class RequestPath {
     if (state != nullptr && state->device() != device_) return false;
     if (epoch_.is_host()) return true;
     if (a_hold_has_ended.load(std::memory_order_relaxed)) return false;
-    if (stream.get() == CU_STREAM_LEGACY) {
-      return parts_.strategy.traits().guards_itself ? !forked.load(std::memory_order_relaxed)
-                                                    : legacy_stream_is_usable();
+    if (const FrameworkStream* framework = framework_of(stream); framework != nullptr) {
+      if (!framework->outlives_its_blocks || parts_.deferred_frees.has_recorded()) return false;
     }
+    if (stream.get() == CU_STREAM_LEGACY) return legacy_stream_allows_fast_path(stream);
     if (state != nullptr ? !state->created_in(epoch_) : stream.get() == CU_STREAM_PER_THREAD) {
       return false;
     }
     CUstreamCaptureStatus status{};
     return epoch_.alive() && driver.cuStreamIsCapturing(stream, &status) == CUDA_SUCCESS &&
-           status == CU_STREAM_CAPTURE_STATUS_NONE;
+           status == CU_STREAM_CAPTURE_STATUS_NONE && (state != nullptr || runs_in(epoch_, stream));
   }
 
   /// Keeps a request that a budget will refuse from costing its parent anything.
   [[nodiscard]] bool fits_budget(std::size_t bytes) const noexcept {
-    return parts_.strategy.traits().parent == nullptr || parts_.live.has_room_for(bytes);
+    return !parts_.strategy.is_budget() || parts_.live.has_room_for(bytes);
   }
 
   [[nodiscard]] AllocatorCore& root() const noexcept;
-  [[nodiscard]] bool legacy_stream_is_usable() const noexcept;
+  [[nodiscard]] bool legacy_stream_allows_fast_path(const StreamRef& stream) const noexcept;
   void* allocate_slowly(std::size_t bytes, StreamRef stream, std::size_t alignment);
   void prepare(StreamRef stream);
   void ask_strategy(BlockRecord& record, std::size_t alignment, StreamRef stream);

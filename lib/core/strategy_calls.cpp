@@ -4,8 +4,9 @@
 
 #include "core/allocator_core.hpp"
 #include "platform/capture.hpp"
-#include "platform/fence.hpp"
+#include "platform/stream_state.hpp"
 #include "support/arithmetic.hpp"
+#include "support/log.hpp"
 
 namespace quarry::detail {
 
@@ -18,6 +19,9 @@ StrategyCalls::StrategyCalls(Allocator& strategy, Device device, ReservedCounter
       reserved_(reserved) {}
 
 void* StrategyCalls::allocate_guarded(std::size_t bytes, StreamRef stream, std::string* cause) {
+  if (const FrameworkStream* framework = framework_of(stream)) {
+    return allocate_for_framework(bytes, framework->key, cause);
+  }
   const ContextGuard guard(epoch_);
   const RelaxedCapture relaxed(epoch_);
   const auto call = [&]() -> void* {
@@ -40,10 +44,47 @@ void* StrategyCalls::allocate_if_aligned(std::size_t bytes, StreamRef stream, st
 }
 
 void StrategyCalls::deallocate_guarded(StrategyBlock block, StreamRef stream) noexcept {
+  if (const FrameworkStream* framework = framework_of(stream)) {
+    return deallocate_for_framework(block, framework->key);
+  }
   const ContextGuard guard(epoch_);
   const RelaxedCapture relaxed(epoch_);
   strategy_.do_deallocate(block.pointer, block.bytes, stream);
   if (counts_blocks_) reserved_.unreserve(round_up(block.bytes, default_alignment));
+}
+
+// The strategy sees only the side stream, so it does not matter which context stream 0 is of.
+void* StrategyCalls::allocate_for_framework(std::size_t bytes, std::uint64_t stream_key,
+                                            std::string* cause) {
+  if (void* kept = kept_blocks_.take(stream_key, bytes)) return kept;
+  void* pointer = allocate_guarded(bytes, side_stream(), cause);
+  if (pointer == nullptr) return nullptr;
+  Rollback rollback([&] { deallocate_guarded({pointer, bytes}, side_stream()); });
+  wait_for_side_stream();
+  rollback.commit();
+  return pointer;
+}
+
+void StrategyCalls::deallocate_for_framework(StrategyBlock block,
+                                             std::uint64_t stream_key) noexcept {
+  const auto keep = [&] { kept_blocks_.keep(stream_key, block); };
+  if (!traits_.frees_wait && attempt("keep a block for its stream", keep)) return;
+  attempt("wait for a block's users", [&] { wait_for_device(epoch_); });
+  deallocate_idle(block);
+}
+
+bool StrategyCalls::release_kept_blocks() noexcept {
+  const KeptBlocks::Blocks blocks = kept_blocks_.take_all();
+  if (blocks.empty()) return false;
+  if (epoch_.alive()) attempt("wait for blocks' users", [&] { wait_for_device(epoch_); });
+  for (const auto& [stream_and_size, pointer] : blocks) {
+    deallocate_idle({pointer, stream_and_size.second});
+  }
+  return true;
+}
+
+void StrategyCalls::deallocate_idle(StrategyBlock block) noexcept {
+  epoch_.alive() ? deallocate(block, side_stream()) : deallocate_after_reset(block);
 }
 
 void StrategyCalls::deallocate_after_reset(StrategyBlock block) noexcept {
@@ -76,14 +117,15 @@ void StrategyCalls::enable_peer_access(Device peer) {
   strategy_.do_enable_peer_access(peer);
 }
 
-const Stream& StrategyCalls::make_side_stream() {
-  const std::scoped_lock lock(side_stream_mutex_);
-  if (!side_stream_) {
-    side_stream_ = traits_.parent != nullptr ? traits_.parent->strategy.side_stream()
-                                             : Stream::create(device_);
+const Stream& StrategyCalls::make_own_stream(OwnStream StrategyCalls::* which) {
+  OwnStream& own = this->*which;
+  const std::scoped_lock lock(own_streams_mutex_);
+  if (!own.stream) {
+    own.stream = traits_.parent != nullptr ? traits_.parent->strategy.own_stream(which)
+                                           : Stream::create(device_);
   }
-  has_side_stream_ = true;
-  return *side_stream_;
+  own.exists = true;
+  return *own.stream;
 }
 
 void StrategyCalls::wait_for_side_stream() {

@@ -8,6 +8,7 @@
 #include <quarry/detail/alignment.hpp>
 
 #include "core/builtin_allocator.hpp"
+#include "core/kept_blocks.hpp"
 #include "support/mutex.hpp"
 
 namespace quarry::detail {
@@ -48,14 +49,26 @@ class StrategyCalls {
   /// Frees a block although its streams have gone with a reset.
   void deallocate_after_reset(StrategyBlock block) noexcept;
 
+  /// Gives the strategy the blocks that are kept for frameworks, after a wait for the device.
+  /// Returns whether there were any.
+  bool release_kept_blocks() noexcept;
+
+  /// Frees a block that no work uses any more, or that a reset has left. It was allocated on the
+  /// side stream.
+  void deallocate_idle(StrategyBlock block) noexcept;
+
   [[nodiscard]] bool can_trim() const noexcept;
   void trim(std::size_t kept_bytes);
   void enable_peer_access(Device peer);
 
   /// A stream of the allocator's own, with no kernels. It serves requests whose real stream is
   /// being captured, and those for every stream. A budget has its parent's.
-  [[nodiscard]] const Stream& side_stream() {
-    return has_side_stream_.load(std::memory_order_acquire) ? *side_stream_ : make_side_stream();
+  [[nodiscard]] const Stream& side_stream() { return own_stream(&StrategyCalls::side_stream_); }
+
+  /// Another such stream, for the frees that have to wait for other streams. It does that waiting,
+  /// so that no stream of the program's has to.
+  [[nodiscard]] const Stream& waiting_stream() {
+    return own_stream(&StrategyCalls::waiting_stream_);
   }
 
   /// Waits until the blocks that were allocated on the side stream are ready on every stream.
@@ -67,6 +80,7 @@ class StrategyCalls {
   [[nodiscard]] Device device() const noexcept { return device_; }
   [[nodiscard]] const Epoch& epoch() const noexcept { return epoch_; }
   [[nodiscard]] const StrategyTraits& traits() const noexcept { return traits_; }
+  [[nodiscard]] bool is_budget() const noexcept { return traits_.parent != nullptr; }
   [[nodiscard]] bool keeps_a_cache() const noexcept { return !counts_blocks_; }
 
   /// The device whose memory the strategy uses up.
@@ -75,10 +89,23 @@ class StrategyCalls {
   }
 
  private:
+  /// A stream that is made on first use.
+  struct OwnStream {
+    std::atomic<bool> exists{false};
+    std::optional<Stream> stream;
+  };
+
+  const Stream& own_stream(OwnStream StrategyCalls::* which) {
+    const OwnStream& own = this->*which;
+    return own.exists.load(std::memory_order_acquire) ? *own.stream : make_own_stream(which);
+  }
+
   void* allocate_guarded(std::size_t bytes, StreamRef stream, std::string* cause);
   void* allocate_if_aligned(std::size_t bytes, StreamRef stream, std::string* cause);
   void deallocate_guarded(StrategyBlock block, StreamRef stream) noexcept;
-  const Stream& make_side_stream();
+  void* allocate_for_framework(std::size_t bytes, std::uint64_t stream_key, std::string* cause);
+  void deallocate_for_framework(StrategyBlock block, std::uint64_t stream_key) noexcept;
+  const Stream& make_own_stream(OwnStream StrategyCalls::* which);
 
   Allocator& strategy_;
   BuiltinAllocator* builtin_ = nullptr;
@@ -86,12 +113,13 @@ class StrategyCalls {
   const bool counts_blocks_;
   StrategyTraits traits_;
   std::atomic<bool> needs_padding_{false};
-  std::atomic<bool> has_side_stream_{false};
   const Epoch epoch_;
   ReservedCounter& reserved_;
 
-  Mutex side_stream_mutex_;
-  std::optional<Stream> side_stream_;
+  KeptBlocks kept_blocks_;
+  Mutex own_streams_mutex_;
+  OwnStream side_stream_;
+  OwnStream waiting_stream_;
   std::atomic<std::uint64_t> waits_at_side_stream_sync_{0};
 };
 

@@ -10,6 +10,7 @@
 #include "buffers/raw.hpp"
 #include "core/registry.hpp"
 #include "interop/c_status.hpp"
+#include "platform/other_contexts.hpp"
 
 namespace quarry {
 namespace {
@@ -70,7 +71,8 @@ QUARRY_API quarry_status quarry_use_on(void* pointer, cudaStream_t stream) {
     if (pointer == nullptr) return;
     const std::optional<RawBlock> block = find_raw(pointer);
     if (!block) refuse_pointer();
-    block->allocator->use_on(pointer, Stream::borrow(block->allocator->device(), stream));
+    const Device device = detail::device_of_stream(block->allocator->device(), stream);
+    block->allocator->use_on(pointer, Stream::borrow(device, stream));
   });
 }
 

@@ -3,30 +3,15 @@
 #include "core/allocator_core.hpp"
 #include "core/registry.hpp"
 #include "platform/fence.hpp"
-#include "support/log.hpp"
 
 namespace quarry::detail {
-namespace {
-
-void open_to(Allocator& allocator, Device peer) noexcept {
-  if (allocator.device().is_host() || peer.is_host()) return;
-  attempt("open memory to another GPU", [&] { allocator.enable_peer_access(peer); });
-}
-
-}  // namespace
 
 std::shared_ptr<const Binding> framework_binding(Device device) {
   std::shared_ptr<const Binding> binding = binding_of(standard_context(device));
-  const std::shared_ptr<Allocator>& allocator = binding->allocator;
-  AllocatorCore& core = AllocatorCore::of(*allocator);
+  AllocatorCore& core = AllocatorCore::of(*binding->allocator);
   if (core.serves_frameworks) return binding;
-
-  const auto lock = lock_for_creation();
   core.add_to_registry();
-  for (const auto& other : framework_allocators()) {
-    open_to(*allocator, other->device());
-    open_to(*other, device);
-  }
+  core.open_to_peers();
   core.serves_frameworks = true;
   return binding;
 }

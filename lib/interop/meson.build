@@ -1,1 +1,9 @@
-lib_sources += files('c_api.cpp', 'frameworks.cpp', 'libtorch.cpp', 'python.cpp', 'pytorch.cpp')
+lib_sources += files(
+  'c_api.cpp',
+  'framework_streams.cpp',
+  'frameworks.cpp',
+  'gpu_source.cpp',
+  'libtorch.cpp',
+  'python.cpp',
+  'pytorch.cpp',
+)

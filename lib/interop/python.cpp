@@ -1,9 +1,11 @@
 // What the Python package needs beyond quarry.h. None of it is public.
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cstddef>
+#include <memory>
 #include <optional>
 
 #include <quarry/detail/frameworks.hpp>
@@ -12,15 +14,23 @@
 
 #include "buffers/raw.hpp"
 #include "interop/c_status.hpp"
+#include "support/log.hpp"
 
 namespace quarry::detail {
 namespace {
 
-/// One of CuPy's streams, and how many blocks are live on it.
+/// One of CuPy's stream objects, and how many blocks are live on it.
 struct CupyStream {
+  /// The stream to allocate on, while `device` is current.
+  [[nodiscard]] Stream on(int device) {
+    if (stream && stream->device() == device) return *stream;
+    // A default stream is that of whichever device, and thread, asks.
+    return framework_stream(Framework::cupy, device, handle, StreamLifetime::unknown);
+  }
+
   cudaStream_t handle;
-  std::optional<Stream>
-      borrowed;  ///< Set if Python keeps it alive, which spares each free an event.
+  std::optional<Stream> stream{};  ///< Empty for the per-thread one.
+  bool is_kept_alive = false;      ///< If so, Python destroys it right after it is closed.
   std::atomic<std::size_t> blocks{0};
 };
 
@@ -29,12 +39,7 @@ struct CupyStream {
 class UnlockedInterpreter {
  public:
   UnlockedInterpreter() noexcept = default;
-  // At exit, Python ends a thread that asks for the lock, by unwinding its stack.
-  ~UnlockedInterpreter() noexcept(false) {
-    static const auto restore =
-        reinterpret_cast<void (*)(void*)>(dlsym(RTLD_DEFAULT, "PyEval_RestoreThread"));
-    restore(thread_);
-  }
+  ~UnlockedInterpreter() { restore(thread_); }
 
   UnlockedInterpreter(const UnlockedInterpreter&) = delete;
   UnlockedInterpreter& operator=(const UnlockedInterpreter&) = delete;
@@ -44,6 +49,16 @@ class UnlockedInterpreter {
     static const auto function =
         reinterpret_cast<void* (*)()>(dlsym(RTLD_DEFAULT, "PyEval_SaveThread"));
     return function();
+  }
+
+  // At exit, Python ends a thread that asks for the lock by unwinding its stack, which CuPy's frames
+  // do not survive. So the thread stops here for good, as it does by itself from Python 3.14 on.
+  static void restore(void* thread) noexcept try {
+    static const auto function =
+        reinterpret_cast<void (*)(void*)>(dlsym(RTLD_DEFAULT, "PyEval_RestoreThread"));
+    function(thread);
+  } catch (...) {
+    while (true) pause();
   }
 
   void* thread_ = save();
@@ -58,12 +73,13 @@ extern "C" {
 QUARRY_API quarry_status quarry_python_open_stream(int device, cudaStream_t handle,
                                                    bool is_kept_alive, void** opened) {
   return status_of_call([&] {
-    // A default stream is that of whichever device is current.
-    const bool is_default =
-        handle == nullptr || handle == cudaStreamLegacy || handle == cudaStreamPerThread;
-    *opened = new CupyStream{handle, is_kept_alive && !is_default
-                                         ? std::optional(Stream::borrow(device, handle))
-                                         : std::nullopt};
+    auto stream = std::make_unique<CupyStream>(handle);
+    if (handle != cudaStreamPerThread) {
+      stream->stream =
+          framework_stream(Framework::cupy, device, handle, StreamLifetime{is_kept_alive});
+      stream->is_kept_alive = is_kept_alive && stream->stream->get() != cudaStreamLegacy;
+    }
+    *opened = stream.release();
   });
 }
 
@@ -71,6 +87,10 @@ QUARRY_API quarry_status quarry_python_open_stream(int device, cudaStream_t hand
 QUARRY_API bool quarry_python_close_stream(void* opened) {
   auto* stream = static_cast<CupyStream*>(opened);
   if (stream->blocks != 0) return false;
+  if (stream->is_kept_alive) {
+    attempt("pass a stream's blocks on",
+            [&] { end_framework_stream(Framework::cupy, *stream->stream); });
+  }
   delete stream;
   return true;
 }
@@ -81,9 +101,7 @@ QUARRY_API void* quarry_python_cupy_malloc(void* opened, std::size_t bytes, int 
   const UnlockedInterpreter unlocked;
   void* pointer = nullptr;
   const quarry_status status = status_of_call([&] {
-    pointer =
-        allocate_raw(framework_binding(device), bytes, default_alignment,
-                     stream.borrowed ? StreamRef(*stream.borrowed) : StreamRef(stream.handle));
+    pointer = allocate_raw(framework_binding(device), bytes, default_alignment, stream.on(device));
     ++stream.blocks;
   });
   if (status != QUARRY_SUCCESS) cupy_status = status;

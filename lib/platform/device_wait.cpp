@@ -4,6 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
@@ -13,6 +14,7 @@
 
 #include "platform/capture.hpp"
 #include "platform/fence.hpp"
+#include "platform/host_functions.hpp"
 #include "support/rollback.hpp"
 
 namespace quarry::detail {
@@ -22,6 +24,13 @@ constexpr const char* action = "waiting for the device";
 
 enum class FreeWaits : std::uint8_t { unknown, yes, no };
 std::atomic<FreeWaits> free_waits{FreeWaits::unknown};
+
+/// A GPU's waits are numbered from 1, in the order in which they begin.
+struct DeviceWaits {
+  std::atomic<std::uint64_t> last_begun{0};
+  std::atomic<std::uint64_t> highest_finished{0};
+};
+std::array<DeviceWaits, max_gpus> device_waits;
 
 /// Allocates a byte, calls `before_free`, and frees it. False if there is no memory for that.
 template <class Call>
@@ -63,8 +72,28 @@ void wait_for_device(const Epoch& epoch) {
   const ContextGuard guard(epoch);
   const RelaxedCapture relaxed(epoch);
   if (free_waits == FreeWaits::unknown) free_waits = observe_a_free();
-  if (free_waits == FreeWaits::yes && free_a_byte([] {})) return;
-  check(driver.cuCtxSynchronize(), action);
+  DeviceWaits& waits = device_waits[epoch.ordinal()];
+  const std::uint64_t number = ++waits.last_begun;
+  if (free_waits != FreeWaits::yes || !free_a_byte([] {})) check(driver.cuCtxSynchronize(), action);
+  std::uint64_t highest = waits.highest_finished;
+  while (highest < number && !waits.highest_finished.compare_exchange_weak(highest, number)) {
+  }
+}
+
+PendingWork::PendingWork(const Epoch& epoch, std::shared_ptr<const Fence> fence) noexcept
+    : epoch_(epoch),
+      fence_(std::move(fence)),
+      device_wait_(epoch.is_host() ? 0 : device_waits[epoch.ordinal()].last_begun + 1) {}
+
+// A reset destroys the fence's event.
+bool PendingWork::is_finished() const {
+  return device_wait_ <= device_waits[epoch_.ordinal()].highest_finished ||
+         (fence_ != nullptr && epoch_.alive() && fence_->passed());
+}
+
+void PendingWork::wait() const {
+  if (is_finished()) return;
+  fence_ != nullptr && epoch_.alive() ? fence_->wait() : wait_for_device(epoch_);
 }
 
 // CUDA keeps the page that the byte is in, and takes the bytes of later waits from it.
@@ -75,10 +104,12 @@ std::shared_ptr<void> speed_up_device_waits(const Epoch& epoch) {
   void* byte = nullptr;
   if (!had_memory(cudaMalloc(&byte, 1), action)) return nullptr;
   return {byte, [epoch](void* kept) {
-            if (!epoch.alive()) return;
-            const ContextGuard current(epoch);
-            const RelaxedCapture unseen(epoch);
-            check_quietly(cudaFree(kept), "free device memory");
+            outside_host_function(epoch, [epoch, kept] {
+              if (!epoch.alive()) return;
+              const ContextGuard current(epoch);
+              const RelaxedCapture unseen(epoch);
+              check_quietly(cudaFree(kept), "free device memory");
+            });
           }};
 }
 

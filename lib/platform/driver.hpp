@@ -12,6 +12,7 @@ namespace quarry::detail {
 // clang-format off
 #define QUARRY_REQUIRED_FUNCTIONS(X)            \
   X(cuCtxGetCurrent, 4000)                      \
+  X(cuCtxGetDevice, 2000)                       \
   X(cuCtxGetId, 12000)                          \
   X(cuCtxSetCurrent, 4000)                      \
   X(cuCtxSynchronize, 2000)                     \
@@ -34,6 +35,7 @@ namespace quarry::detail {
   X(cuPointerGetAttributes, 7000)               \
   X(cuStreamCreate, 2000)                       \
   X(cuStreamDestroy, 4000)                      \
+  X(cuStreamGetCtx, 12050)                      \
   X(cuStreamGetId, 12000)                       \
   X(cuStreamIsCapturing, 10000)                 \
   X(cuStreamQuery, 2000)                        \
@@ -101,6 +103,11 @@ void load_driver();
 /// `pointer` as the driver takes it.
 inline CUdeviceptr address_of(const void* pointer) {
   return reinterpret_cast<CUdeviceptr>(pointer);
+}
+
+/// Whether `stream` names a stream of whichever context is current.
+inline bool is_default_stream(CUstream stream) {
+  return stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
 }
 
 /// `device` as the driver takes it.

@@ -50,7 +50,7 @@ std::optional<Epoch> Epoch::running(Device device) noexcept {
   CUcontext context = ordinal < max_gpus && !forked ? primary_contexts[ordinal].load() : nullptr;
   unsigned long long id = 0;
   if (context == nullptr || driver.cuCtxGetId(context, &id) != CUDA_SUCCESS) return std::nullopt;
-  return Epoch(context, id);
+  return Epoch(context, id, device.ordinal());
 }
 
 Epoch Epoch::current(Device device) {
@@ -58,7 +58,7 @@ Epoch Epoch::current(Device device) {
   if (const std::optional<Epoch> epoch = running(device)) return *epoch;
 
   require_gpu(device);
-  Epoch epoch;
+  Epoch epoch(nullptr, 0, device.ordinal());
   check(driver.cuDevicePrimaryCtxRetain(&epoch.context_, device.ordinal()), "opening the device");
   check(driver.cuCtxGetId(epoch.context_, &epoch.id_), "opening the device");
   primary_contexts.at(device.ordinal()) = epoch.context_;

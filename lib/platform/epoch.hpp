@@ -41,6 +41,13 @@ class Epoch {
            driver.cuCtxGetId(context_, &id) == CUDA_SUCCESS && id == id_;
   }
 
+  /// Whether it is alive, and its context is this thread's current one. Costs as much as `alive`.
+  [[nodiscard]] bool is_current() const noexcept {
+    unsigned long long id = 0;
+    return !forked.load(std::memory_order_relaxed) &&
+           driver.cuCtxGetId(nullptr, &id) == CUDA_SUCCESS && id == id_;
+  }
+
   /// Whether this thread is running one of CUDA's host functions, where no epoch seems alive.
   [[nodiscard]] bool is_in_host_function() const noexcept {
     unsigned long long id = 0;
@@ -52,14 +59,17 @@ class Epoch {
 
   [[nodiscard]] CUcontext context() const noexcept { return context_; }
   [[nodiscard]] std::uint64_t id() const noexcept { return id_; }
+  [[nodiscard]] int ordinal() const noexcept { return ordinal_; }  ///< Of its GPU.
 
   friend bool operator==(const Epoch&, const Epoch&) noexcept = default;
 
  private:
-  Epoch(CUcontext context, unsigned long long id) noexcept : context_(context), id_(id) {}
+  Epoch(CUcontext context, unsigned long long id, int ordinal) noexcept
+      : context_(context), id_(id), ordinal_(ordinal) {}
 
   CUcontext context_ = nullptr;
   unsigned long long id_ = 0;
+  int ordinal_ = 0;
 };
 
 /// Makes a live epoch's context current until the end of the scope.
@@ -69,8 +79,14 @@ class ContextGuard {
 
   /// For a call on `stream`. Only a default stream needs a context: any other names its own.
   ContextGuard(const Epoch& epoch, CUstream stream) noexcept
-      : ContextGuard(stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD ? epoch.context()
-                                                                                  : nullptr) {}
+      : ContextGuard(is_default_stream(stream) ? epoch.context() : nullptr) {}
+
+  /// Does nothing for null.
+  explicit ContextGuard(CUcontext context) noexcept {
+    if (context == nullptr) return;
+    switched_ = driver.cuCtxGetCurrent(&previous_) == CUDA_SUCCESS && previous_ != context &&
+                driver.cuCtxSetCurrent(context) == CUDA_SUCCESS;
+  }
 
   ~ContextGuard() {
     if (switched_) driver.cuCtxSetCurrent(previous_);
@@ -80,12 +96,6 @@ class ContextGuard {
   ContextGuard& operator=(const ContextGuard&) = delete;
 
  private:
-  explicit ContextGuard(CUcontext context) noexcept {
-    if (context == nullptr) return;
-    switched_ = driver.cuCtxGetCurrent(&previous_) == CUDA_SUCCESS && previous_ != context &&
-                driver.cuCtxSetCurrent(context) == CUDA_SUCCESS;
-  }
-
   CUcontext previous_ = nullptr;
   bool switched_ = false;
 };

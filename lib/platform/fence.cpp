@@ -3,6 +3,7 @@
 #include <quarry/error.hpp>
 
 #include "platform/capture.hpp"
+#include "platform/host_functions.hpp"
 
 namespace quarry::detail {
 
@@ -13,7 +14,10 @@ Fence::Fence(const Epoch& epoch, unsigned flags) : epoch_(epoch) {
 }
 
 Fence::~Fence() {
-  if (event_ != nullptr && epoch_.alive()) driver.cuEventDestroy(event_);
+  if (event_ == nullptr) return;
+  outside_host_function(epoch_, [epoch = epoch_, event = event_] {
+    if (epoch.alive()) driver.cuEventDestroy(event);
+  });
 }
 
 std::shared_ptr<Fence> Fence::behind(const Epoch& epoch, CUstream stream) {

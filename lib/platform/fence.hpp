@@ -55,6 +55,29 @@ void wait_for_stream(const Epoch& epoch, CUstream stream);
 /// Blocks until the work queued on all of a device's streams has finished, leaving captures intact.
 void wait_for_device(const Epoch& epoch);
 
+/// Work that a device had at some moment: that behind a fence or, if there is none, all of it.
+///
+/// The only event behind all streams, `cuCtxRecordEvent`'s, ruins graph captures on every thread.
+/// So without a fence the work counts as finished only once some thread has waited for the device.
+class PendingWork {
+ public:
+  /// No work.
+  PendingWork() noexcept = default;
+
+  /// It makes no CUDA call.
+  explicit PendingWork(const Epoch& epoch, std::shared_ptr<const Fence> fence = nullptr) noexcept;
+
+  [[nodiscard]] bool is_finished() const;
+
+  /// Blocks until it is finished. Hold no lock meanwhile: a host function may need it.
+  void wait() const;
+
+ private:
+  Epoch epoch_;
+  std::shared_ptr<const Fence> fence_;
+  std::uint64_t device_wait_ = 0;  // The number of the first wait for the device that covers it.
+};
+
 /// While the result lives, `wait_for_device` takes 3 µs on an idle device, in place of 70. It holds
 /// 2 MiB of the device, and is null if there is none to be had.
 [[nodiscard]] std::shared_ptr<void> speed_up_device_waits(const Epoch& epoch);

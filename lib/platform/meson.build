@@ -8,7 +8,9 @@ lib_sources += files(
   'event.cpp',
   'fence.cpp',
   'gpu_pages.cpp',
+  'host_functions.cpp',
   'host_pages.cpp',
+  'other_contexts.cpp',
   'stream.cpp',
   'stream_state.cpp',
 )

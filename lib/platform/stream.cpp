@@ -2,6 +2,7 @@
 #include <quarry/stream.hpp>
 
 #include "platform/capture.hpp"
+#include "platform/other_contexts.hpp"
 #include "platform/stream_state.hpp"
 
 namespace quarry {
@@ -20,6 +21,7 @@ Epoch detail::live_epoch(const Stream& stream) {
 detail::UsableStream detail::require_usable(const Stream& stream) {
   const Epoch epoch = live_epoch(stream);
   const StreamMode mode = mode_of(epoch, stream);
+  if (mode == StreamMode::running) require_servable(epoch, stream);
   if (mode != StreamMode::unusable) return {epoch, mode == StreamMode::capturing};
   throw Unsupported(stream.get() == cudaStreamLegacy
                         ? "the legacy default stream cannot be used while a blocking stream is "
@@ -41,6 +43,7 @@ Stream Stream::borrow(Device device, StreamRef stream) {
     return device.is_host() ? legacy(device) : Stream(device, cudaStreamPerThread, nullptr);
   }
   if (device.is_host()) throw InvalidArgument("a CUDA stream cannot serve the host device");
+  if (mode_of(epoch, stream) == detail::StreamMode::running) require_servable(epoch, stream);
   return StreamState::open(device, epoch, stream, false);
 }
 

@@ -3,7 +3,9 @@
 #include <atomic>
 
 #include "platform/capture.hpp"
+#include "platform/host_functions.hpp"
 #include "support/log.hpp"
+#include "support/rollback.hpp"
 
 namespace quarry::detail {
 namespace {
@@ -13,23 +15,34 @@ std::atomic<std::uint64_t> next_key{std::uint64_t{1} << 63U};
 
 }  // namespace
 
-StreamState::StreamState(Device device, const Epoch& epoch, CUstream handle) noexcept
-    : key_(next_key++), epoch_(epoch), device_(device), handle_(handle) {}
+StreamState::StreamState(Device device, const Epoch& epoch, CUstream handle,
+                         std::optional<FrameworkStream> framework) noexcept
+    : key_(framework ? framework->key : next_key++),
+      epoch_(epoch),
+      device_(device),
+      framework_(framework),
+      handle_(handle),
+      ended_(framework && !framework->outlives_its_blocks) {}
 
-Stream StreamState::open(Device device, const Epoch& epoch, CUstream handle, bool owned) {
-  const auto destroy = [epoch](CUstream stream) {
-    if (epoch.alive()) driver.cuStreamDestroy(stream);
+Stream StreamState::open(Device device, const Epoch& epoch, CUstream handle, bool owned,
+                         std::optional<FrameworkStream> framework) {
+  const auto destroy = [epoch, handle, owned] {
+    if (owned && !epoch.is_host() && epoch.alive()) driver.cuStreamDestroy(handle);
   };
-  std::unique_ptr<CUstream_st, decltype(destroy)> owner(owned ? handle : nullptr, destroy);
-  auto state = std::make_shared<StreamState>(device, epoch, handle);
+  Rollback rollback(destroy);
+  auto state = std::make_shared<StreamState>(device, epoch, handle, framework);
+  rollback.commit();
 
   // Copies of the `Stream` share a second reference count, since pools keep the state for longer.
-  std::shared_ptr<StreamState> streams(state.get(),
-                                       [state, owner = std::move(owner)](StreamState*) mutable {
-                                         state->end();
-                                         owner.reset();
-                                         state.reset();
-                                       });
+  std::shared_ptr<StreamState> streams(state.get(), [state, owned, destroy](StreamState*) mutable {
+    const std::shared_ptr<StreamState> ending = std::move(state);
+    // The owner of a borrowed stream may destroy it as soon as this returns.
+    if (!owned) return ending->end();
+    outside_host_function(ending->epoch_, [ending, destroy] {
+      ending->end();
+      destroy();
+    });
+  });
   state->streams_ = streams;
   return {device, handle, std::move(streams)};
 }
@@ -52,7 +65,7 @@ std::shared_ptr<const Fence> StreamState::fence(std::shared_ptr<Fence> spare) {
 
 std::shared_ptr<const Fence> StreamState::record(std::shared_ptr<Fence> fence) {
   const Epoch now = epoch();
-  if (!now.alive()) return Fence::none();
+  if (!now.alive()) return now.is_in_host_function() ? nullptr : Fence::none();
   if (mode_of(now, handle_) != StreamMode::running) return nullptr;
   if (fence == nullptr) fence = std::make_shared<Fence>(now);
   fence->record(handle_);
@@ -65,7 +78,7 @@ std::shared_ptr<const Fence> StreamState::record(std::shared_ptr<Fence> fence) {
 void StreamState::end() noexcept {
   if (device_.is_host() || forked) return;
   const std::scoped_lock lock(mutex_);
-  ended_ = true;
+  if (std::exchange(ended_, true) || epoch_.is_in_host_function()) return;
   attempt("mark the end of a stream", [&] { last_fence_ = record(nullptr); });
 }
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include <quarry/stream.hpp>
 
@@ -11,16 +12,28 @@
 
 namespace quarry::detail {
 
+/// Marks a stream as PyTorch's or CuPy's. Programs on those drop arrays that other streams still
+/// use. So a block that is freed on such a stream may be reused by that stream at once, and by any
+/// other, or by an unmap, only behind all the work that the device had at the free.
+struct FrameworkStream {
+  /// Streams with the same key reuse each other's blocks. It is no key of any other kind of stream.
+  std::uint64_t key = 0;
+  /// If not, the stream may be destroyed by the time of a free, which then must not touch it.
+  bool outlives_its_blocks = false;
+};
+
 /// What the copies of a `Stream` share. Any thread can get a fence from it, even after the stream
 /// is destroyed. So a free needs no event: one is recorded only when another stream wants the
 /// memory.
 class StreamState : public std::enable_shared_from_this<StreamState> {
  public:
-  StreamState(Device device, const Epoch& epoch, CUstream handle) noexcept;
+  StreamState(Device device, const Epoch& epoch, CUstream handle,
+              std::optional<FrameworkStream> framework) noexcept;
 
   /// Makes a state and its first `Stream`. When the last copy goes the state ends, and the CUDA
   /// stream is destroyed if it is `owned`. That also happens if this call fails.
-  static Stream open(Device device, const Epoch& epoch, CUstream handle, bool owned);
+  static Stream open(Device device, const Epoch& epoch, CUstream handle, bool owned,
+                     std::optional<FrameworkStream> framework = std::nullopt);
 
   /// Opens a new CUDA stream with these `CU_STREAM_...` flags, or a stream of the host device.
   static Stream create(Device device, unsigned flags);
@@ -32,7 +45,7 @@ class StreamState : public std::enable_shared_from_this<StreamState> {
   [[nodiscard]] std::shared_ptr<const void> keep_open() const noexcept { return streams_.lock(); }
 
   /// A fence behind all the work queued so far. Null while a capture is in the way, and for ever if
-  /// the stream ended inside one: only `wait_for_device` can wait for that work.
+  /// none could be had when the stream ended: only `wait_for_device` can wait for that work.
   /// It records `spare`, if that is given, in place of a new event.
   [[nodiscard]] std::shared_ptr<const Fence> fence(std::shared_ptr<Fence> spare = nullptr);
 
@@ -48,8 +61,13 @@ class StreamState : public std::enable_shared_from_this<StreamState> {
 
   [[nodiscard]] bool created_in(const Epoch& epoch) const noexcept { return epoch_ == epoch; }
 
-  /// Differs from every other state's, and from every `bare_stream_key`.
+  /// Differs from every `bare_stream_key` and, but for a framework's, from every other state's.
   [[nodiscard]] std::uint64_t key() const noexcept { return key_; }
+
+  /// Null unless the stream is a framework's.
+  [[nodiscard]] const FrameworkStream* framework() const noexcept {
+    return framework_ ? &*framework_ : nullptr;
+  }
 
  private:
   std::shared_ptr<const Fence> record(std::shared_ptr<Fence> fence);
@@ -58,11 +76,12 @@ class StreamState : public std::enable_shared_from_this<StreamState> {
   const std::uint64_t key_;
   const Epoch epoch_;
   const Device device_;
+  const std::optional<FrameworkStream> framework_;
   CUstream handle_;
   std::weak_ptr<StreamState> streams_;
 
   Mutex mutex_;
-  bool ended_ = false;
+  bool ended_;  // The handle may not be used any more.
   std::shared_ptr<const Fence> last_fence_;
 };
 
@@ -79,7 +98,8 @@ struct UsableStream {
   bool is_capturing;
 };
 
-/// Like `live_epoch`, but also throws `Unsupported` if work would fail or would ruin a capture.
+/// Like `live_epoch`, but also throws `Unsupported` if work would fail, would ruin a capture, or
+/// would go to another stream than the caller's kernels do.
 UsableStream require_usable(const Stream& stream);
 
 /// The library's way into `StreamRef`.
@@ -87,5 +107,11 @@ struct StreamAccess {
   /// Null for a bare stream, and for `cudaStreamPerThread`, which other threads cannot reach.
   static StreamState* state(StreamRef stream) noexcept { return stream.state_; }
 };
+
+/// Null unless `stream` is a framework's.
+[[nodiscard]] inline const FrameworkStream* framework_of(StreamRef stream) noexcept {
+  const StreamState* state = StreamAccess::state(stream);
+  return state != nullptr ? state->framework() : nullptr;
+}
 
 }  // namespace quarry::detail

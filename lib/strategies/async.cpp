@@ -108,7 +108,8 @@ class Async final : public BuiltinAllocator {
 
   void note_free(StreamRef stream) {
     StreamState* state = StreamAccess::state(stream);
-    if (stream.get() == CU_STREAM_LEGACY) state = StreamAccess::state(legacy_);
+    // Using the legacy stream later could ruin a capture that has begun by then.
+    if (stream.get() == CU_STREAM_LEGACY) state = nullptr;
     const std::uint64_t key = state != nullptr ? state->key() : bare_stream_key(epoch(), stream);
     const std::scoped_lock lock(mutex_);
     if (freeing_streams_.size() >= 2 * streams_after_sweep_) forget_idle_streams();
@@ -181,7 +182,6 @@ class Async final : public BuiltinAllocator {
   }
 
   const Stream stream_;
-  const Stream legacy_ = Stream::legacy(device());
   std::unique_ptr<CUmemPoolHandle_st, DestroyPool> pool_;
   Mutex mutex_;
   std::unordered_map<std::uint64_t, FreeingStream> freeing_streams_;

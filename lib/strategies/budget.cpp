@@ -5,7 +5,7 @@
 #include <quarry/strategy.hpp>
 
 #include "core/allocator_core.hpp"
-#include "support/log.hpp"
+#include "platform/host_functions.hpp"
 
 namespace quarry {
 namespace detail {
@@ -29,27 +29,28 @@ class Budget final : public BuiltinAllocator {
   }
 
   ~Budget() override {
-    if (--parent_core_.contexts == 0) parent_core_.batched_frees.flush();
+    if (--parent_core_.contexts == 0) parent_core_.flush();
   }
 
   Budget(const Budget&) = delete;
   Budget& operator=(const Budget&) = delete;
 
  private:
-  // The core skips its checks of the legacy stream for a strategy that guards itself.
+  // A default stream means more to the parent than that it is running.
   static RequestPath::Checked checked(const StreamRef& stream) noexcept {
     return RequestPath::Checked{stream.get() != CU_STREAM_LEGACY &&
                                 stream.get() != CU_STREAM_PER_THREAD};
   }
 
-  /// When the parent has done all that it can, the budget's own handler is the last resort.
+  /// When the parent has done all that it can, the budget's own means are the last resort.
   template <class Ask>
   [[gnu::always_inline]] void* from_parent(std::size_t bytes, const Ask& ask) {
     while (true) {
       try {
         return ask();
       } catch (const OutOfMemory&) {
-        if (!AllocatorCore::of(*this).recovery.ask_handler(bytes)) throw;
+        Recovery& recovery = AllocatorCore::of(*this).recovery;
+        if (!recovery.take_back_freed_blocks() && !recovery.ask_handler(bytes)) throw;
       }
     }
   }
@@ -106,7 +107,8 @@ std::shared_ptr<Allocator> make_budget(std::shared_ptr<Allocator> parent, std::s
   if (parent == nullptr) throw InvalidArgument("a budget's parent cannot be null");
   detail::AllocatorCore& core = detail::AllocatorCore::of(*parent);
   core.strategy.epoch().require("allocator");
-  auto budget = std::make_shared<detail::Budget>(std::move(parent), core);
+  const Device device = parent->device();
+  auto budget = detail::make_shared_on<detail::Budget>(device, std::move(parent), core);
   detail::AllocatorCore::of(*budget).spec = "budget";
   budget->set_limit(limit);
   return budget;

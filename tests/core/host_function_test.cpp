@@ -1,11 +1,13 @@
-// Frees inside `cudaLaunchHostFunc`, where no CUDA call works.
+// Frees, and the ends of streams and allocators, inside `cudaLaunchHostFunc`, where no CUDA call works.
 
 #include <functional>
 
 #include <quarry/raw.hpp>
 
+#include "harness/child.hpp"
 #include "harness/conformance.hpp"
 #include "harness/errors.hpp"
+#include "platform/host_functions.hpp"
 
 namespace quarry::test {
 namespace {
@@ -52,6 +54,62 @@ TEST_P(EveryGpuStrategy, TakesBackBareAndRawBlocksThatAreFreedInAHostFunction) {
     EXPECT_THAT(QUARRY_MESSAGE(Unsupported, take(1_KiB)), HasSubstr("host function"));
   });
   use_briefly(1_MiB, stream());
+}
+
+TEST_P(EveryGpuStrategy, KeepsTheMemoryOfABusyStreamThatEndsInAHostFunction) {
+  const RawStream runner = raw_stream();
+  for (const bool is_borrowed : {false, true}) {
+    remake("limit=64MiB");
+    const Context keeps_the_cache = new_context();
+    RawStream own = raw_stream();
+    std::optional<Stream> worker = is_borrowed ? Stream::borrow(0, own.get()) : new_stream();
+    const Pattern block = take(40_MiB, *worker);
+    write(device(), *worker, block, slowly);
+    give(block, *worker);
+    run_as_host_function(runner.get(), [&] { worker.reset(); });
+    own.reset();
+    const Pattern next = take(40_MiB);
+    write(device(), stream(), next);
+    drain(device());
+    EXPECT_TRUE(holds(device(), stream(), next));
+    give(next);
+  }
+}
+
+// The suite's own check finds any memory, stream or event that was not given back.
+TEST_P(EveryGpuStrategy, GivesBackAllThatEndsInAHostFunction) {
+  const RawStream runner = raw_stream();
+  std::optional<Context> context = Context::create(device());
+  context->set_allocator(make_budget(subject().make(), 1_GiB));
+  std::optional<Event> event(context->stream());
+  {
+    const auto temporary = context->allocate<char>(32_MiB);
+    write(device(), context->stream(), fresh_pattern(temporary), slowly);
+  }
+  use_briefly(32_MiB, stream());
+  const std::size_t free_before = device().memory().free_bytes;
+  run_as_host_function(runner.get(), [&] {
+    event.reset();
+    context.reset();
+    allocator.reset();
+  });
+  detail::finish_cleanup();
+  if (subject().caches && !subject().host_visible) {
+    EXPECT_GE(device().memory().free_bytes, free_before + 64_MiB);
+  }
+}
+
+TEST(HostFunction, GivesBackTheDefaultPoolWithItsLastContext) {
+  QUARRY_NEEDS_GPUS(1);
+  in_child([] {
+    const RawStream runner = raw_stream();
+    std::optional<Context> context = Context::create(0);
+    std::ignore = context->allocate<char>(1_GiB);
+    const std::size_t free_before = Device(0).memory().free_bytes;
+    run_as_host_function(runner.get(), [&] { context.reset(); });
+    detail::finish_cleanup();
+    EXPECT_GE(Device(0).memory().free_bytes, free_before + 1_GiB - 128_MiB);
+  });
 }
 
 }  // namespace

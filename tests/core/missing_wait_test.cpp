@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest-spi.h>
 
+#include "core/random_program.hpp"
 #include "harness/conformance.hpp"
 #include "simulator/simulator.hpp"
 
@@ -54,6 +55,18 @@ TEST(MissingWait, IsTheOnlyThingWrongWithThatAllocator) {
   const sim::ExpectedViolations violations;
   pass_block_between_streams(careful);
   EXPECT_THAT(violations.seen(), ::testing::IsEmpty());
+}
+
+TEST(MissingWait, IsFoundByEachRandomProgramIfAFrameworksFreesAreOnlyStreamOrdered) {
+  for (std::uint64_t seed = 0; seed < 10; ++seed) {
+    const Context context = Context::create(0);
+    context.set_allocator("pool");
+    const sim::ExpectedViolations violations;
+    RandomProgram(context, {.seed = seed, .largest_block = 24_MiB, .breaks_framework_rule = true})
+        .run(1000);
+    std::ignore = mismatches(0);
+    EXPECT_THAT(violations.seen(), ::testing::Contains(::testing::HasSubstr("race"))) << seed;
+  }
 }
 
 }  // namespace

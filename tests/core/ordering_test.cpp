@@ -5,6 +5,8 @@
 
 #include <thread>
 
+#include <quarry/raw.hpp>
+
 #include "harness/conformance.hpp"
 
 namespace quarry::test {
@@ -112,6 +114,19 @@ TEST_P(Ordering, TheLegacyStreamsBusyBlockStaysFromANonBlockingStream) {
   expect_new_block_intact(1_MiB, stream());
 }
 
+TEST_P(Ordering, AFreeOnTheLegacyStreamOrdersTheBlockingStreamsThatUseItsBlock) {
+  const std::array users{raw_stream(cudaStreamDefault), raw_stream(cudaStreamDefault)};
+  const Stream legacy = Stream::legacy(device());
+  for (const Path path : both_paths) {
+    for (const RawStream& user : users) {
+      const Pattern block = take(1_MiB, via(path, legacy));
+      write(device(), user.get(), block);
+      check(device(), user.get(), block, slowly);
+      give(block, via(path, legacy));
+    }
+  }
+}
+
 TEST_P(Ordering, ADeclaredReaderSeesTheOldData) {
   for (const Path path : both_paths) {
     const Pattern block = take(1_MiB, via(path, stream()));
@@ -169,6 +184,54 @@ TEST_P(Ordering, ACachingStrategyNeverWaitsForABusyStream) {
   }
   std::ignore = stats();
   EXPECT_TRUE(busy.still());
+}
+
+// As when a kernel on one stream waits for a signal that the other is yet to send.
+TEST_P(Ordering, AStreamRunsAtOnceBesideGibibytesThatABusyOneHasFreed) {
+  if (!subject().asynchronous()) GTEST_SKIP() << "this strategy waits by design";
+  const std::size_t bytes = subject().host_visible ? 256_MiB : 2_GiB;
+  const Stream other = new_stream();
+  const Pattern block = take(bytes);
+  const Busy busy(stream());
+  give(block);
+  give(take(bytes, other), other);
+  other.synchronize();
+  EXPECT_TRUE(busy.still());
+}
+
+TEST_P(Ordering, ADeclaredStreamHoldsUpNeitherTheFreeingOneNorARawBlock) {
+  if (!subject().asynchronous()) GTEST_SKIP() << "this strategy waits by design";
+  const Context context = new_context();
+  const Stream reader = new_stream();
+  const Pattern block = take(1_MiB);
+  void* raw = nullptr;
+  {
+    const Busy busy(reader);
+    allocator->use_on(block.pointer, reader);
+    give(block);
+    use_briefly(1_MiB, stream());
+    stream().synchronize();
+    raw = allocate_raw(context, 1_MiB);
+    EXPECT_TRUE(busy.still());
+  }
+  free_raw(raw);
+}
+
+TEST_P(Ordering, AWaitInAShortageHoldsUpNoLaterRequestThatHasRoom) {
+  if (!subject().asynchronous() || subject().strategy != "pool") {
+    GTEST_SKIP() << "only the pool passes busy memory on";
+  }
+  remake("limit=128MiB");
+  const Stream short_of_memory = new_stream();
+  const Stream other = new_stream();
+  const std::array blocks{take(50_MiB), take(50_MiB)};
+  const Busy busy(stream());
+  for (const Pattern& block : blocks) give(block);
+  const Pattern large = take(110_MiB, short_of_memory);
+  use_briefly(1_MiB, other);
+  other.synchronize();
+  EXPECT_TRUE(busy.still());
+  give(large, short_of_memory);
 }
 
 TEST_P(Ordering, OneStreamReusesItsBusyBlocksInPlaceOfGrowing) {

@@ -151,6 +151,25 @@ TEST_P(EveryStrategy, LetsTheHandlerUseTheAllocatorOrThrow) {
   give(take(65_MiB));
 }
 
+TEST_P(EveryStrategy, RefusesTheHandlersOwnRequestWithoutAskingItAgain) {
+  remake("limit=64MiB");
+  const auto budget = make_budget(allocator, 1_GiB);
+  int calls = 0;
+  const auto ask_for_scratch = [&](std::size_t /*bytes*/) {
+    ++calls;
+    EXPECT_THROW(std::ignore = budget->allocate(100_MiB, stream()), OutOfMemory);
+    return false;
+  };
+  allocator->set_out_of_memory_handler(ask_for_scratch);
+  EXPECT_THROW(take(100_MiB), OutOfMemory);
+  EXPECT_EQ(calls, 1);
+
+  // Each handler's request leads to the other handler, but not back to itself.
+  budget->set_out_of_memory_handler(ask_for_scratch);
+  EXPECT_THROW(take(100_MiB), OutOfMemory);
+  EXPECT_EQ(calls, 3);
+}
+
 TEST_P(EveryStrategy, FreesWithTheDeviceAndTheHostHeapExhausted) {
   const Stream other = new_stream();
   const Stream unseen = new_stream();

@@ -30,6 +30,12 @@ namespace quarry::test {
 /// While the result lives, all but about `bytes` of the device's free memory is taken.
 [[nodiscard]] std::shared_ptr<void> crowd_device(std::size_t bytes);
 
+enum class ContextKind : bool { green, separate };
+
+/// While the result lives, the thread's current context is a new one on the same device: a green
+/// one, or one from `cuCtxCreate`.
+[[nodiscard]] std::shared_ptr<void> enter_new_context(ContextKind kind);
+
 /// Leaves the sticky error of an illegal address. For a child process.
 void crash_device();
 

@@ -6,6 +6,7 @@
 #include <quarry/detail/elementwise.hpp>
 
 #include "harness/platform.hpp"
+#include "simulator/raw_driver.hpp"
 
 namespace quarry::test {
 namespace {
@@ -102,6 +103,32 @@ std::shared_ptr<void> crowd_device(std::size_t bytes) {
   std::size_t total = 0;
   ok(cudaMemGetInfo(&free, &total));
   return raw_memory(free - std::min(free, bytes));
+}
+
+std::shared_ptr<void> enter_new_context(ContextKind kind) {
+  const int device = current_device();
+  CUcontext previous = nullptr;
+  CUcontext context = nullptr;
+  CUgreenCtx green = nullptr;
+  ok(QUARRY_RAW(cuCtxGetCurrent, 4000)(&previous));
+  if (kind == ContextKind::green) {
+    CUdevResource resource{};
+    CUdevResourceDesc description = nullptr;
+    ok(QUARRY_RAW(cuDeviceGetDevResource, 12040)(device, &resource, CU_DEV_RESOURCE_TYPE_SM));
+    ok(QUARRY_RAW(cuDevResourceGenerateDesc, 12040)(&description, &resource, 1));
+    ok(QUARRY_RAW(cuGreenCtxCreate, 12040)(&green, description, device,
+                                           CU_GREEN_CTX_DEFAULT_STREAM));
+    ok(QUARRY_RAW(cuCtxFromGreenCtx, 12040)(&context, green));
+  } else {
+    ok(QUARRY_RAW(cuCtxCreate, 3020)(&context, 0, device));
+  }
+  ok(QUARRY_RAW(cuCtxSetCurrent, 4000)(context));
+  return {nullptr, [previous, context, green](void*) {
+            cudaDeviceSynchronize();
+            QUARRY_RAW(cuCtxSetCurrent, 4000)(previous);
+            green != nullptr ? QUARRY_RAW(cuGreenCtxDestroy, 12040)(green)
+                             : QUARRY_RAW(cuCtxDestroy, 4000)(context);
+          }};
 }
 
 void crash_device() {

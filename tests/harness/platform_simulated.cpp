@@ -7,6 +7,8 @@
 #include <quarry/staging.hpp>
 
 #include "harness/platform.hpp"
+#include "platform/host_functions.hpp"
+#include "simulator/raw_driver.hpp"
 #include "simulator/simulator.hpp"
 
 namespace quarry::test {
@@ -33,6 +35,7 @@ std::function<void()> leak_check() {
   drop_caches();
   return [before = sim::usage()] {
     sim::finish_work();
+    detail::finish_cleanup();
     drop_caches();
     sim::Usage after = sim::usage();
     // Quarry keeps a stream of its own on each device, from whenever it first needs one.
@@ -49,6 +52,13 @@ std::shared_ptr<void> crowd_device(std::size_t bytes) {
   const int device = current_device();
   sim::leave_free(device, bytes);
   return {nullptr, [device](void*) { sim::leave_free(device, sim::device_bytes); }};
+}
+
+std::shared_ptr<void> enter_new_context(ContextKind kind) {
+  CUcontext previous = nullptr;
+  ok(QUARRY_RAW(cuCtxGetCurrent, 4000)(&previous));
+  ok(QUARRY_RAW(cuCtxSetCurrent, 4000)(sim::create_context(kind == ContextKind::green)));
+  return {nullptr, [previous](void*) { QUARRY_RAW(cuCtxSetCurrent, 4000)(previous); }};
 }
 
 void crash_device() { sim::set_sticky_error(current_device()); }

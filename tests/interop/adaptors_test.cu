@@ -104,19 +104,39 @@ TEST(Thrust, AVectorKeepsItsAllocatorThroughSwapsAndMoves) {
   EXPECT_EQ(with.ctx.allocator()->stats().live_bytes, 0U);
 }
 
-TEST(Thrust, OrdersAVectorsMemoryOnTheDefaultStreamToo) {
+TEST(Thrust, AVectorsMemoryIsReadyOnEveryStreamAndItsFreeWaitsForThemAll) {
   QUARRY_NEEDS_GPUS(1);
   const WithPool with(0);
+  with.pool->set_limit(64_MiB);
   const ThrustAllocator<char> allocator = ThrustAllocator<int>(with.ctx);
-  void* const address = with.free_in_use(1_MiB);
+  const RawStream other = raw_stream();
+  void* const address = with.free_in_use(48_MiB);
 
-  const thrust::device_ptr<char> memory = allocator.allocate(1_MiB);
+  const thrust::device_ptr<char> memory = allocator.allocate(48_MiB);
   EXPECT_EQ(memory.get(), address);
-  const Pattern pattern = fresh_pattern(memory.get(), 1_MiB);
-  write(0, cudaStreamLegacy, pattern);
-  check(0, cudaStreamLegacy, pattern, slowly);
-  allocator.deallocate(memory, 1_MiB);
-  with.free_in_use(1_MiB);
+  const Pattern pattern = fresh_pattern(memory.get(), 48_MiB);
+  write(0, other.get(), pattern);
+  check(0, other.get(), pattern, slowly);
+  allocator.deallocate(memory, 48_MiB);
+  EXPECT_EQ(cudaStreamQuery(other.get()), cudaSuccess);
+  with.free_in_use(48_MiB);
+}
+
+TEST(Thrust, MakingAVectorHoldsUpNoStreamAndSuitsATexture) {
+  QUARRY_NEEDS_GPUS(1);
+  const WithPool with(0);
+  const ThrustAllocator<char> allocator(with.ctx);
+  std::vector<thrust::device_ptr<char>> blocks;
+  {
+    const Busy busy(with.ctx.stream());
+    while (blocks.size() < 4) blocks.push_back(allocator.allocate(100));
+    ok(cudaStreamSynchronize(cudaStreamLegacy));
+    EXPECT_TRUE(busy.still());
+  }
+  for (const auto block : blocks) {
+    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(block.get()) % 512, 0U);
+    allocator.deallocate(block, 100);
+  }
 }
 
 TEST(Cub, SumsABuffer) {
@@ -169,16 +189,17 @@ TEST(Cccl, ASynchronousBlockIsReadyOnEveryStreamAndGoesBackAfterASwap) {
   const WithPool with(0);
   const CcclResource resource(with.ctx);
   const RawStream other = raw_stream();
-  void* const address = with.free_in_use(1_MiB);
-  void* const block = resource.allocate(1_MiB);
+  with.pool->set_limit(64_MiB);
+  void* const address = with.free_in_use(48_MiB);
+  void* const block = resource.allocate(48_MiB);
   EXPECT_EQ(block, address);
-  write(0, other.get(), fresh_pattern(block, 1_MiB));
-  drain(0);
+  write(0, other.get(), fresh_pattern(block, 48_MiB), slowly);
 
   EXPECT_TRUE(resource == CcclResource(with.ctx));
   with.ctx.set_allocator("direct");
   EXPECT_TRUE(resource != CcclResource(with.ctx));
-  resource.deallocate(block, 1_MiB);
+  resource.deallocate(block, 48_MiB);
+  EXPECT_EQ(cudaStreamQuery(other.get()), cudaSuccess);
 }
 
 class Pmr : public OnEachDevice {};

@@ -101,17 +101,17 @@ QUARRY_RUN_ON_EACH_DEVICE(CApi);
 TEST(CApiOnGpus, OrdersAFreeBehindEveryStreamThatUsesTheBlock) {
   QUARRY_NEEDS_GPUS(1);
   in_child([] {
-    EXPECT_OK(quarry_set_allocator(QUARRY_CURRENT_GPU, "pool"));
+    EXPECT_OK(quarry_set_allocator(QUARRY_CURRENT_GPU, "pool:limit=64MiB"));
     const RawStream home = raw_stream();
     const RawStream reader = raw_stream();
-    const Pattern block = take(0, 1_MiB, home.get());
+    const Pattern block = take(0, 48_MiB, home.get());
     write(0, home.get(), block);
     drain(0);
     check(0, reader.get(), block, slowly);
     EXPECT_OK(quarry_use_on(block.pointer, reader.get()));
     EXPECT_OK(quarry_free(block.pointer, home.get()));
 
-    const Pattern next = take(0, 1_MiB, home.get());
+    const Pattern next = take(0, 48_MiB, home.get());
     EXPECT_EQ(next.pointer, block.pointer);
     write(0, home.get(), next);
     EXPECT_EQ(mismatches(0), 0U);

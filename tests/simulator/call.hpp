@@ -17,6 +17,7 @@ namespace quarry::sim {
 
 class FailingCall;
 struct Gpu;
+struct OtherContext;
 
 /// See `around_next_call`.
 struct Interruption {
@@ -30,6 +31,7 @@ struct Interruption {
 struct Thread {
   std::uint64_t id = 0;
   Gpu* context = nullptr;
+  OtherContext* other_context = nullptr;  ///< Set if that device's current one is not its primary.
   cudaError_t last_error = cudaSuccess;
   CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
   FailingCall* failing_call = nullptr;

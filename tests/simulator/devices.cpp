@@ -99,17 +99,39 @@ void primary_context_retain(CUcontext* context, CUdevice device) {
   *context = handle_of(&gpu_at(device));
 }
 
-void context_get_current(CUcontext* context) { *context = handle_of(this_thread().context); }
+void context_get_current(CUcontext* context) {
+  const Thread& thread = this_thread();
+  *context = thread.other_context != nullptr ? reinterpret_cast<CUcontext>(thread.other_context)
+                                             : handle_of(thread.context);
+}
 
 void context_set_current(CUcontext context) {
-  this_thread().context = context == nullptr ? nullptr : &gpu_of(context);
+  Thread& thread = this_thread();
+  thread.other_context = nullptr;
+  for (OtherContext& other : machine().other_contexts) {
+    if (reinterpret_cast<CUcontext>(&other) != context) continue;
+    thread.other_context = &other;
+    context = handle_of(other.gpu);
+  }
+  thread.context = context == nullptr ? nullptr : &gpu_of(context);
+}
+
+void context_get_device(CUdevice* device) { *device = current_gpu().ordinal; }
+
+void stream_get_context(CUstream handle, CUcontext* context, CUgreenCtx* green) {
+  const bool is_default = handle == CU_STREAM_LEGACY || handle == CU_STREAM_PER_THREAD;
+  OtherContext* other = is_default ? this_thread().other_context : nullptr;
+  *green = other != nullptr && other->is_green ? reinterpret_cast<CUgreenCtx>(other) : nullptr;
+  *context = other != nullptr && !other->is_green ? reinterpret_cast<CUcontext>(other)
+                                                  : handle_of(find_stream(handle).gpu);
 }
 
 void context_get_id(CUcontext context, unsigned long long* id) {
   const Gpu* gpu = context == nullptr ? this_thread().context : &gpu_of(context);
   if (gpu == nullptr) fail(CUDA_ERROR_INVALID_CONTEXT);
   if (gpu->context_id == 0) fail(CUDA_ERROR_CONTEXT_IS_DESTROYED);
-  *id = gpu->context_id;
+  const OtherContext* other = context == nullptr ? this_thread().other_context : nullptr;
+  *id = other != nullptr ? other->id : gpu->context_id;
 }
 
 void context_synchronize() {

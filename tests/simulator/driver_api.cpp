@@ -31,6 +31,7 @@ std::map<std::string_view, Entry> make_entries() {
   return {
       QUARRY_SERVE(cuCtxEnablePeerAccess, 4000, allowed, context_enable_peer_access),
       QUARRY_SERVE(cuCtxGetCurrent, 4000, never, context_get_current),
+      QUARRY_SERVE(cuCtxGetDevice, 2000, never, context_get_device),
       QUARRY_SERVE(cuCtxGetId, 12000, never, context_get_id),
       QUARRY_SERVE(cuCtxSetCurrent, 4000, never, context_set_current),
       QUARRY_SERVE(cuCtxSynchronize, 2000, allowed, context_synchronize),
@@ -76,6 +77,7 @@ std::map<std::string_view, Entry> make_entries() {
       QUARRY_SERVE(cuStreamCreate, 2000, allowed, stream_create),
       QUARRY_SERVE(cuStreamDestroy, 4000, never, stream_destroy),
       QUARRY_SERVE(cuStreamGetCaptureInfo, 12030, allowed, stream_get_capture_info),
+      QUARRY_SERVE(cuStreamGetCtx, 12050, never, stream_get_context),
       QUARRY_SERVE(cuStreamGetFlags, 5050, allowed, stream_get_flags),
       QUARRY_SERVE(cuStreamGetId, 12000, allowed, stream_get_id),
       QUARRY_SERVE(cuStreamIsCapturing, 10000, allowed, stream_is_capturing),

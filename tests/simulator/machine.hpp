@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -45,6 +46,13 @@ struct Gpu {
   [[nodiscard]] bool has_memory_pools() const { return ordinal != device_with_malloc_only; }
   [[nodiscard]] bool is_peer_of(const Gpu& other) const { return ordinal + other.ordinal == 1; }
   [[nodiscard]] std::size_t free_bytes() const { return device_bytes - used_bytes - foreign_bytes; }
+};
+
+/// A green context, or one from `cuCtxCreate`. Only its stream 0 is simulated.
+struct OtherContext {
+  Gpu* gpu = nullptr;
+  std::uint64_t id = 0;
+  bool is_green = false;
 };
 
 /// Counts some of a device's memory as used for as long as it lives.
@@ -215,9 +223,10 @@ struct Machine {
   void (*fail_test)(const std::string&) = nullptr;
 
   std::array<Gpu, device_count> gpus;
+  std::list<OtherContext> other_contexts;
   Schedule schedule;
   Handles<CUstream, Stream> streams{"stream", Reuse::at_once};
-  /// By device and thread ID; thread 0 has the legacy stream.
+  /// By device, and the ID of a thread or an `OtherContext`; 0 has the legacy stream.
   std::map<std::pair<int, std::uint64_t>, Stream> default_streams;
   Handles<CUevent, Event> events{"event"};
 

@@ -28,6 +28,8 @@ void device_can_access_peer(int* can, CUdevice device, CUdevice peer);
 void primary_context_retain(CUcontext* context, CUdevice device);
 void context_get_current(CUcontext* context);
 void context_set_current(CUcontext context);
+void context_get_device(CUdevice* device);
+void stream_get_context(CUstream handle, CUcontext* context, CUgreenCtx* green);
 void context_get_id(CUcontext context, unsigned long long* id);
 void context_synchronize();
 void context_enable_peer_access(CUcontext peer, unsigned flags);

@@ -59,6 +59,7 @@ cudaError_t cudaSetDevice(int device) {
   return runtime_call(__func__, never, [&] {
     activate(gpu_at(device));
     this_thread().context = &gpu_at(device);
+    this_thread().other_context = nullptr;
   });
 }
 

@@ -58,6 +58,12 @@ bool is_fit_for_rdma(const void* pointer) {
   return mapping != nullptr && mapping->storage->properties.allocFlags.gpuDirectRDMACapable != 0;
 }
 
+CUcontext create_context(bool is_green) {
+  const Lock lock;
+  return reinterpret_cast<CUcontext>(
+      &machine().other_contexts.emplace_back(&current_gpu(), machine().next_id(), is_green));
+}
+
 void set_sticky_error(int device, cudaError_t error) {
   const Lock lock;
   wait_for(gpu_at(device));

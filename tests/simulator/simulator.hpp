@@ -11,6 +11,8 @@
 #include <string_view>
 #include <vector>
 
+struct CUctx_st;
+
 /// Controls the simulated CUDA runtime, which stands in for libcudart in `quarry-tests-simulated`.
 ///
 /// Queued work stays pending until something waits for it. Device pointers cannot be dereferenced,
@@ -51,6 +53,9 @@ void around_next_call(std::string_view function, std::function<void()> before,
 
 /// Whether the virtual memory at `pointer` was made fit for GPUDirect RDMA.
 [[nodiscard]] bool is_fit_for_rdma(const void* pointer);
+
+/// A new context on the current device, green or else as from `cuCtxCreate`. It is never destroyed.
+[[nodiscard]] CUctx_st* create_context(bool is_green);
 
 /// Fails the device's calls with `error` until `cudaDeviceReset`. For a child process.
 void set_sticky_error(int device, cudaError_t error = cudaErrorIllegalAddress);

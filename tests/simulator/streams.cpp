@@ -18,7 +18,13 @@ Stream& default_stream(Gpu& gpu, std::uint64_t thread) {
 
 // A default stream is that of the current context; any other stream knows its own.
 Stream& find_stream(CUstream handle) {
-  if (handle == nullptr || handle == CU_STREAM_LEGACY) return default_stream(current_gpu(), 0);
+  if (handle == nullptr || handle == CU_STREAM_LEGACY) {
+    const OtherContext* other = this_thread().other_context;
+    if (other == nullptr) return default_stream(current_gpu(), 0);
+    Stream& stream = default_stream(current_gpu(), other->id);
+    stream.kind = Stream::Kind::non_blocking;
+    return stream;
+  }
   if (handle == CU_STREAM_PER_THREAD) return default_stream(current_gpu(), this_thread().id);
   Stream& stream = machine().streams.at(handle);
   check_usable(*stream.gpu);

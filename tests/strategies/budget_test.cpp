@@ -7,6 +7,7 @@
 
 #include "harness/conformance.hpp"
 #include "harness/errors.hpp"
+#include "harness/eventually.hpp"
 #include "harness/wrapper.hpp"
 
 namespace quarry::test {
@@ -32,6 +33,29 @@ TEST_P(EveryStrategy, ABudgetHasItsOwnLimitAndStatistics) {
   EXPECT_TRUE(own.live_bytes == 400 && own.reserved_bytes == 400 && own.peak_live_bytes == 1000);
   budget->deallocate(second, 400, stream());
   give(outside);
+}
+
+TEST_P(EveryGpuStrategy, WhatAGraphHoldsCountsAgainstItsBudget) {
+  const auto budget = make_budget(allocator, 10_MiB);
+  const auto capture_a_temporary = [&] {
+    Capture capture(stream());
+    budget->deallocate(budget->allocate(6_MiB, stream()), 6_MiB, stream());
+    if (subject().asynchronous() && !subject().host_visible) {  // It reuses the first one.
+      budget->deallocate(budget->allocate(5_MiB, stream()), 5_MiB, stream());
+    }
+    return capture.end();
+  };
+  Graph graph = capture_a_temporary();
+  EXPECT_EQ(budget->stats().live_bytes, stats().live_bytes);
+  EXPECT_GE(budget->stats().live_bytes, 5_MiB);
+  EXPECT_THAT(QUARRY_MESSAGE(OutOfMemory, capture_a_temporary()), HasSubstr("graphs hold"));
+
+  graph.reset();
+  EXPECT_TRUE(eventually([&] {
+    budget->trim();
+    return budget->stats().live_bytes == 0;
+  }));
+  budget->deallocate(budget->allocate(10_MiB, stream()), 10_MiB, stream());
 }
 
 TEST_P(EveryStrategy, EndingABudgetOrItsContextDoesNotTrimTheParent) {

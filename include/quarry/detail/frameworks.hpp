@@ -10,11 +10,23 @@
 namespace quarry::detail {
 
 /// The binding of `device`'s standard context, for C, PyTorch, CuPy or Numba to allocate from.
-///
-/// A framework turns peer access on with `cudaDeviceEnablePeerAccess`, which does nothing for a
-/// pool's memory and which Quarry cannot see. So the allocators that serve frameworks are opened to
-/// each other's GPUs here.
+/// Its allocator is open to the other GPUs that they use.
 [[nodiscard]] QUARRY_API std::shared_ptr<const Binding> framework_binding(Device device);
+
+enum class Framework : std::uint8_t { pytorch, cupy };
+
+/// Whether a framework may destroy a stream before it frees the blocks that were allocated on it.
+enum class StreamLifetime : bool { unknown, outlives_its_blocks };
+
+/// A framework's stream, to allocate and free its blocks on. They keep the rule of its own pool: a
+/// freed block is reused by this framework on this stream at once, behind any `use_on`. Any other
+/// request, and an unmap, gets it only behind all the work that the device had at the free.
+[[nodiscard]] QUARRY_API Stream framework_stream(Framework framework, Device device,
+                                                 cudaStream_t handle, StreamLifetime lifetime);
+
+/// Call it just before such a stream is destroyed. Once its work has finished, its freed blocks go
+/// to the next stream that gets its handle, as in the framework's own pool.
+QUARRY_API void end_framework_stream(Framework framework, const Stream& stream);
 
 /// The allocators that have served a framework and still exist, swapped out or not.
 [[nodiscard]] QUARRY_API std::vector<std::shared_ptr<Allocator>> framework_allocators();

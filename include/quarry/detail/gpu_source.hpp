@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <memory>
 #include <string>
 
@@ -7,6 +8,14 @@
 #include <quarry/error.hpp>
 
 namespace quarry::detail {
+
+/// Like `cudaMalloc`: the block is ready on every stream on return.
+[[nodiscard]] QUARRY_API void* allocate_for_every_stream(Allocator& allocator, std::size_t bytes,
+                                                         std::size_t alignment);
+
+/// Like `cudaFree`: it waits for all the device's work.
+QUARRY_API void deallocate_from_every_stream(Allocator& allocator, void* pointer,
+                                             std::size_t bytes) noexcept;
 
 /// A GPU context's stream and present allocator, so that an adaptor frees to the same allocator.
 struct GpuSource {

@@ -36,23 +36,16 @@ class CcclResource {
     source_.allocator->deallocate(pointer, bytes, to_stream_ref(stream), alignment);
   }
 
-  /// Memory that is ready on every stream. It waits for the context's stream.
+  /// Memory that is ready on every stream.
   [[nodiscard]] void* allocate_sync(std::size_t bytes,
                                     std::size_t alignment = default_alignment) const {
-    void* pointer = source_.allocator->allocate(bytes, source_.stream, alignment);
-    try {
-      source_.stream.synchronize();
-    } catch (...) {
-      deallocate_sync(pointer, bytes);
-      throw;
-    }
-    return pointer;
+    return detail::allocate_for_every_stream(*source_.allocator, bytes, alignment);
   }
 
-  /// Frees a block that no stream but the context's may still be using.
+  /// Frees a block after a wait for all the device's work, as `cudaFree` does.
   void deallocate_sync(void* pointer, std::size_t bytes,
-                       std::size_t alignment = default_alignment) const noexcept {
-    source_.allocator->deallocate(pointer, bytes, source_.stream, alignment);
+                       std::size_t /*alignment*/ = default_alignment) const noexcept {
+    detail::deallocate_from_every_stream(*source_.allocator, pointer, bytes);
   }
 
   /// \{

@@ -12,15 +12,13 @@
 
 #include <quarry/context.hpp>
 #include <quarry/detail/gpu_source.hpp>
-#include <quarry/event.hpp>
 
 namespace quarry {
 
 /// The allocator of a `thrust::device_vector`. It keeps using the allocator that its context had
 /// when it was made.
 ///
-/// A vector fills and copies itself on the default stream, whatever its allocator. So the memory is
-/// ready both there and on the context's stream, and its free comes after the work on both.
+/// As with Thrust's own, new memory is ready on every stream, and a free waits for the device.
 template <class T>
 class ThrustAllocator {
  public:
@@ -46,24 +44,13 @@ class ThrustAllocator {
 
   /// Memory for `count` elements.
   [[nodiscard]] pointer allocate(std::size_t count) const {
-    const auto& [allocator, stream] = source_;
-    void* memory = allocator->allocate(detail::checked_bytes(count, sizeof(T)), stream, alignof(T));
-    try {
-      const Stream default_stream = Stream::borrow(stream.device(), cudaStream_t{});
-      if (default_stream.get() != stream.get()) {
-        default_stream.wait(Event(stream));
-        allocator->use_on(memory, default_stream);
-      }
-    } catch (...) {
-      allocator->deallocate(memory, count * sizeof(T), stream);
-      throw;
-    }
-    return pointer(static_cast<T*>(memory));
+    return pointer(static_cast<T*>(detail::allocate_for_every_stream(
+        *source_.allocator, detail::checked_bytes(count, sizeof(T)), alignof(T))));
   }
 
   /// Frees what `allocate(count)` returned.
   void deallocate(pointer memory, std::size_t count) const noexcept {
-    source_.allocator->deallocate(memory.get(), count * sizeof(T), source_.stream);
+    detail::deallocate_from_every_stream(*source_.allocator, memory.get(), count * sizeof(T));
   }
 
   /// Whether each can free the other's memory.

@@ -110,8 +110,7 @@ std::size_t Aliases::index_of(std::uintptr_t address) const noexcept {
   return std::ranges::find_if(aliases_, has_it) - aliases_.begin();
 }
 
-void Aliases::free(std::uintptr_t start, Heap& heap,
-                   std::shared_ptr<const Fence> last_use) noexcept {
+void Aliases::free(std::uintptr_t start, Heap& heap, PendingWork last_use) noexcept {
   const std::size_t index = index_of(start);
   if (index == aliases_.size()) return;
   Alias& alias = aliases_[index];
@@ -121,7 +120,7 @@ void Aliases::free(std::uintptr_t start, Heap& heap,
   mark_idle(alias, std::move(last_use));
 }
 
-void Aliases::mark_idle(Alias& alias, std::shared_ptr<const Fence> last_use) noexcept {
+void Aliases::mark_idle(Alias& alias, PendingWork last_use) noexcept {
   mapper_.pages().vacate(alias.addresses.start, alias.mapped);
   alias.block = 0;
   // Each use of an alias is ordered after the one before, since they share its first chunk.
@@ -139,14 +138,8 @@ Range Aliases::shorten(Alias& alias, std::size_t bytes) noexcept {
   return {alias.addresses.start + alias.mapped, before - alias.mapped};
 }
 
-void Aliases::wait_for(const Fence* last_use) const {
-  if (last_use == nullptr || !epoch_.alive()) return wait_for_device(epoch_);
-  last_use->wait();
-}
-
 // Within the bounds, only one that has long been idle in a program that is no loop. Past them, the
-// oldest whose work has finished, so that a request does not wait for another stream; and only far
-// past them, the oldest of all.
+// oldest whose work has finished; and far past them, the oldest of all.
 std::vector<Aliases::Alias>::iterator Aliases::choose_to_retire(std::size_t reserved) {
   std::vector<std::vector<Alias>::iterator> idle;
   std::size_t mapped = 0;
@@ -176,50 +169,49 @@ std::vector<Aliases::Alias>::iterator Aliases::choose_to_retire(std::size_t rese
   return are_within(policy.busy_alias_factor) ? aliases_.end() : idle.front();
 }
 
-void Aliases::retire_some(Request& request, std::size_t reserved) {
+bool Aliases::retire_some(Request& request, std::size_t reserved) {
   ++remappings_;
   for (int step = 0; step < 2; ++step) {
     const auto oldest = choose_to_retire(reserved);
-    if (oldest == aliases_.end()) return;
-    oldest->block = oldest->addresses.size;  // Keeps other threads from reusing it.
-    Rollback rollback([&] { oldest->block = 0; });
-    request.unlocked([&] {
-      wait_for(oldest->last_use.get());
-      mapper_.unmap(oldest->mapped_range(), oldest->addresses);
-    });
-    rollback.commit();
+    if (oldest == aliases_.end()) break;
+    if (!oldest->is_finished()) {
+      request.awaited = oldest->last_use;
+      return step != 0;
+    }
+    const Alias retired = std::move(*oldest);
     aliases_.erase(oldest);
+    request.unlocked([&] { mapper_.unmap(retired.mapped_range(), retired.addresses); });
   }
+  return true;
 }
 
-void Aliases::list_fences(std::vector<std::shared_ptr<const Fence>>& fences) const {
+void Aliases::list_pending_work(std::vector<PendingWork>& pending) const {
   for (const Alias& alias : aliases_) {
-    if (alias.last_use != nullptr && epoch_.alive()) fences.push_back(alias.last_use);
+    if (alias.has_unused_chunks()) pending.push_back(alias.last_use);
   }
 }
 
-std::vector<Aliases::Unused> Aliases::take_unused() {
-  std::vector<Unused> unused;
-  unused.reserve(aliases_.size());
-  std::erase_if(aliases_, [&](Alias& alias) {
-    const bool is_idle = alias.block == 0;
-    const Range mapped = shorten(alias, is_idle ? 0 : alias.offset + alias.block);
-    if (is_idle || !mapped.empty()) {
-      unused.emplace_back(mapped, is_idle ? alias.addresses : Range{}, alias.last_use);
-    }
-    return is_idle;
+void Aliases::take_finished(std::vector<UnusedMapping>& unused) {
+  unused.reserve(unused.size() + aliases_.size());
+  const Rollback forget([&] {
+    std::erase_if(aliases_, [](const Alias& alias) { return alias.addresses.empty(); });
   });
-  return unused;
+  for (Alias& alias : aliases_) {
+    if (!alias.has_unused_chunks() || !alias.is_finished()) continue;
+    if (alias.block != 0) {
+      unused.push_back({shorten(alias, alias.offset + alias.block)});
+    } else {
+      unused.push_back({alias.mapped_range(), std::exchange(alias.addresses, {})});
+    }
+  }
 }
 
-void Aliases::unmap(std::span<const Unused> unused) noexcept {
-  for (const Unused& each : unused) {
-    // If the second wait fails too, the device has crashed and runs nothing any more.
-    if (!attempt("wait for an alias's users", [&] { wait_for(each.last_use.get()); })) {
-      attempt("wait for the device", [&] { wait_for_device(epoch_); });
-    }
-    mapper_.unmap(each.mapped, each.addresses);
+std::set<std::uintptr_t> Aliases::homes() const {
+  std::set<std::uintptr_t> starts;
+  for (const Alias& alias : aliases_) {
+    for (const Range home : alias.homes) starts.insert(home.start);
   }
+  return starts;
 }
 
 void Aliases::list_mapped(std::vector<Range>& mapped) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <vector>
 
 #include "strategies/pool/mapper.hpp"
@@ -52,31 +53,26 @@ class Aliases {
   /// The home address after the last byte of a live block.
   [[nodiscard]] std::uintptr_t home_end_of(Range block) const;
 
-  /// Frees an alias's block into `heap`. `last_use` is null if no fence could be had.
-  void free(std::uintptr_t start, Heap& heap, std::shared_ptr<const Fence> last_use) noexcept;
+  /// Frees an alias's block into `heap`.
+  void free(std::uintptr_t start, Heap& heap, PendingWork last_use) noexcept;
 
   /// False for a while after the program has needed more aliases than are kept.
   [[nodiscard]] bool pay_off() const noexcept { return remappings_ >= next_trial_; }
 
   /// Retires up to two idle aliases. Call it before mapping chunks again, so that aliases stay
-  /// within bounds with no long pause.
-  void retire_some(Request& request, std::size_t reserved);
+  /// within bounds with no long pause. False if there are far too many to `make` another, and work
+  /// may use them all. The request then awaits the oldest.
+  bool retire_some(Request& request, std::size_t reserved);
 
-  /// Adds the fences that `unmap` would wait for.
-  void list_fences(std::vector<std::shared_ptr<const Fence>>& fences) const;
+  /// Adds the work that keeps `take_finished` from taking a mapping.
+  void list_pending_work(std::vector<PendingWork>& pending) const;
 
-  /// A mapping that no block uses: an idle alias, the end of a live one, or a chunk's old home.
-  struct Unused {
-    Range mapped;
-    Range addresses;  ///< Those to free, if any.
-    std::shared_ptr<const Fence> last_use;
-  };
+  /// Moves what is unused into `unused`, since a chunk stays on the device while it is mapped
+  /// anywhere.
+  void take_finished(std::vector<UnusedMapping>& unused);
 
-  /// Forgets all that is unused, since a chunk stays on the device while it is mapped anywhere.
-  [[nodiscard]] std::vector<Unused> take_unused();
-
-  /// Waits for the last uses, and unmaps. It needs only the mapping mutex.
-  void unmap(std::span<const Unused> unused) noexcept;
+  /// The home addresses of the chunks that are mapped.
+  [[nodiscard]] std::set<std::uintptr_t> homes() const;
 
   /// Adds the addresses that are mapped.
   void list_mapped(std::vector<Range>& mapped) const;
@@ -90,22 +86,24 @@ class Aliases {
     std::vector<Range> homes{};  ///< Of its chunks, in order.
     std::size_t mapped = 0;
     std::size_t block = 0;  ///< The size of its live block, if it has one.
-    std::shared_ptr<const Fence> last_use = Fence::none();
+    PendingWork last_use{};
     std::uint64_t freed_at = 0;
     /// Where its block starts, if that grew from within a chunk. Such an alias is not used again.
     std::size_t offset = 0;
 
     [[nodiscard]] Range mapped_range() const noexcept { return {addresses.start, mapped}; }
-    [[nodiscard]] bool is_finished() const { return last_use != nullptr && last_use->passed(); }
+    [[nodiscard]] bool is_finished() const { return last_use.is_finished(); }
+    [[nodiscard]] bool has_unused_chunks() const noexcept {
+      return block == 0 || mapped - homes.back().size >= offset + block;
+    }
   };
 
   [[nodiscard]] Alias* choose_to_extend(std::size_t size, std::span<const Range> free,
                                         std::size_t reserved);
   void occupy(std::span<const Range> homes, Request& request, std::span<const Range> free);
   [[nodiscard]] std::size_t index_of(std::uintptr_t address) const noexcept;
-  void mark_idle(Alias& alias, std::shared_ptr<const Fence> last_use) noexcept;
+  void mark_idle(Alias& alias, PendingWork last_use) noexcept;
   [[nodiscard]] Range reserve_addresses(std::size_t mapped, std::size_t reserved);
-  void wait_for(const Fence* last_use) const;
   Range shorten(Alias& alias, std::size_t bytes) noexcept;
   [[nodiscard]] std::vector<Alias>::iterator choose_to_retire(std::size_t reserved);
 

@@ -39,10 +39,11 @@ void* Pool::grow(StrategyBlock block, std::size_t bytes, const Stream& stream) {
     if (const auto found = handover_.take_finished(request, Handover::Threads::all)) {
       request.own().put({found, request.size});
     }
-    start = extend(request, old, rules_.grows_before_merging(reserved_bytes(), added, 1));
+    start = extend(request, old, rules_.grows_before_merging(reserved_bytes(), added));
   }
-  if (start == 0) {
-    handover_.merge_all(request);
+  for (const auto waiting : {Handover::Waiting::never, waiting_in_a_shortage(request)}) {
+    if (start != 0) break;
+    handover_.merge_all(request, waiting);
     start = extend(request, old, true);
   }
   if (start == 0) return nullptr;
@@ -163,7 +164,7 @@ Aliases::Grown Aliases::grow(Request& request, Range block, std::size_t reserved
 
   if (!copied.empty()) heap.put(copied);
   request.cache.note_use(epoch_, request.stream);
-  if (old != nullptr && !stays) mark_idle(*old, request.cache.fence(epoch_));
+  if (old != nullptr && !stays) mark_idle(*old, request.cache.pending_work(epoch_));
   Alias& alias = old != nullptr && stays ? *old : aliases_.emplace_back(addresses);
   alias.homes = std::move(homes.chunks);
   alias.mapped = total;

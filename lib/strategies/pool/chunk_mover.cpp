@@ -7,11 +7,35 @@
 namespace quarry::detail {
 
 ChunkMover::~ChunkMover() {
-  for (const Aliases::Unused& home : old_homes_) mapper_.unmap(home.mapped);
+  for (const OldHome& home : old_homes_) mapper_.unmap(home.mapped);
+}
+
+// Stops after `most_bytes`, or when it has found `most_busy` old homes that work may still use.
+template <class Unmap>
+void ChunkMover::retire_finished(std::size_t most_bytes, std::size_t most_busy,
+                                 const Unmap& unmap) {
+  const Rollback forget([&] {
+    std::erase_if(old_homes_, [](const OldHome& home) { return home.mapped.empty(); });
+  });
+  std::size_t unmapped = 0;
+  std::size_t busy = 0;
+  for (OldHome& home : old_homes_) {
+    if (unmapped >= most_bytes || busy == most_busy) return;
+    if (!home.last_use.is_finished()) {
+      ++busy;
+      continue;
+    }
+    unmap(home.mapped);
+    addresses_.mark_unbacked(home.mapped);
+    unmapped += home.mapped.size;
+    old_bytes_ -= std::exchange(home.mapped, {}).size;
+  }
 }
 
 std::uintptr_t ChunkMover::take(Request& request, std::size_t reserved) {
-  unmap_finished(request);
+  // Up to twice what the request can add, so that old homes dwindle with no long pause.
+  retire_finished(2 * request.size, policy.batch,
+                  [&](Range home) { request.unlocked([&] { mapper_.unmap(home); }); });
   // Streams that never catch up must leave the pool the addresses to grow in.
   if (old_bytes_ > std::min(addresses_.unbacked().bytes(), policy.idle_alias_factor * reserved))
     return 0;
@@ -22,8 +46,7 @@ std::uintptr_t ChunkMover::take(Request& request, std::size_t reserved) {
   const std::vector<Range> chunks = chunks_to_move(site, free, addresses_);
   const Range added = site.place(total_size(chunks));
   if (added.size < site.missing) return 0;
-  const std::shared_ptr<const Fence> last_use = request.cache.fence(epoch_);
-  if (last_use == nullptr) return 0;
+  const PendingWork last_use = request.cache.pending_work(epoch_);
 
   NewHomes new_homes;
   for (std::uintptr_t next = added.start; const Range chunk : chunks) {
@@ -47,7 +70,7 @@ std::uintptr_t ChunkMover::take(Request& request, std::size_t reserved) {
   old_bytes_ += added.size;
   for (const Range chunk : chunks) {
     mapper_.pages().vacate(chunk.start, chunk.size);
-    old_homes_.push_back({.mapped = chunk, .addresses = {}, .last_use = last_use});
+    old_homes_.push_back({chunk, last_use});
   }
   rules_.note_move(chunks.size());
   log(Level::debug, "pool moved ", added.size, " bytes, for a block of ", request.size);
@@ -57,35 +80,12 @@ std::uintptr_t ChunkMover::take(Request& request, std::size_t reserved) {
   return hole.start;
 }
 
-// Up to twice what the request can add, so that old homes dwindle with no long pause.
-void ChunkMover::unmap_finished(Request& request) {
-  const Rollback forget([&] {
-    std::erase_if(old_homes_, [](const Aliases::Unused& home) { return home.mapped.empty(); });
-  });
-  std::size_t unmapped = 0;
-  std::size_t busy = 0;
-  for (Aliases::Unused& home : old_homes_) {
-    if (unmapped >= 2 * request.size || busy == policy.batch) return;
-    if (!home.last_use->passed()) {
-      ++busy;
-      continue;
-    }
-    request.unlocked([&] { mapper_.unmap(home.mapped); });
-    addresses_.mark_unbacked(home.mapped);
-    unmapped += home.mapped.size;
-    old_bytes_ -= std::exchange(home.mapped, {}).size;
-  }
+void ChunkMover::list_pending_work(std::vector<PendingWork>& pending) const {
+  for (const OldHome& home : old_homes_) pending.push_back(home.last_use);
 }
 
-void ChunkMover::list_fences(std::vector<std::shared_ptr<const Fence>>& fences) const {
-  if (!epoch_.alive()) return;
-  for (const Aliases::Unused& home : old_homes_) fences.push_back(home.last_use);
-}
-
-std::vector<Aliases::Unused> ChunkMover::take_old_homes() noexcept {
-  for (const Aliases::Unused& home : old_homes_) addresses_.mark_unbacked(home.mapped);
-  old_bytes_ = 0;
-  return std::exchange(old_homes_, {});
+void ChunkMover::take_finished(std::vector<UnusedMapping>& unused) {
+  retire_finished(FreeSet::all, FreeSet::all, [&](Range home) { unused.push_back({home}); });
 }
 
 }  // namespace quarry::detail

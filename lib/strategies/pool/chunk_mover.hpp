@@ -25,23 +25,29 @@ class ChunkMover {
   /// A block from the whole chunks of the request's own heap, or 0.
   [[nodiscard]] std::uintptr_t take(Request& request, std::size_t reserved);
 
-  /// Adds the fences of the old homes. It needs only the pool's mutex.
-  void list_fences(std::vector<std::shared_ptr<const Fence>>& fences) const;
+  /// Adds the work that may use the old homes. It needs only the pool's mutex.
+  void list_pending_work(std::vector<PendingWork>& pending) const;
 
-  /// Hands over the old homes. They must be unmapped before the mapping mutex is unlocked.
-  [[nodiscard]] std::vector<Aliases::Unused> take_old_homes() noexcept;
+  /// Moves the old homes that no work uses into `unused`. They must be unmapped before the mapping
+  /// mutex is unlocked.
+  void take_finished(std::vector<UnusedMapping>& unused);
 
  private:
-  void unmap_finished(Request& request);
+  /// Stays mapped until the work that was queued before its chunk moved has finished.
+  struct OldHome {
+    Range mapped;
+    PendingWork last_use;
+  };
+
+  template <class Unmap>
+  void retire_finished(std::size_t most_bytes, std::size_t most_busy, const Unmap& unmap);
 
   const Epoch epoch_;
   AddressMap& addresses_;
   Mapper& mapper_;
   Aliases& aliases_;
   WasteRules& rules_;
-  // Each stays mapped until the work that was queued before its chunk moved has finished. The
-  // oldest is first.
-  std::vector<Aliases::Unused> old_homes_;
+  std::vector<OldHome> old_homes_;  // The oldest is first.
   std::size_t old_bytes_ = 0;
 };
 

@@ -109,17 +109,24 @@ bool Growth::add_chunks(Request& request, std::size_t bytes, std::size_t one_blo
   return true;
 }
 
-void Growth::take_free_chunks(std::size_t most, Chunks& taken) {
+void Growth::take_free_chunks(std::size_t most, const std::set<std::uintptr_t>& still_mapped,
+                              Chunks& taken) {
   std::size_t bytes = 0;
   const std::size_t excess = reserved_.bytes() - std::min(reserved_.bytes(), most);
   std::vector<Range> ranges = shared_.large_ranges();
   std::ranges::sort(ranges, std::greater(), &Range::size);
   for (const Range range : ranges) {
+    // From the last chunk down, so that what is left of the range keeps its start.
     const Range chunks = addresses_.whole_chunks(range, excess - std::min(excess, bytes));
-    if (chunks.empty()) continue;
-    shared_.of_class(addresses_.class_at(range.start)).carve(range.start, chunks);
-    addresses_.remove_chunks(chunks, taken);
-    bytes += chunks.size;
+    for (std::uintptr_t end = chunks.end(); end != chunks.start;) {
+      const auto last = std::prev(addresses_.chunks().lower_bound(end));
+      const Range chunk{last->first, last->second.size};
+      end = chunk.start;
+      if (still_mapped.contains(chunk.start)) continue;
+      shared_.of_class(addresses_.class_at(range.start)).carve(range.start, chunk);
+      addresses_.remove_chunks(chunk, taken);
+      bytes += chunk.size;
+    }
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstddef>
+#include <set>
 
 #include "core/reserved_counter.hpp"
 #include "strategies/pool/mapper.hpp"
@@ -37,9 +38,10 @@ class Growth {
   /// them. False if there is no memory.
   [[nodiscard]] bool add_chunks(Request& request, std::size_t bytes, std::size_t one_block = 0);
 
-  /// Moves whole chunks from the idle shared heap into `taken`, until at most `most` bytes are
-  /// left.
-  void take_free_chunks(std::size_t most, Chunks& taken);
+  /// Moves whole chunks from the shared heap into `taken`, until at most `most` bytes are left. It
+  /// leaves those whose home address is in `still_mapped`.
+  void take_free_chunks(std::size_t most, const std::set<std::uintptr_t>& still_mapped,
+                        Chunks& taken);
 
   /// Gives such chunks back to the device. It needs only the mapping mutex.
   void release(const Chunks& chunks) noexcept;

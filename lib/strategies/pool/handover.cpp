@@ -1,7 +1,5 @@
 #include "strategies/pool/handover.hpp"
 
-#include "platform/capture.hpp"
-
 namespace quarry::detail {
 
 std::uintptr_t Handover::take_safe(Request& request, std::size_t tries) {
@@ -18,7 +16,7 @@ std::uintptr_t Handover::take_safe(Request& request, std::size_t tries) {
   const bool shares = is_sharing() && request.size_class == 0;
   if (shares && cache.frees_since_handover >= policy.sharing_batch) collect(cache, true);
 
-  wait_for_shared(request);
+  collect_unfenced();
   Heap* best = nullptr;
   std::size_t best_size = FreeSet::all;
   for (Heap* heap : {&cache.heap, cache.fenced.get(), &shared_}) {
@@ -39,6 +37,7 @@ std::uintptr_t Handover::visit_others(const Request& request, Threads threads, c
     const auto cache = next++;
     const bool is_own = cache->thread == ThreadSlot::mine() || cache->has_ended();
     if (&*cache == &request.cache || threads == (is_own ? Threads::others : Threads::own)) continue;
+    if (cache->is_frameworks()) continue;
     const std::scoped_lock lock(cache->lock);
     const std::optional<std::uintptr_t> result = visit(*cache);
     caches_.requeue(cache);
@@ -48,19 +47,17 @@ std::uintptr_t Handover::visit_others(const Request& request, Threads threads, c
 }
 
 std::uintptr_t Handover::take_finished(Request& request, Threads threads) {
-  wait_for_shared(request);
   std::size_t busy = 0;
   return visit_others(request, threads, [&](StreamCache& cache) -> std::optional<std::uintptr_t> {
     const Found found = collect(cache, takes_gaps && request.size_class == 0);
     if (found == Found::nothing) return std::nullopt;
     const std::uintptr_t start = cut_block(request, shared_);
     if (found == Found::busy) ++busy;
-    request.found_busy_stream = request.found_busy_stream || busy != 0;
     return start != 0 || busy == policy.busy_streams ? std::optional(start) : std::nullopt;
   });
 }
 
-std::uintptr_t Handover::take_one_range(Request& request, Threads threads, bool may_wait) {
+std::uintptr_t Handover::take_one_range(Request& request, Threads threads, Waiting waiting) {
   const auto fits = [&](Heap& heap) {
     return heap.of_class(request.size_class).fit(request.size, policy.fit_search) != 0;
   };
@@ -74,7 +71,7 @@ std::uintptr_t Handover::take_one_range(Request& request, Threads threads, bool 
     if (fence == nullptr) return std::nullopt;
     Heap& source = is_fenced ? *cache.fenced : cache.heap;
     if (fence->passed()) return cut_block(request, source);
-    if (!may_wait) return std::nullopt;
+    if (waiting == Waiting::never) return std::nullopt;
     wait_for(request, *fence);
     // Any more than the block would make whoever needs it next wait for this stream as well.
     return source.of_class(request.size_class)
@@ -83,25 +80,22 @@ std::uintptr_t Handover::take_one_range(Request& request, Threads threads, bool 
   });
 }
 
-bool Handover::gather_busy(Request& request) {
-  return 0 != visit_others(request, Threads::all,
-                           [&](StreamCache& cache) -> std::optional<std::uintptr_t> {
-                             // A new fence covers the later frees too.
-                             if (cache.has_fenced())
-                               ranges_moved += cache.fenced->move_all_to(cache.heap);
-                             const Found found = collect(cache, false);
-                             if (found == Found::nothing) return std::nullopt;
-                             if (found == Found::busy) {
-                               wait_for(request, *cache.fenced_by);
-                               ranges_moved +=
-                                   cache.fenced->move_useful_to(request.cache.heap, request.size);
-                             }
-                             return 1;
-                           });
+bool Handover::gather_next_stream(Request& request, Waiting waiting) {
+  const bool may_wait = waiting == Waiting::allowed;
+  const auto gather_from = [&](StreamCache& cache) -> std::optional<std::uintptr_t> {
+    // A new fence covers the later frees too.
+    if (may_wait && cache.has_fenced()) ranges_moved += cache.fenced->move_all_to(cache.heap);
+    const Found found = collect(cache, false);
+    if (found == Found::finished) return 1;
+    if (found == Found::nothing || !may_wait) return std::nullopt;
+    wait_for(request, *cache.fenced_by);
+    ranges_moved += cache.fenced->move_useful_to(request.cache.heap, request.size);
+    return 1;
+  };
+  return visit_others(request, Threads::all, gather_from) != 0;
 }
 
 void Handover::gather(Request& request) {
-  wait_for_shared(request);
   for (Heap* source : {request.cache.fenced.get(), &shared_}) {
     if (source != nullptr) ranges_moved += source->move_useful_to(request.cache.heap, request.size);
   }
@@ -131,36 +125,60 @@ std::uintptr_t Handover::take_converted(Request& request) {
   return 0;
 }
 
-// The device may be running a host function that frees a block, so nothing stays locked meanwhile.
-template <class Unlocked>
-void Handover::collect_unfenced(const Unlocked& unlocked) {
-  unfenced_.move_all_to(awaited_);
-  if (awaited_.empty()) return;
-  unlocked([&] { wait_for_device(epoch_); });
-  awaited_.move_all_to(shared_);
+Heap& Handover::unfenced() noexcept {
+  collect_unfenced();
+  unfenced_work_ = PendingWork(epoch_);
+  return unfenced_;
 }
 
-void Handover::merge_all(Request& request) {
+void Handover::collect_unfenced() noexcept {
+  if (!unfenced_.empty() && unfenced_work_.is_finished()) unfenced_.move_all_to(shared_);
+}
+
+void Handover::merge_all(Request& request, Waiting waiting) {
+  const bool may_wait = waiting == Waiting::allowed;
   StreamCache& own = request.cache;
-  wait_for_shared(request);
+  collect_unfenced();
   for (StreamCache& cache : caches_.queue()) {
-    std::unique_lock lock(cache.lock, std::defer_lock);
-    if (&cache != &own) lock.lock();
+    if (&cache == &own || cache.is_frameworks()) continue;
+    const std::scoped_lock lock(cache.lock);
     cache.heap.empty_stacks();
-    if (cache.has_fenced()) ranges_moved += cache.fenced->move_all_to(cache.heap);
-    if (&cache == &own || cache.heap.empty()) continue;
+    if (cache.has_fenced() && (may_wait || cache.fenced_by->passed())) {
+      ranges_moved += cache.fenced->move_all_to(may_wait ? cache.heap : shared_);
+    }
+    if (cache.heap.empty()) continue;
     ++fences;
     const std::shared_ptr<const Fence> fence = cache.fence(epoch_);
-    const bool is_busy = fence != nullptr && !fence->passed();
+    if (fence == nullptr) continue;
+    const bool is_busy = !fence->passed();
+    if (is_busy && !may_wait) continue;
     if (is_busy) wait_for(request, *fence);
-    ranges_moved += cache.heap.move_all_to(is_busy ? own.heap : fence ? shared_ : unfenced_);
+    ranges_moved += cache.heap.move_all_to(is_busy ? own.heap : shared_);
   }
-  // The stream is now behind every use of both heaps, so its fence covers them.
-  if (std::shared_ptr<const Fence> fence = own.heap.empty() ? nullptr : own.fence(epoch_)) {
-    shared_fence_ = std::move(fence);
+
+  own.heap.empty_stacks();
+  if (own.has_fenced()) ranges_moved += own.fenced->move_all_to(own.heap);
+  if (own.heap.empty()) return;
+  // Idle memory that joins a busy stream's is lost to the others, so that is left to a shortage.
+  if (own.pending_work(epoch_).is_finished()) {
     ranges_moved += own.heap.move_all_to(shared_);
+  } else if (may_wait) {
+    ranges_moved += shared_.move_all_to(own.heap);
   }
-  collect_unfenced([&](const auto& call) { request.unlocked(call); });
+}
+
+void Handover::await_the_rest(Request& request, Waiting waiting) {
+  for (StreamCache& cache : caches_.queue()) {
+    const bool is_own = &cache == &request.cache;
+    if (is_own && waiting == Waiting::allowed) continue;  // The idle memory has joined it.
+    std::unique_lock lock(cache.lock, std::defer_lock);
+    if (!is_own) lock.lock();
+    cache.heap.empty_stacks();
+    if (cache.has_fenced()) cache.fenced->move_all_to(cache.heap);
+    if (!cache.heap.empty()) ranges_moved += cache.heap.move_all_to(unfenced());
+    cache.taken_bytes = 0;
+  }
+  if (!unfenced_.empty()) request.awaited = unfenced_work_;
 }
 
 void Handover::sweep() {
@@ -179,29 +197,20 @@ void Handover::sweep() {
   }
 }
 
-Handover::Fences Handover::fence_all() {
-  Fences pending;
-  if (!epoch_.alive()) shared_fence_ = nullptr;  // A reset has destroyed the events.
-  if (shared_fence_ != nullptr) pending.push_back(shared_fence_);
+std::vector<PendingWork> Handover::fence_all() {
+  std::vector<PendingWork> pending;
   for (StreamCache& cache : caches_.queue()) {
     const std::scoped_lock lock(cache.lock);
     if (cache.has_fenced()) cache.fenced->move_all_to(cache.heap);
-    if (collect(cache, true) == Found::busy) pending.push_back(cache.fenced_by);
-    cache.heap.move_all_to(unfenced_);
+    if (collect(cache, true) == Found::busy) pending.emplace_back(epoch_, cache.fenced_by);
+    if (!cache.heap.empty()) cache.heap.move_all_to(unfenced());
   }
+  if (!unfenced_.empty()) pending.push_back(unfenced_work_);
   return pending;
 }
 
-void Handover::collect_all(std::unique_lock<Mutex>& lock) {
-  const auto unlocked = [&](const auto& call) {
-    lock.unlock();
-    const Rollback relock([&] { lock.lock(); });
-    call();
-  };
-  collect_unfenced(unlocked);
-  if (const std::shared_ptr<const Fence> fence = shared_fence_) unlocked([&] { fence->wait(); });
-  shared_fence_ = nullptr;
-
+void Handover::collect_all() {
+  collect_unfenced();
   auto next = caches_.queue().begin();
   for (std::size_t left = caches_.queue().size(); left != 0; --left) {
     const auto cache = next++;
@@ -256,16 +265,10 @@ std::uintptr_t Handover::cut_block(Request& request, Heap& source, std::size_t t
   return range.start;
 }
 
-void Handover::wait_for(const Request& request, const Fence& fence) const {
-  // A wait on the legacy stream would ruin the capture of a blocking one, so the host waits.
-  if (mode_of(epoch_, request.stream) != StreamMode::running) return fence.wait();
+void Handover::wait_for(const Request& request, const Fence& fence) {
+  ++stream_waits;
   fence.hold_back(epoch_, request.stream);
   request.cache.note_use(epoch_, request.stream);
-}
-
-void Handover::wait_for_shared(const Request& request) {
-  if (shared_fence_ == nullptr) return;
-  shared_fence_->passed() ? shared_fence_.reset() : wait_for(request, *shared_fence_);
 }
 
 }  // namespace quarry::detail

@@ -10,6 +10,12 @@
 
 namespace quarry::detail {
 
+/// Addresses that no block and no work uses: an idle alias, the end of a live one, or an old home.
+struct UnusedMapping {
+  Range mapped;
+  Range addresses{};  ///< Those to free, if any.
+};
+
 /// Makes the pool's slow calls to the device. Each does all of its job or, when it fails or throws,
 /// none of it. It needs the pool's mapping mutex.
 class Mapper {

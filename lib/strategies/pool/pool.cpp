@@ -6,12 +6,14 @@
 
 #include <quarry/detail/alignment.hpp>
 
+#include "platform/host_functions.hpp"
 #include "strategies/builtin.hpp"
 #include "strategies/sanitized.hpp"
 
 namespace quarry::detail {
 
 using Threads = Handover::Threads;
+using Waiting = Handover::Waiting;
 
 // No cache has it, not even one without a stream.
 constexpr std::uint64_t unknown_key = StreamCache::no_stream - 1;
@@ -22,7 +24,7 @@ Pool::Pool(Device device, std::optional<std::size_t> limit, bool lasting_streams
                         .cache_survives_reset = true,
                         .queues_only_waits = true,
                         .aligns_for_textures = true}),
-      legacy_(StreamAccess::state(Stream::legacy(device))),
+      legacy_key_(StreamAccess::state(Stream::legacy(device))->key()),
       lasting_streams_(lasting_streams),
       mapper_(device),
       addresses_(std::max(policy.chunk_size(0, 0, limit), mapper_.pages().granularity()), store_) {
@@ -43,14 +45,24 @@ Pool::~Pool() {
   });
 }
 
-// `unknown_key` if only the driver can tell.
+// Null for a stream that records an event at each free. The legacy stream does, as under
+// `cudaFreeAsync`: programs count on that free's ordering their blocking streams.
+inline StreamState* Pool::state_of(StreamRef stream) noexcept {
+  const bool records = stream.get() == CU_STREAM_LEGACY && framework_of(stream) == nullptr;
+  return records ? nullptr : StreamAccess::state(stream);
+}
+
+inline bool Pool::is_promised_to_last(StreamRef stream) const noexcept {
+  return lasting_streams_ && !is_default_stream(stream);
+}
+
+// `unknown_key` for a stream that records.
 inline std::uint64_t Pool::known_key_of(StreamRef stream) const noexcept {
-  if (const StreamState* state = StreamAccess::state(stream)) [[likely]] {
+  if (const StreamState* state = state_of(stream)) [[likely]] {
     return state->key();
   }
-  if (stream.get() == CU_STREAM_LEGACY) return legacy_->key();
   // A handle is not reused while its stream lasts. It is far above CUDA's stream IDs.
-  if (lasting_streams_ && stream.get() != CU_STREAM_PER_THREAD) {
+  if (is_promised_to_last(stream)) {
     return reinterpret_cast<std::uintptr_t>(stream.get()) | std::uint64_t{1} << 62U;
   }
   return unknown_key;
@@ -58,7 +70,8 @@ inline std::uint64_t Pool::known_key_of(StreamRef stream) const noexcept {
 
 inline std::uint64_t Pool::key_of(StreamRef stream) const {
   const std::uint64_t key = known_key_of(stream);
-  return key != unknown_key ? key : bare_stream_key(epoch(), stream);
+  if (key != unknown_key) return key;
+  return stream.get() == CU_STREAM_LEGACY ? legacy_key_ : bare_stream_key(epoch(), stream);
 }
 
 template <class Guard, class Use>
@@ -141,10 +154,10 @@ void Pool::deallocate_with_lock(Range block, StreamRef stream) noexcept {
 
 Request Pool::begin_request(StreamRef stream, std::size_t size) {
   const std::uint64_t key = key_of(stream);
-  StreamState* state = stream.get() == CU_STREAM_LEGACY ? legacy_ : StreamAccess::state(stream);
+  StreamState* state = state_of(stream);
   std::unique_lock lock(mutex_);
   ++slow_requests_;
-  if (state == nullptr && lasting_streams_ && stream.get() != CU_STREAM_PER_THREAD) {
+  if (state == nullptr && is_promised_to_last(stream)) {
     auto known = lasting_.find(key);
     if (known == lasting_.end()) {
       known = lasting_.emplace(key, StreamState::open(device(), epoch(), stream, false)).first;
@@ -164,19 +177,32 @@ void Pool::deallocate_slowly(Range block, StreamRef stream) noexcept {
     StreamCache& cache = request.cache;
     cache.count_free(block.size);
     cache.note_use(epoch(), stream);
-    is_aliased ? aliases_.free(block.start, cache.heap, cache.fence(epoch()))
+    is_aliased ? aliases_.free(block.start, cache.heap, cache.pending_work(epoch()))
                : cache.heap.put(block);
   });
   if (is_freed) return;
   const std::scoped_lock lock(mutex_);
   Heap& heap = handover_.unfenced();
   caches_.count_free_without_cache(block.size);
-  is_aliased ? aliases_.free(block.start, heap, nullptr) : heap.put(block);
+  is_aliased ? aliases_.free(block.start, heap, PendingWork(epoch())) : heap.put(block);
 }
 
 void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
   epoch().require("allocator");
-  Request request = begin_request(stream, size);
+  for (std::size_t waits = 0;; ++waits) {
+    std::optional<PendingWork> awaited;
+    {
+      Request request = begin_request(stream, size);
+      if (const auto start = take_slowly(request)) return reinterpret_cast<void*>(start);
+      awaited = std::move(request.awaited);
+    }
+    if (!awaited || waits == policy.shortage_waits) return nullptr;
+    awaited->wait();
+  }
+}
+
+std::uintptr_t Pool::take_slowly(Request& request) {
+  const std::size_t size = request.size;
   assert(slow_requests_ < next_check_ ||
          invariants_hold({&request.cache.heap, &handover_.shared()}));
   reserve_nodes(request);
@@ -196,7 +222,7 @@ void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
   if (handover_.takes_gaps && slow_requests_ % policy.report_period == 0) update_sharing();
   request.cache.least_fast = handover_.is_sharing() ? policy.largest_block[0] + 1 : 0;
   if (start != 0) request.cache.count_allocation(size);
-  return reinterpret_cast<void*>(start);
+  return start;
 }
 
 // A free needs at most one node for each chunk of its block, and must find them there. A block for
@@ -229,7 +255,8 @@ std::uintptr_t Pool::take_without_mapping(Request& request) {
     if (const auto start = handover_.take_finished(request, threads)) return start;
   }
   if (!has_room || !rules_.grows_before_interrupting(reserved, request.size)) {
-    if (const auto start = handover_.take_one_range(request, Threads::others, false)) return start;
+    const auto start = handover_.take_one_range(request, Threads::others, Waiting::never);
+    if (start != 0) return start;
   }
   return take_joined(request);
 }
@@ -266,23 +293,40 @@ std::uintptr_t Pool::take_in_order_of_cost(Request& request) {
     reserved_at_gaps_ = reserved;
     if (const auto start = handover_.take_finished(request, Threads::all)) return start;
   }
-  // Idle streams do not overlap, so they need no memory of their own.
-  const std::size_t overlapping = request.found_busy_stream ? streams : 1;
-  if (rules_.grows_before_waiting(reserved, site.missing, overlapping)) {
+  if (rules_.grows_before_searching(reserved, site.missing)) {
     if (const auto start = take_rearranged(request, true)) return start;
   }
 
+  // Programs count on their streams' not waiting for each other while there is room to grow.
+  const Waiting waiting = waiting_in_a_shortage(request);
+  if (waiting == Waiting::never || reserved_counter().room() >= addresses_.page()) {
+    if (const auto start = take_from_all_streams(request, Waiting::never)) return start;
+  }
+  if (waiting == Waiting::allowed) {
+    if (const auto start = take_from_all_streams(request, waiting)) return start;
+  }
+  handover_.await_the_rest(request, waiting);
+  return 0;
+}
+
+// A framework's stream 0 may be a green context's, which is out of reach. So the host waits instead.
+Waiting Pool::waiting_in_a_shortage(const Request& request) noexcept {
+  return request.cache.is_frameworks() ? Waiting::never : Waiting::allowed;
+}
+
+std::uintptr_t Pool::take_from_all_streams(Request& request, Waiting waiting) {
   caches_.sort_by_age();
-  if (const auto start = handover_.take_one_range(request, Threads::all, true)) return start;
-  for (std::size_t left = std::min(streams - 1, policy.busy_streams);
-       left != 0 && handover_.gather_busy(request); --left) {
+  if (const auto start = handover_.take_one_range(request, Threads::all, waiting)) return start;
+  for (std::size_t left = std::min(caches_.queue().size() - 1, policy.busy_streams);
+       left != 0 && handover_.gather_next_stream(request, waiting); --left) {
     if (const auto start = take_rearranged(request, false)) return start;
   }
-  if (rules_.grows_before_merging(reserved, site.missing, overlapping)) {
+  if (rules_.grows_before_merging(reserved_bytes(),
+                                  growth_.site_for(request, request.size).missing)) {
     if (const auto start = take_rearranged(request, true)) return start;
   }
 
-  handover_.merge_all(request);
+  handover_.merge_all(request, waiting);
   if (const auto start = handover_.take_safe(request, FreeSet::all)) return start;
   if (const auto start = take_rearranged(request, false)) return start;
   if (const auto start = take_from_any_class(request)) return start;
@@ -316,11 +360,12 @@ std::uintptr_t Pool::take_rearranged(Request& request, bool may_grow) {
   }
   // Any one chunk holds such a block, and `Heap::put_block` relies on its not being aliased.
   if (request.size <= addresses_.page()) return handover_.take_converted(request);
-  aliases_.retire_some(request, reserved_bytes());
+  const bool has_room_for_alias = aliases_.retire_some(request, reserved_bytes());
   if (!aliases_.pay_off() || present < request.size / policy.moved_divisor) {
     if (const auto start = mover_.take(request, reserved_bytes())) return start;
   }
-  return aliases_.make(request, reserved_bytes());
+  if (has_room_for_alias) return aliases_.make(request, reserved_bytes());
+  return may_grow ? take_grown(request, growth_.site_for(request, request.size)) : 0;
 }
 
 // Left until late, since the block then pins a chunk that is not of its size.
@@ -353,28 +398,28 @@ void Pool::trim_to(std::size_t kept_bytes) {
   std::unique_lock lock(mutex_);
   const std::size_t most = kept_bytes != 0 ? caches_.live_bytes() + kept_bytes : 0;
   if (kept_bytes != 0 && reserved_bytes() <= most) return;
-  Handover::Fences fences = handover_.fence_all();
-  aliases_.list_fences(fences);
-  mover_.list_fences(fences);
+  std::vector<PendingWork> pending = handover_.fence_all();
+  aliases_.list_pending_work(pending);
+  mover_.list_pending_work(pending);
   lock.unlock();
-  for (const auto& fence : fences) fence->wait();
+  for (const PendingWork& work : pending) work.wait();
 
   const std::scoped_lock mapping(mapping_mutex_);
   lock.lock();
-  handover_.collect_all(lock);
+  handover_.collect_all();
   handover_.takes_gaps = false;
   assert(invariants_hold({&handover_.shared()}));
-  // Both under one lock, or an alias that is freed in between could outlast its chunks.
-  const std::vector<Aliases::Unused> unused = aliases_.take_unused();
-  const std::vector<Aliases::Unused> old_homes = mover_.take_old_homes();
+  // All under one lock, or an alias that is freed in between could outlast its chunks.
+  std::vector<UnusedMapping> unused;
   Chunks chunks;
   const Rollback give_back([&] {
     lock.unlock();
-    aliases_.unmap(unused);
-    aliases_.unmap(old_homes);
+    for (const UnusedMapping& each : unused) mapper_.unmap(each.mapped, each.addresses);
     growth_.release(chunks);
   });
-  growth_.take_free_chunks(most, chunks);
+  aliases_.take_finished(unused);
+  mover_.take_finished(unused);
+  growth_.take_free_chunks(most, aliases_.homes(), chunks);
 }
 
 void Pool::do_enable_peer_access(Device peer) {
@@ -423,7 +468,7 @@ Strategy pool_strategy() {
     const std::size_t initial = initial_bytes(spec);
     const bool lasting_streams = spec.flag("lasting_streams").value_or(false);
     if (wants_sanitizing(device, spec)) return make_sanitized(device, initial);
-    auto pool = std::make_shared<Pool>(device, spec.size("limit"), lasting_streams);
+    auto pool = make_shared_on<Pool>(device, device, spec.size("limit"), lasting_streams);
     if (initial != 0 && !pool->reserve(initial)) fail_to_reserve(device, initial);
     return pool;
   };

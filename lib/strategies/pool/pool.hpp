@@ -33,11 +33,12 @@ class Pool final : public BuiltinAllocator {
     std::uint64_t ranges_moved;
     std::uint64_t chunks_created;
     std::uint64_t chunks_moved;
+    std::uint64_t stream_waits;
   };
   [[nodiscard]] Work work() {
     const std::scoped_lock lock(mutex_);
     return {slow_requests_, handover_.fences, handover_.ranges_moved, growth_.chunks_created,
-            mapper_.chunks_moved};
+            mapper_.chunks_moved, handover_.stream_waits};
   }
 
  private:
@@ -54,6 +55,8 @@ class Pool final : public BuiltinAllocator {
   void do_complete_stats(Stats& stats) const override { stats.moved_bytes = mapper_.moved_bytes; }
   std::string describe_unusable_memory(std::size_t requested) override;
 
+  [[nodiscard]] static StreamState* state_of(StreamRef stream) noexcept;
+  [[nodiscard]] bool is_promised_to_last(StreamRef stream) const noexcept;
   [[nodiscard]] std::uint64_t known_key_of(StreamRef stream) const noexcept;
   [[nodiscard]] std::uint64_t key_of(StreamRef stream) const;
   template <class Guard, class Use>
@@ -68,12 +71,15 @@ class Pool final : public BuiltinAllocator {
 
   void reserve_nodes(Request& request);
   void update_sharing();
+  [[nodiscard]] static Handover::Waiting waiting_in_a_shortage(const Request& request) noexcept;
   [[nodiscard]] bool invariants_hold(std::initializer_list<Heap*> heaps);
 
   // The steps of the slow path. Each returns the block's start, or 0.
+  std::uintptr_t take_slowly(Request& request);
   std::uintptr_t take_without_mapping(Request& request);
   std::uintptr_t take_with_mapping(Request& request);
   std::uintptr_t take_in_order_of_cost(Request& request);
+  std::uintptr_t take_from_all_streams(Request& request, Handover::Waiting waiting);
   std::uintptr_t take_joined(Request& request);
   std::uintptr_t take_rearranged(Request& request, bool may_grow);
   std::uintptr_t take_from_any_class(Request& request);
@@ -83,7 +89,7 @@ class Pool final : public BuiltinAllocator {
   std::uintptr_t extend(Request& request, Range block, bool may_grow);
   bool extend_at_home(Request& request, Range block, bool may_grow);
 
-  StreamState* const legacy_;  // Lasts as long as the process.
+  const std::uint64_t legacy_key_;
   const bool lasting_streams_;
   Mapper mapper_;
   NodeStore store_;
@@ -98,7 +104,8 @@ class Pool final : public BuiltinAllocator {
   std::size_t reserved_at_gaps_ = 0;  // When streams began to take each other's gaps.
   std::uint64_t slow_requests_ = 0;
   std::uint64_t next_check_ = 0;  // The slow request at which a debug build checks again.
-  // Taken before `mutex_`, and held while the device maps or unmaps.
+  // Taken before `mutex_`, and held while the device maps or unmaps. Neither is held while the host
+  // waits for the device.
   ForkSafe<FairMutex> mapping_mutex_;
   Mutex mutex_;
 };

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include "platform/stream_state.hpp"
 #include "strategies/pool/placement/heap.hpp"
@@ -16,7 +17,7 @@
 namespace quarry::detail {
 
 /// The memory freed on one stream. That stream may reuse it at once, and any other only behind a
-/// fence.
+/// fence or, if the stream is a framework's, after a wait for the device.
 struct alignas(thread_spacing) StreamCache {
   static constexpr std::uint64_t no_stream = ~std::uint64_t{0};
 
@@ -47,6 +48,11 @@ struct alignas(thread_spacing) StreamCache {
   /// Whether its `Stream` is destroyed. That cannot be known of a bare stream.
   [[nodiscard]] bool has_ended() const noexcept { return state != nullptr && state->ended(); }
 
+  /// It needs `lock` or the pool's mutex.
+  [[nodiscard]] bool is_frameworks() const noexcept {
+    return state != nullptr && state->framework() != nullptr;
+  }
+
   [[nodiscard]] bool has_fenced() const noexcept { return fenced != nullptr && !fenced->empty(); }
 
   /// Call it when memory that `stream` may still be using enters the heap.
@@ -57,11 +63,16 @@ struct alignas(thread_spacing) StreamCache {
 
   /// A fence behind every use of the heap's memory, or null if none can be had now.
   [[nodiscard]] std::shared_ptr<const Fence> fence(const Epoch& epoch) noexcept {
-    if (!epoch.alive() || record_failed) return nullptr;
+    if (is_frameworks() || !epoch.alive() || record_failed) return nullptr;
     if (state == nullptr || epoch.is_host()) return event != nullptr ? event : Fence::none();
     std::shared_ptr<const Fence> fence;
     attempt("fence a stream", [&] { fence = state->fence(unshared_event(epoch)); });
     return fence;
+  }
+
+  /// All the work that may use the heap's memory.
+  [[nodiscard]] PendingWork pending_work(const Epoch& epoch) noexcept {
+    return PendingWork(epoch, fence(epoch));
   }
 
   /// The event to record next. One that memory is waiting for must stay where it is.
@@ -77,7 +88,7 @@ struct alignas(thread_spacing) StreamCache {
   std::uint64_t allocations = 0;            ///< Since its last report to the pool.
   std::uint64_t frees = 0;
   std::size_t least_fast = 0;          ///< Smaller requests must take the slow path.
-  std::shared_ptr<StreamState> state;  ///< Null for a bare stream, which records at each free.
+  std::shared_ptr<StreamState> state;  ///< Null if the stream records an event at each free.
   std::shared_ptr<Fence> event;
   bool record_failed = false;
   Heap heap;
@@ -135,7 +146,8 @@ class Request {
   CUstream stream;
   const std::size_t size;
   const unsigned size_class = policy.class_of(size);
-  bool found_busy_stream = false;
+  /// If the request fails, it is worth trying again once this has finished.
+  std::optional<PendingWork> awaited;
 
  private:
   std::unique_lock<Mutex> pool_lock_;

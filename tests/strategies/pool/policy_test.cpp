@@ -6,6 +6,7 @@
 #include <deque>
 #include <random>
 
+#include <quarry/detail/frameworks.hpp>
 #include <quarry/quarry.hpp>
 
 #include "harness/sizes.hpp"
@@ -43,11 +44,13 @@ TEST_F(PoolPolicy, ReusesABlockOnItsStreamWithNoEvent) {
   EXPECT_EQ(sim::calls("cuEventRecord"), 0U);
 }
 
-TEST_F(PoolPolicy, MakesNoCudaCallOnTheLegacyStreamOnceWarm) {
-  use(*pool, 4_KiB, cudaStreamLegacy);
+TEST_F(PoolPolicy, MakesOneCudaCallARequestOnAFrameworksDefaultStream) {
+  const Stream stream =
+      framework_stream(detail::Framework::pytorch, 0, nullptr, detail::StreamLifetime::unknown);
+  use(*pool, 4_KiB, stream);
   const std::size_t before = sim::calls();
-  pool->deallocate(pool->allocate(4_KiB, cudaStreamLegacy), 4_KiB, cudaStreamLegacy);
-  EXPECT_EQ(sim::calls(), before);
+  pool->deallocate(pool->allocate(4_KiB, stream), 4_KiB, stream);
+  EXPECT_EQ(sim::calls(), before + 2);
 }
 
 TEST_F(PoolPolicy, RecordsOneEventForEachFreeOnABareStream) {
@@ -171,13 +174,13 @@ TEST_F(PoolPolicy, GrowsBeforeItMakesAStreamWait) {
   EXPECT_EQ(sim::calls("cuStreamWaitEvent") + host_waits(), 0U);
 }
 
-TEST_F(PoolPolicy, GivesBusyStreamsNoPeakEachWhenThatTakesGigabytes) {
+TEST_F(PoolPolicy, GivesEachBusyStreamMemoryOfItsOwnHoweverMuchThatTakes) {
   const std::array streams{first, second, Stream::create(0), Stream::create(0)};
   for (int round = 0; round < 3; ++round) {
     for (const Stream& stream : streams) use(*pool, 1_GiB, stream);
   }
-  EXPECT_EQ(pool->stats().reserved_bytes, 2_GiB);
-  EXPECT_EQ(host_waits(), 0U);
+  EXPECT_EQ(pool->stats().reserved_bytes, 4_GiB);
+  EXPECT_EQ(sim::calls("cuStreamWaitEvent") + host_waits(), 0U);
 }
 
 TEST_F(PoolPolicy, AtItsLimitMakesTheStreamWaitAndNotTheHost) {
@@ -209,7 +212,8 @@ TEST_F(PoolPolicy, GetsAtTheCacheOfAStreamThatIsNeverIdle) {
   pool->deallocate(forces_a_look, 8_MiB, second);
 }
 
-TEST_F(PoolPolicy, StopsGrowingUnderAProducerThatRunsFarAheadOfItsConsumer) {
+TEST_F(PoolPolicy, AtItsLimitHoldsBackAProducerThatRunsFarAheadOfItsConsumer) {
+  pool->set_limit(96_MiB);
   for (int round = 0; round < 500; ++round) {
     void* pointer = pool->allocate(8_MiB, first);
     write(0, first, {pointer, 8_MiB, 1});
@@ -217,7 +221,6 @@ TEST_F(PoolPolicy, StopsGrowingUnderAProducerThatRunsFarAheadOfItsConsumer) {
     check(0, second, {pointer, 8_MiB, 1});
     pool->deallocate(pointer, 8_MiB, second);
   }
-  EXPECT_LE(pool->stats().peak_reserved_bytes, 96_MiB);
   EXPECT_EQ(host_waits(), 0U);
   EXPECT_EQ(mismatches(0), 0U);
 }

@@ -3,7 +3,6 @@
 
 #include <gtest/gtest.h>
 
-#include <algorithm>
 #include <string>
 
 #include <quarry/quarry.hpp>
@@ -24,18 +23,24 @@ class PoolSearch : public OnEachDevice {
     SCOPED_TRACE(::testing::Message() << scenario);
     const auto pool = make_allocator(
         device(), scenario.limit ? "pool:limit=" + std::to_string(*scenario.limit) : "pool");
+    const std::size_t free_bytes = device().memory().free_bytes;
     const Outcome outcome = play(scenario, *pool);
 
     const Stats stats = pool->stats();
     const std::size_t live = stats.peak_live_bytes;
-    const std::size_t overlap = scenario.is_busy ? std::min((7 * live) + 64_MiB, 1_GiB) : 0;
     const std::size_t last_step = scenario.most_bytes + 16_MiB;
-    EXPECT_LE(stats.peak_reserved_bytes, live + std::max(live + 32_MiB, overlap) + last_step);
+    const detail::Pool::Work work = static_cast<detail::Pool&>(*pool).work();
+    const std::size_t room = scenario.limit.value_or(free_bytes);
+    if (!scenario.is_busy) {
+      EXPECT_LE(stats.peak_reserved_bytes, 2 * live + 32_MiB + last_step);
+    }
+    if (stats.peak_reserved_bytes + last_step < room) {
+      EXPECT_EQ(work.stream_waits, 0U);
+    }
     if (scenario.limit.value_or(SIZE_MAX) >= (scenario.cap * 3 / 2) + 64_MiB) {
       EXPECT_EQ(outcome.refusals, 0U);
     }
 
-    const detail::Pool::Work work = static_cast<detail::Pool&>(*pool).work();
     EXPECT_LE(work.fences, 32 * scenario.requests);
     EXPECT_LE(work.ranges_moved, 256 * scenario.requests);
     EXPECT_LE(stats.moved_bytes, outcome.requested_bytes);

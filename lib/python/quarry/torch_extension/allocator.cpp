@@ -96,9 +96,7 @@ class TorchAllocator final : public ForwardingAllocator {
             entry(action, pointer, *block, stack != nullptr ? stack : block->stack_trace));
       }
     }
-    const Stream& stream =
-        block->has_other_streams ? state.idle_stream(block->device()) : *block->stream;
-    block->binding->allocator->deallocate(pointer, block->size, stream);
+    block->binding->allocator->deallocate(pointer, block->size, *block->stream);
     tell_profiler(pointer, -static_cast<std::int64_t>(block->size), *block);
   }
 
@@ -121,14 +119,8 @@ class TorchAllocator final : public ForwardingAllocator {
     const Stream* own = state.own_stream(stream);
     lock.unlock();
     if (own == block->stream) return;
-    quarry::Allocator& allocator = *block->binding->allocator;
-    allocator.use_on(
+    block->binding->allocator->use_on(
         data.get(), own != nullptr ? *own : Stream::borrow(stream.device_index(), stream.stream()));
-    if (block->has_other_streams) return;
-    allocator.use_on(data.get(), *block->stream);
-    std::ignore =
-        devices_.at(block->device()).idle_stream(block->device());  // A free must not fail.
-    blocks_.mark_other_stream(data.get());
   }
 
   void* getBaseAllocation(void* pointer, std::size_t* size) override {
@@ -172,9 +164,16 @@ class TorchAllocator final : public ForwardingAllocator {
 
 #ifdef HAS_allocateWithAddress
   c10::DataPtr allocateWithAddress(std::size_t bytes, void* address) override {
+    const DeviceIndex device = c10::cuda::current_device();
+    const auto allocator = allocator_of(device);
+    {
+      const std::scoped_lock lock(devices_.at(device).mutex);
+      begin_request(device, allocator);
+    }
+    devices_[device].uses_native = true;
+    limit_native(device, *allocator);
     c10::DataPtr data = native.allocateWithAddress(bytes, address);
     adopt(data);
-    devices_.at(data.device().index()).uses_native = true;
     merge_native_everywhere();
     return data;
   }
@@ -376,8 +375,7 @@ class TorchAllocator final : public ForwardingAllocator {
                 .binding = detail::framework_binding(device)};
     {
       const std::scoped_lock lock(state.mutex);
-      if (!std::exchange(state.is_started, true)) start(device, *block.binding->allocator);
-      state.statistics.follow(block.binding->allocator);
+      begin_request(device, block.binding->allocator);
       if (!state.is_routed(stream.stream()) && native.isEnabled() && !nccl_registers_segments_)
         block.stream = state.own_stream(stream);
     }
@@ -403,6 +401,12 @@ class TorchAllocator final : public ForwardingAllocator {
     tell_profiler(pointer, static_cast<std::int64_t>(block.size), block);
     blocks_.add(pointer, std::move(block));
     return pointer;
+  }
+
+  /// Call it before either allocator is asked for memory, with the device's state locked.
+  void begin_request(DeviceIndex device, const std::shared_ptr<quarry::Allocator>& allocator) {
+    if (!std::exchange(devices_[device].is_started, true)) start(device, *allocator);
+    devices_[device].statistics.follow(allocator);
   }
 
   /// Takes over a fraction from PYTORCH_CUDA_ALLOC_CONF.

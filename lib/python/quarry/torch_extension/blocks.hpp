@@ -22,7 +22,6 @@ struct Block {
   std::size_t requested = 0;
   std::shared_ptr<const detail::Binding> binding;
   const Stream* stream = nullptr;
-  bool has_other_streams = false;
   StackTrace stack_trace;
 
   [[nodiscard]] c10::DeviceIndex device() const noexcept {
@@ -59,12 +58,6 @@ class Blocks {
     const std::scoped_lock lock(shard.mutex);
     const auto found = shard.blocks.find(pointer);
     return found != shard.blocks.end() ? std::optional(found->second) : std::nullopt;
-  }
-
-  void mark_other_stream(const void* pointer) {
-    Shard& shard = shard_of(pointer);
-    const std::scoped_lock lock(shard.mutex);
-    shard.blocks.at(pointer).has_other_streams = true;
   }
 
   template <class Visit>

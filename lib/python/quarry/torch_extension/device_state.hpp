@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include <quarry/detail/frameworks.hpp>
 #include <quarry/stream.hpp>
 
 #include "statistics.hpp"
@@ -35,11 +36,12 @@ struct alignas(128) DeviceState {
     if (const auto known = streams.find(handle); known != streams.end()) return &known->second;
     // An external stream's ID is its handle.
     if (handle != nullptr && stream.id() == reinterpret_cast<c10::StreamId>(handle)) return nullptr;
-    return &streams.emplace(handle, Stream::borrow(stream.device_index(), handle)).first->second;
+    Stream own = detail::framework_stream(detail::Framework::pytorch, stream.device_index(), handle,
+                                          detail::StreamLifetime::outlives_its_blocks);
+    return &streams.emplace(handle, std::move(own)).first->second;
   }
 
-  /// A block that other streams have used is freed on this stream, which has no other work. A free
-  /// on its own stream would hold that one back behind the others.
+  /// A stream with no work, for a shared block's handle to wait for.
   [[nodiscard]] const Stream& idle_stream(c10::DeviceIndex device) {
     const std::scoped_lock lock(mutex);
     if (!idle) idle = Stream::create(device);

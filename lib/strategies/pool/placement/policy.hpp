@@ -46,15 +46,14 @@ struct Policy {
   // How far the pool grows past the peak of live bytes, as a share of that, rather than ...
   double free_waste = 0.02;     ///< ... try anything else first,
   double gap_waste = 0.24;      ///< ... take the gaps between other streams' small blocks,
-  double overlap_waste = 0.48;  ///< ... make a stream wait for a busy one,
+  double search_waste = 0.48;   ///< ... search all streams for memory that they are done with,
   double debt_waste = 0.44;     ///< ... go on with handovers or moves that cost too much,
   double most_waste = 1;  ///< ... or go on interrupting other threads, or join all free memory.
   std::size_t extra_bytes = 32 * mib;  ///< What a small pool may add to those.
 
-  /// In place of `overlap_waste`, each stream may have a peak of its own, up to this much in all.
-  /// Work that needs more fills the GPU without help from other streams.
-  std::size_t overlap_bytes = 1 * gib;
-  std::size_t overlap_streams = 8;  ///< CUDA has this many queues to the GPU, by default.
+  /// How often a request that the pool has no room for waits for the device and tries again. Other
+  /// threads may take the memory that it has waited for.
+  std::size_t shortage_waits = 8;
 
   /// A loop moves chunks only in its first round. Past this many, each move allows more waste.
   double free_moves = 700;
@@ -82,7 +81,7 @@ struct Policy {
   std::size_t idle_remappings = 128;   ///< How long, in a program that is no loop.
   std::size_t idle_alias_factor = 32;  ///< Times the reserved bytes.
   std::size_t idle_alias_shares = 4;   ///< Of the `address_shares`.
-  std::size_t busy_alias_factor = 2;  ///< How far past those the pool goes before it waits for one.
+  std::size_t busy_alias_factor = 2;  ///< How far past those it goes while work still uses them.
   std::size_t alias_room_factor = 4;  ///< An alias has the addresses to grow this many times.
 
   std::size_t addresses_per_limit = 8;

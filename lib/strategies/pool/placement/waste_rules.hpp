@@ -60,17 +60,17 @@ class WasteRules {
                      std::max(policy.gap_waste * peak_, moving_allowance()) + policy.extra_bytes);
   }
 
-  /// Whether to grow rather than make one of `streams` wait for another.
-  [[nodiscard]] bool grows_before_waiting(std::size_t reserved, std::size_t added,
-                                          std::size_t streams) const noexcept {
-    return is_within(reserved + added, overlap_allowance(streams));
+  /// Whether to grow rather than search all streams for memory that they are done with.
+  [[nodiscard]] bool grows_before_searching(std::size_t reserved,
+                                            std::size_t added) const noexcept {
+    return is_within(reserved + added, std::max<double>(policy.search_waste * peak_,
+                                                        2 * policy.extra_bytes));
   }
 
-  /// Whether to grow rather than join all the free memory of all streams. It is the last rule: past
-  /// it, the pool grows only if that leaves no hole that fits, and too few whole chunks.
-  [[nodiscard]] bool grows_before_merging(std::size_t reserved, std::size_t added,
-                                          std::size_t streams) const noexcept {
-    return is_within(reserved + added, std::max(overlap_allowance(streams), most_waste()));
+  /// Whether to grow rather than join the idle memory of all streams. It is the last rule: past it,
+  /// the pool grows only if that leaves no hole that fits, and too few whole chunks.
+  [[nodiscard]] bool grows_before_merging(std::size_t reserved, std::size_t added) const noexcept {
+    return is_within(reserved + added, most_waste()) || grows_before_searching(reserved, added);
   }
 
   /// Whether handovers have lately cost more than they may.
@@ -92,13 +92,6 @@ class WasteRules {
 
   [[nodiscard]] double most_waste() const noexcept {
     return policy.most_waste * peak_ + policy.extra_bytes;
-  }
-
-  [[nodiscard]] double overlap_allowance(std::size_t streams) const noexcept {
-    const auto others = static_cast<double>(std::min(streams, policy.overlap_streams) - 1);
-    return std::max(
-        policy.overlap_waste * peak_,
-        std::min<double>(peak_ * others + 2 * policy.extra_bytes, policy.overlap_bytes));
   }
 
   [[nodiscard]] bool is_within(std::size_t total, double waste) const noexcept {

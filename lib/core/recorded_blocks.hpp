@@ -1,0 +1,35 @@
+#pragma once
+
+#include <atomic>
+#include <list>
+#include <map>
+
+#include "core/held_blocks.hpp"
+#include "support/mutex.hpp"
+
+namespace quarry::detail {
+
+/// A framework's freed blocks that wait for the fences of their `record_stream` before they go back
+/// to their own stream. Thread-safe.
+class RecordedBlocks {
+ public:
+  /// It takes no lock.
+  [[nodiscard]] bool empty() const noexcept { return is_empty_.load(std::memory_order_relaxed); }
+
+  /// Moves `block` in, unless it throws.
+  void add(DeferredBlock& block);
+
+  /// Removes blocks whose fences have passed. It looks at one busy block for each recorded stream.
+  [[nodiscard]] std::list<DeferredBlock> take_finished();
+
+  /// Removes all the blocks. They are idle after a wait for the device.
+  [[nodiscard]] std::list<DeferredBlock> take_all() noexcept;
+
+ private:
+  std::atomic<bool> is_empty_{true};
+  Mutex mutex_;
+  // By the first recorded stream, from the oldest free on, so a busy stream delays no other's.
+  std::map<CUstream, std::list<DeferredBlock>> queues_;
+};
+
+}  // namespace quarry::detail

@@ -1,0 +1,18 @@
+#include <quarry/detail/alignment.hpp>
+#include <quarry/detail/gpu_source.hpp>
+
+#include "core/allocator_core.hpp"
+
+namespace quarry::detail {
+
+void* allocate_for_every_stream(Allocator& allocator, std::size_t bytes, std::size_t alignment) {
+  return AllocatorCore::of(allocator).requests.allocate_for_every_stream(
+      bytes, alignment_like_cuda_malloc(allocator.device(), alignment));
+}
+
+void deallocate_from_every_stream(Allocator& allocator, void* pointer, std::size_t bytes) noexcept {
+  if (pointer == nullptr) return;
+  AllocatorCore::of(allocator).requests.deallocate_from_every_stream({pointer, bytes}, false);
+}
+
+}  // namespace quarry::detail

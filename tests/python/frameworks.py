@@ -13,6 +13,11 @@ MIB = 1 << 20
 MANUAL = Path(__file__).resolve().parents[2] / "docs/python.md"
 CUDA_SUCCESS, CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_NO_DEVICE = 0, 34, 100
 
+# What the parity tests compare with a framework's own allocator. With "callbacks-", PyTorch is on
+# Quarry through its pluggable allocator.
+STRATEGIES = ["pool", "async", "caching"]
+CALLBACKS = [f"callbacks-{strategy}" for strategy in STRATEGIES]
+
 
 def optional_import(name):
     return importlib.import_module(name) if importlib.util.find_spec(name) else None

@@ -2,7 +2,9 @@ if is_variable('python_package_parent')
   python_package_env = pytest_env
   python_package_env.prepend('PYTHONPATH', python_package_parent)
   python_package_env.set('QUARRY_TORCH_DIRS', get_option('torch_dir'), get_option('newest_torch_dir'))
-  foreach name : ['python', 'frameworks', 'launcher', 'torch_extension', 'pytorch', 'torch_parity', 'cupy', 'numba']
+  # These start many processes on the GPU, and would delay each other's held kernels.
+  run_alone = ['stream_parity', 'exit']
+  foreach name : ['python', 'frameworks', 'launcher', 'torch_extension', 'pytorch', 'torch_parity', 'cupy', 'numba'] + run_alone
     test(
       name,
       python,
@@ -10,6 +12,7 @@ if is_variable('python_package_parent')
       env: python_package_env,
       depends: quarry_lib,
       timeout: 600,
+      is_parallel: name not in run_alone,
     )
   endforeach
 endif

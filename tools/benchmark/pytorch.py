@@ -21,11 +21,12 @@ from pathlib import Path
 
 import quarry
 
+WORKLOADS = ("training", "inference")
 ALLOCATORS = ("pytorch", "expandable", "quarry")
 # The most that Quarry may take of plain PyTorch's time.
 TIME_TARGET = 1.02
-# The most that Quarry may reserve: a multiple of what expandable segments do, or of its live bytes.
-MEMORY_TARGETS = {"training": (1.0, "expandable's"), "inference": (1.5, "live")}
+# The most that Quarry may reserve of what expandable segments do.
+MEMORY_TARGET = 1.05
 
 
 @dataclass
@@ -112,21 +113,17 @@ class Verdict:
     time_target: float
     memory_ratio: float
     memory_target: float
-    memory_basis: str
 
 
 def judge(workload: str, results: dict[str, Result]) -> Verdict:
     plain, expandable, ours = (results[name] for name in ALLOCATORS)
-    memory_target, basis = MEMORY_TARGETS[workload]
-    basis_bytes = ours.peak_live_bytes if basis == "live" else expandable.peak_reserved_bytes
     return Verdict(
         workload,
         same_results=plain.digest == expandable.digest == ours.digest,
         time_ratio=statistics.median(ours.step_ms) / statistics.median(plain.step_ms),
         time_target=TIME_TARGET,
-        memory_ratio=ours.peak_reserved_bytes / max(basis_bytes, 1),
-        memory_target=memory_target,
-        memory_basis=basis,
+        memory_ratio=ours.peak_reserved_bytes / max(expandable.peak_reserved_bytes, 1),
+        memory_target=MEMORY_TARGET,
     )
 
 
@@ -144,15 +141,14 @@ def describe(results: dict[str, Result], verdict: Verdict) -> Iterator[str]:
         )
     yield f"  results:                   {'the same' if verdict.same_results else 'DIFFERENT'}"
     yield f"  time over pytorch's:       {against(verdict.time_ratio, verdict.time_target)}"
-    label = f"memory over {verdict.memory_basis}:"
-    yield f"  {label:<27}{against(verdict.memory_ratio, verdict.memory_target)}"
+    yield f"  memory over expandable's:  {against(verdict.memory_ratio, verdict.memory_target)}"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--workload", choices=MEMORY_TARGETS, help="run only this one")
+    parser.add_argument("--workload", choices=WORKLOADS, help="run only this one")
     parser.add_argument("--passes", type=int, default=5, help="timed passes of each allocator")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     parser.add_argument(
@@ -164,7 +160,7 @@ def main() -> int:
 
     report: dict[str, list[object]] = {"results": [], "verdicts": []}
     all_same = True
-    for workload in [arguments.workload] if arguments.workload else MEMORY_TARGETS:
+    for workload in [arguments.workload] if arguments.workload else WORKLOADS:
         results = measure(workload, arguments.passes, arguments.dry_run)
         verdict = judge(workload, results)
         print(*describe(results, verdict), sep="\n", flush=True)

@@ -42,13 +42,13 @@ def test_it_has_what_the_extension_for_pytorch_is_compiled_from(programs):
 
 
 def test_the_command_draws_a_report(programs):
-    trace = SOURCE / "tests/release/trace.csv"
+    trace = SOURCE / "tests/release/traces/format-1.csv"
     run(programs / "quarry", "report", trace, "--device=host", "-o", "report.html")
     assert "Who holds the memory" in Path("report.html").read_text()
 
 
 def test_the_command_names_the_cause_of_an_error_in_the_library(programs):
-    trace = SOURCE / "tests/release/trace.csv"
+    trace = SOURCE / "tests/release/traces/format-1.csv"
     with pytest.raises(AssertionError, match='unknown allocator strategy "puddle"'):
         run(programs / "quarry", "replay", trace, "--device=host", "--allocator=puddle")
 

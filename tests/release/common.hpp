@@ -41,9 +41,9 @@ class OnGpu : public testing::Test {
     Context::for_device(0).set_allocator("pool");
   }
   void TearDown() override {
-    if (!IsSkipped()) {
-      EXPECT_EQ(live_bytes(), 0U);
-    }
+    if (IsSkipped()) return;
+    Context::for_device(0).allocator()->trim();  // It completes the frees that were put off.
+    EXPECT_EQ(live_bytes(), 0U);
   }
   static std::size_t live_bytes() { return Context::for_device(0).allocator()->stats().live_bytes; }
 };

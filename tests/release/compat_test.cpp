@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <list>
 
+#define QUARRY_MODERNGPU_STANDALONE
+
 #include <quarry/compat/ck.hpp>
 #include <quarry/compat/cudatemplates.hpp>
 #include <quarry/compat/cutlass.hpp>
@@ -87,7 +89,7 @@ TEST(CompatOnHost, CudaTemplates) {
   Cuda::HostMemoryHeap2D<int> image(shape);
   Context::host().ascending(image.view());
   const Cuda::HostMemoryHeap<int, 2> corner(image, {1, 1}, {2, 1});
-  Cuda::Storage<int, 2, Cuda::Place::host_heap> copy;
+  Cuda::HostMemoryHeap2D<int> copy;
   copy = image;
   image.initMem(0);
   Cuda::copy(image, corner, {0, 0}, {1, 0}, {1, 1});
@@ -106,8 +108,6 @@ TEST(CompatOnHost, CudaTemplates) {
 
 TEST_F(Compat, CudaTemplates) {
   static_assert(std::same_as<Cuda::DeviceMemoryPitched1D<int>, Cuda::DeviceMemoryPitched<int, 1>>);
-  static_assert(std::same_as<Cuda::DeviceMemoryPitched3D<int>,
-                             Cuda::Storage<int, 3, Cuda::Place::device_pitched>>);
   Cuda::HostMemoryHeap2D<int> host(2, 2);
   std::ranges::copy(four, host.getBuffer());
   const Cuda::DeviceMemoryPitched2D<int> image = host;
@@ -128,6 +128,7 @@ TEST_F(Compat, PyPo) {
   EXPECT_TRUE(*reals[1] == 3 && pairs[1]->y == 2);
   MemUtils::deallocFloatHost(reals);
   MemUtils::deallocComplexHost(pairs);
+  // PyPO frees these by resetting the device, which would end the other tests' memory too.
   EXPECT_TRUE(quarry::free_raw(device_reals[0]) && quarry::free_raw(device_pairs[0]));
   EXPECT_THROW(gpuErrchk(cudaErrorInvalidValue), quarry::CudaError);
 }
@@ -144,8 +145,7 @@ TEST_F(Compat, ModernGpuContexts) {
            mgpu::CreateCudaDevice(2, argv, false), mgpu::CreateCudaDeviceStream(2, argv),
            mgpu::CreateCudaDeviceStream(0), mgpu::CreateCudaDeviceStream(2, argv, false),
            mgpu::CreateCudaDeviceAttachStream(stream),
-           mgpu::CreateCudaDeviceAttachStream(0, stream), new mgpu::CudaContext(gpu, stream),
-           new mgpu::CudaContext(stream), &mgpu::CudaContext::StandardContext(),
+           mgpu::CreateCudaDeviceAttachStream(0, stream), &mgpu::CudaContext::StandardContext(),
            &mgpu::CudaContext::StandardContext(0)}) {
     context->SetActive();
     EXPECT_TRUE(&context->Device() == &gpu && context->AuxStream() != context->Stream());
@@ -154,6 +154,7 @@ TEST_F(Compat, ModernGpuContexts) {
   EXPECT_TRUE(context->NumSMs() == gpu.NumSMs() && context->DeviceString() == gpu.DeviceString());
   EXPECT_TRUE(context->ArchVersion() == gpu.ArchVersion() && context->PageLocked() != nullptr);
   EXPECT_TRUE(context->PTXVersion() == gpu.PTXVersion() && context->Event() != nullptr);
+  MGPU_SYNC_CHECK("a kernel");
   mgpu::CudaTimer timer;
   timer.Start(), context->Start(), context->Timer().Start();
   EXPECT_TRUE(timer.Split() >= 0 && timer.Throughput(1, 1) > 0);
@@ -175,7 +176,7 @@ TEST_F(Compat, ModernGpuFactories) {
 }
 
 TEST_F(Compat, ModernGpuCopies) {
-  const mgpu::intrusive_ptr<mgpu::CudaMemSupport> context = mgpu::CreateCudaDevice(0);
+  const mgpu::ContextPtr context = mgpu::CreateCudaDevice(0);
   MGPU_MEM(int) a = context->Malloc(four);
   MGPU_MEM(int) b;
   b = context->Malloc(four.data(), 4);
@@ -194,10 +195,7 @@ TEST_F(Compat, ModernGpuCopies) {
   }
   EXPECT_TRUE(back == four && a->ToHost(back, 5) == cudaErrorInvalidValue);
   a.swap(b);
-  b.reset(new mgpu::CudaDeviceMem<int>(context->GetAllocator(), 3));
-  mgpu::CudaBase* base = b;
-  EXPECT_TRUE(a.get()->get() == data && b->Size() == 3 && base->AddRef() == 2);
-  base->Release();
+  EXPECT_TRUE(a->get() == data && b->Size() == 4);
 }
 
 TEST_F(Compat, ModernGpuAllocators) {
@@ -210,20 +208,19 @@ TEST_F(Compat, ModernGpuAllocators) {
     void Clear() override {}
   };
   mgpu::CudaDevice& gpu = mgpu::CudaDevice::ByOrdinal(0);
-  mgpu::CudaMemSupport support(gpu);
+  const mgpu::ContextPtr context = mgpu::CreateCudaDevice(0);
   const mgpu::intrusive_ptr<mgpu::CudaAllocBuckets> buckets(new mgpu::CudaAllocBuckets(gpu));
-  const mgpu::intrusive_ptr<mgpu::CudaAllocQuarry> own(new mgpu::CudaAllocQuarry(gpu, "pool"));
   buckets->SetCapacity(8 * mib, mib);
   for (const mgpu::AllocPtr& allocator : std::initializer_list<mgpu::AllocPtr>{
-           new Users(gpu), new mgpu::CudaAllocSimple(gpu), buckets, own,
-           new mgpu::CudaAllocQuarry(Context::for_device(0))}) {
-    support.SetAllocator(allocator);
-    EXPECT_TRUE(support.Malloc<int>(4)->Size() == 4 && &allocator->Device() == &gpu);
+           new Users(gpu), new mgpu::CudaAllocSimple(gpu), buckets,
+           new mgpu::CudaAllocQuarry(gpu, "pool:limit=1GiB")}) {
+    context->SetAllocator(allocator);
+    EXPECT_TRUE(context->Malloc<int>(4)->Size() == 4 && &allocator->Device() == &gpu);
+    EXPECT_EQ(context->GetAllocator(), allocator.get());
     allocator->Clear();
   }
   EXPECT_TRUE(buckets->Capacity() == 8 * mib && buckets->SanityCheck());
   EXPECT_TRUE(buckets->Allocated() == 0 && buckets->Committed() == 0);
-  EXPECT_EQ(own->Stats().allocations, 1U);
 }
 
 }  // namespace

@@ -27,6 +27,10 @@ class Interop : public OnEachDevice {};
 RELEASE_ON_EACH_DEVICE(Interop);
 class GpuInterop : public OnGpu {};
 
+static_assert(std::same_as<quarry::ThrustVector<int>,
+                           thrust::device_vector<int, quarry::ThrustAllocator<int>>>);
+static_assert(cuda::mr::resource_with<quarry::CcclResource, cuda::mr::device_accessible>);
+
 struct Square {
   __host__ __device__ int operator()(std::size_t i) const { return static_cast<int>(i * i); }
 };
@@ -44,7 +48,7 @@ TEST_P(Interop, GenerateCallsTheFunctionWithEachIndex) {
   const auto image = ctx.allocate<int>(quarry::Extent{2, 2});
   ctx.generate(image, Square{});
   EXPECT_EQ(image.to_host(), Ints({0, 1, 4, 9}));
-  const quarry::Mdspan<int, 2> span = quarry::to_mdspan(image);
+  const auto span = quarry::to_mdspan(image);
   EXPECT_TRUE(span.data_handle() == image.data() && span.extent(1) == 2 && span.stride(0) == 1);
   EXPECT_EQ(span.stride(1) * sizeof(int), image.layout().pitch(1));
 }
@@ -52,7 +56,7 @@ TEST_P(Interop, GenerateCallsTheFunctionWithEachIndex) {
 TEST_P(Interop, PinnedResourceHoldsAContainer) {
   quarry::PinnedResource pinned(context());
   const std::pmr::vector<int> values(1000, 7, &pinned);
-  EXPECT_TRUE(values.back() == 7 && pinned.allocator()->stats().live_bytes == 4000);
+  EXPECT_TRUE(values.back() == 7 && values.get_allocator().resource() == &pinned);
 }
 
 TEST_P(Interop, DlpackTakesOverABuffer) {
@@ -63,9 +67,14 @@ TEST_P(Interop, DlpackTakesOverABuffer) {
   EXPECT_TRUE(seen.ndim == 2 && seen.shape[0] == 3 && seen.shape[1] == 100 && seen.strides[1] == 1);
   EXPECT_TRUE(seen.dtype.code == kDLFloat && seen.dtype.bits == 32);
   EXPECT_EQ(seen.device.device_type, on_host() ? kDLCPU : kDLCUDA);
-  quarry::DlpackDeleter()(image.release());
+  DLManagedTensor* for_the_consumer = image.release();
+  for_the_consumer->deleter(for_the_consumer);
   EXPECT_EQ(quarry::to_dlpack(ctx.allocate<int>(5), ctx.stream())->dl_tensor.shape[0], 5);
   EXPECT_EQ(quarry::to_dlpack(ctx.allocate_batch<int>(2, 5))->dl_tensor.shape[0], 2);
+#ifdef DLPACK_MAJOR_VERSION
+  EXPECT_EQ(quarry::to_versioned_dlpack(ctx.allocate<int>(5))->version.major, 1U);
+  EXPECT_EQ(quarry::to_versioned_dlpack(ctx.allocate<int>(5), ctx.stream())->dl_tensor.ndim, 1);
+#endif
   EXPECT_EQ(ctx.allocator()->stats().live_bytes, 0U);
 #else
   GTEST_SKIP() << "needs dlpack/dlpack.h";
@@ -75,7 +84,7 @@ TEST_P(Interop, DlpackTakesOverABuffer) {
 TEST(HostInterop, AdaptorsForAGpuRefuseTheHostDevice) {
   const Context host = Context::host();
   const auto call = [](void*, std::size_t&, cudaStream_t) { return cudaSuccess; };
-  EXPECT_THROW(quarry::ThrustAllocator<int>{host}, InvalidArgument);
+  EXPECT_THROW(static_cast<void>(quarry::thrust_policy(host)), InvalidArgument);
   EXPECT_THROW(quarry::CcclResource{host}, InvalidArgument);
   EXPECT_THROW(quarry::run_cub(host, call), InvalidArgument);
 }
@@ -85,7 +94,9 @@ TEST_F(GpuInterop, AKernelTakesViewsAndSpans) {
   const auto image = ctx.allocate<int>(quarry::Extent{2, 2});
   const auto amounts = ctx.upload({10, 20});
   ctx.ascending(image);
-  add_to_rows<<<2, 2, 0, ctx.stream()>>>(image.view(), amounts);
+  const quarry::View<int> view = amounts.view();
+  const cuda::std::span<int> span = view;
+  add_to_rows<<<2, 2, 0, ctx.stream()>>>(image.view(), span);
   EXPECT_EQ(image.to_host(), Ints({10, 11, 22, 23}));
 }
 
@@ -101,29 +112,20 @@ TEST_F(GpuInterop, ThrustRunsOnAContext) {
 
 TEST_F(GpuInterop, AdaptorsTakeMemoryFromAContext) {
   const Context ctx = Context::for_device(0);
-  const quarry::ThrustAllocator<char> thrust = quarry::ThrustAllocator<int>();
-  const quarry::ThrustAllocator<char>::pointer memory = thrust.allocate(100);
-  EXPECT_TRUE(live_bytes() == 100 && thrust == quarry::ThrustAllocator<char>(ctx));
-  thrust.deallocate(memory, 100);
-
   quarry::run_cub(ctx, [&](void* storage, std::size_t& bytes, cudaStream_t stream) {
     EXPECT_TRUE(stream == ctx.stream().get() && (storage == nullptr || live_bytes() >= 100));
     bytes = 100;
     return cudaSuccess;
   });
-  EXPECT_EQ(ctx.allocator()->stats().allocations, 2U);
+  EXPECT_EQ(ctx.allocator()->stats().allocations, 1U);
 
   const quarry::CcclResource cccl(ctx);
   const cuda::stream_ref stream(ctx.stream().get());
-  get_property(cccl, cuda::mr::device_accessible{});
   cccl.deallocate(stream, cccl.allocate(stream, 100), 100);
-  cccl.deallocate(stream, cccl.allocate(stream, 100, 512), 100, 512);
-  cccl.deallocate_async(cccl.allocate_async(100, 512, stream), 100, 512, stream);
   cccl.deallocate_sync(cccl.allocate_sync(100), 100);
-  cccl.deallocate_sync(cccl.allocate_sync(100, 512), 100, 512);
+  cccl.deallocate_async(cccl.allocate_async(100, 512, stream), 100, 512, stream);
   cccl.deallocate(cccl.allocate(100), 100);
-  cccl.deallocate(cccl.allocate(100, 512), 100, 512);
-  EXPECT_TRUE(ctx.allocator()->stats().allocations == 9 && cccl == quarry::CcclResource(ctx));
+  EXPECT_EQ(ctx.allocator()->stats().allocations, 5U);
 }
 
 TEST_F(GpuInterop, PyTorchCallbacksUseTheStandardContext) {
@@ -132,8 +134,9 @@ TEST_F(GpuInterop, PyTorchCallbacksUseTheStandardContext) {
   EXPECT_EQ(live_bytes(), 1000U);
   quarry_torch_free(block, 1000, 0, nullptr);
   quarry_torch_empty_cache();
-  quarry_torch_set_memory_fraction(0.5, 0);
-  EXPECT_EQ(Context::for_device(0).allocator()->limit(), Device(0).memory().total_bytes / 2);
+  quarry_torch_set_memory_fraction(1e-6, 0);
+  EXPECT_THROW(quarry_torch_allocate(64 * mib, 0, nullptr), quarry::OutOfMemory);
+  quarry_torch_set_memory_fraction(1, 0);
 }
 
 }  // namespace

@@ -1,7 +1,9 @@
 """What the tests in Python share."""
 
 import ctypes
-import unittest
+import importlib.util
+
+import pytest
 
 CUDA_ERROR_NO_DEVICE = 100
 
@@ -15,4 +17,8 @@ def has_gpu():
     return driver.cuInit(0) != CUDA_ERROR_NO_DEVICE
 
 
-needs_gpu = unittest.skipUnless(has_gpu(), "needs a GPU")
+needs_gpu = pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
+
+
+def needs(package):
+    return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")

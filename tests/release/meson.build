@@ -1,11 +1,10 @@
-# Every other file in this folder is pinned: see README.md.
 add_languages('c', native: false)
 
 test(
-  'release files',
+  'release traces',
   find_program('sha256sum'),
   args: ['--check', '--strict', '--quiet', 'SHA256SUMS'],
-  workdir: meson.current_source_dir(),
+  workdir: meson.current_source_dir() / 'traces',
   suite: 'release',
 )
 
@@ -18,6 +17,7 @@ test(
   executable(
     'quarry-tests-release',
     'api_test.cpp',
+    'buffers_test.cpp',
     'c_api.c',
     'compat_test.cpp',
     'interop_test.cu',
@@ -50,11 +50,6 @@ if is_variable('command_program')
   release_programs += [command_program, release_plugin]
   release_env.set('QUARRY_COMMAND', command_program.full_path())
   release_env.set('QUARRY_PLUGIN', release_plugin.full_path())
-  release_env.set('QUARRY_TRACE', meson.current_source_dir() / 'trace.csv')
-endif
-if is_variable('benchmark_program')
-  release_programs += benchmark_program
-  release_env.set('QUARRY_BENCH', benchmark_program.full_path())
 endif
 foreach name : release_scripts
   test(

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <iostream>
 #include <limits>
+#include <type_traits>
 
 #include "common.hpp"
 #include "digest.hpp"
@@ -17,7 +18,7 @@ constexpr std::uint64_t seeds[] = {0, 42, 0xFEDCBA9876543210U};
 /// Narrow bounds and wide ones, which for an integer are its whole range.
 template <class T>
 std::vector<std::pair<T, T>> bounds() {
-  if constexpr (quarry::Real<T>) {
+  if constexpr (!std::is_integral_v<T>) {
     return {{T(0.0F), T(1.0F)}, {T(-1000.0F), T(3.5F)}};
   } else {
     return {{T(3), T(99)}, {std::numeric_limits<T>::min(), std::numeric_limits<T>::max()}};
@@ -72,13 +73,32 @@ TEST_P(Values, OfAscending) {
 TEST_P(Values, OfRandom) {
   const Context ctx = context();
   for_each_number([&]<class T>(T) {
-    for (const quarry::Seed seed : seeds) {
+    for (const std::uint64_t seed : seeds) {
       for (const auto& ends : bounds<T>()) {
         add(ctx, count, [&](auto& to) { return ctx.random(to, ends.first, ends.second, seed); });
       }
     }
   });
   expect_digest(0x0D21D73404D2300CU);
+}
+
+TEST_P(Values, OfASliceAreThoseOfTheWholeArray) {
+  const Context ctx = context();
+  const std::size_t first = 1001;
+  const auto uniform = ctx.random(count, 0.0F, 1.0F, 42);
+  const auto normal = ctx.normal(count, 0.0F, 1.0F, 42);
+  EXPECT_EQ(ctx.random(100, 0.0F, 1.0F, 42, first).to_host(), uniform.view(first, 100).to_host());
+  EXPECT_EQ(ctx.normal(100, 0.0F, 1.0F, 42, first).to_host(), normal.view(first, 100).to_host());
+}
+
+TEST_P(Values, AfterSetSeed) {
+  const Context ctx = context();
+  for (const std::uint64_t seed : seeds) {
+    ctx.set_seed(seed);
+    digest.add(ctx.random(count, 0, 1 << 30).to_host());
+    digest.add(ctx.sorted_random(count, 0.0, 1.0).to_host());
+  }
+  EXPECT_EQ(digest.value, 0x59698E40921DAFA7U);
 }
 
 TEST_P(Values, OfSortedRandom) {
@@ -113,7 +133,7 @@ TEST(HostValues, OfNormal) {
   const Context ctx = Context::host();
   Digest digest;
   for_each_real([&]<class T>(T) {
-    for (const quarry::Seed seed : seeds) {
+    for (const std::uint64_t seed : seeds) {
       const auto buffer = ctx.normal(count, T(1.0F), T(4.0F), seed);
       const auto made = buffer.to_host();
       buffer.zero();

@@ -81,11 +81,6 @@ class Normals {
 }  // namespace
 
 void write_normal(const Region& target, const Operands& mean_and_stddev, std::uint64_t seed,
-                  const Stream& stream) {
-  write_normal(target, mean_and_stddev, seed, 0, stream);
-}
-
-void write_normal(const Region& target, const Operands& mean_and_stddev, std::uint64_t seed,
                   std::size_t first, const Stream& stream) {
   visit_real(mean_and_stddev, [&]<class T>(T mean, T stddev) {
     write_elements<T>(target, FromPacks<T, Normals<T>>{{mean, stddev, seed}, first}, stream);

@@ -127,11 +127,6 @@ using Uniform =
 }  // namespace
 
 void write_random(const Region& target, const Operands& min_and_max, std::uint64_t seed,
-                  const Stream& stream) {
-  write_random(target, min_and_max, seed, 0, stream);
-}
-
-void write_random(const Region& target, const Operands& min_and_max, std::uint64_t seed,
                   std::size_t first, const Stream& stream) {
   visit_number(min_and_max, [&]<class T>(T min, T max) {
     write_elements<T>(target, FromPacks<T, Uniform<T>>{{min, max, seed}, first}, stream);

@@ -46,11 +46,7 @@ QUARRY_API void write_copies(const Region& target, const void* value, std::size_
                              const Stream& stream);
 QUARRY_API void write_ascending(const Region& target, const Operands& first_and_step,
                                 const Stream& stream);
-QUARRY_API void write_random(const Region& target, const Operands& min_and_max, std::uint64_t seed,
-                             const Stream& stream);
-QUARRY_API void write_normal(const Region& target, const Operands& mean_and_stddev,
-                             std::uint64_t seed, const Stream& stream);
-// The two above are what programs built against 0.1.0 call. These count indices from `first`.
+// These two count indices from `first`.
 QUARRY_API void write_random(const Region& target, const Operands& min_and_max, std::uint64_t seed,
                              std::size_t first, const Stream& stream);
 QUARRY_API void write_normal(const Region& target, const Operands& mean_and_stddev,

@@ -41,7 +41,6 @@ typedef struct quarry_stats {
   uint64_t allocations;          ///< Blocks handed out.
   uint64_t deallocations;        ///< Blocks given back.
   uint64_t moved_bytes;          ///< Idle memory that `pool` mapped at a new address.
-  uint64_t spare[9];             ///< Zero. Later counters will take their place.
 } quarry_stats;
 
 /// The message of this thread's latest failure, which lasts until its next. Empty before the first.

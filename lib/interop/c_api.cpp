@@ -100,8 +100,7 @@ QUARRY_API quarry_status quarry_get_stats(int device, quarry_stats* stats) {
               .peak_reserved_bytes = now.peak_reserved_bytes,
               .allocations = now.allocations,
               .deallocations = now.deallocations,
-              .moved_bytes = now.moved_bytes,
-              .spare = {}};
+              .moved_bytes = now.moved_bytes};
   });
 }
 

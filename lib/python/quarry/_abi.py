@@ -11,7 +11,7 @@ CURRENT_GPU = -1
 HOST = -2
 
 # quarry_stats, whose fields are all uint64_t.
-Counters = c_uint64 * 16
+Counters = c_uint64 * 7
 
 HolderVisitor = CFUNCTYPE(None, c_void_p, c_char_p, c_uint64, c_uint64, c_uint64)
 

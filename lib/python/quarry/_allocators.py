@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from quarry import _abi
@@ -80,7 +80,7 @@ def stats(device: Device = None) -> Stats:
     """The counters of the allocator that new memory comes from."""
     counters = _abi.Counters()
     _abi.check(_abi.library().quarry_get_stats(_number_of(device), counters))
-    return Stats(*counters[: len(fields(Stats))])
+    return Stats(*counters)
 
 
 def trim(device: Device = None) -> None:

@@ -21,6 +21,11 @@ bool can_fence_all_threads() noexcept { return is_registered; }
 
 void fence_all_threads() noexcept {
   if (!is_registered || membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) return;
+  // Under gVisor a forked child does not inherit the registration.
+  if (membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) &&
+      membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) {
+    return;
+  }
   // Going on could hand one block to two threads.
   std::perror(
       "quarry: stopping, because membarrier(2) worked at start-up and now fails; "

@@ -1,4 +1,5 @@
 #include <linux/filter.h>
+#include <linux/membarrier.h>
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -6,6 +7,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <csignal>
 #include <cstddef>
 #include <latch>
 #include <thread>
@@ -52,11 +54,12 @@ TEST(Fork, LeavesNoLockHeldInTheChild) {
   });
 }
 
-void forbid_membarrier() {
+/// Has the kernel answer each call of membarrier(2) with `action`.
+void filter_membarrier(unsigned action) {
   std::array<sock_filter, 4> rules{{
       BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
       BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_membarrier, 0, 1),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+      BPF_STMT(BPF_RET | BPF_K, action),
       BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
   }};
   const sock_fprog program{rules.size(), rules.data()};
@@ -70,10 +73,47 @@ TEST(Membarrier, ThatFailsAfterStartUpStopsTheProgramWithAMessage) {
   const auto revoke_without_it = [] {
     const Context ctx = Context::create(Device::host());
     for (int i = 0; i < 1000; ++i) std::ignore = ctx.allocate<char>(100);
-    forbid_membarrier();
+    filter_membarrier(SECCOMP_RET_ERRNO | EPERM);
     std::jthread([&] { std::ignore = ctx.allocate<char>(100); }).join();
   };
   EXPECT_DEATH(revoke_without_it(), "membarrier.*seccomp");
+}
+
+volatile std::sig_atomic_t is_registered = 0;
+
+/// Answers a trapped membarrier(2) like a kernel that does not yet know the process.
+void refuse_until_registered(int /*signal*/, siginfo_t* /*info*/, void* context) {
+  mcontext_t& machine = static_cast<ucontext_t*>(context)->uc_mcontext;
+#ifdef __aarch64__
+  const auto command = machine.regs[0];
+  auto& result = machine.regs[0];
+#else
+  const auto command = machine.gregs[REG_RDI];
+  auto& result = machine.gregs[REG_RAX];
+#endif
+  if (command == MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) is_registered = 1;
+  result = is_registered != 0 ? 0 : -EPERM;
+}
+
+TEST(Membarrier, IsRegisteredAgainInAForkedChildThatDidNotInheritIt) {
+  if (syscall(SYS_membarrier, 0, 0, 0) <= 0) GTEST_SKIP() << "needs membarrier(2)";
+  in_child([] {
+    const Context ctx = Context::create(Device::host());
+    for (int i = 0; i < 1000; ++i) std::ignore = ctx.allocate<char>(100);  // Biases the locks.
+    if (fork() == 0) {
+      struct sigaction action{};
+      action.sa_sigaction = refuse_until_registered;
+      action.sa_flags = SA_SIGINFO;
+      sigaction(SIGSYS, &action, nullptr);
+      filter_membarrier(SECCOMP_RET_TRAP);
+      if (fork() == 0) std::_Exit(EXIT_SUCCESS);  // A fork fences all threads.
+      std::ignore = ctx.allocate<char>(100);
+      std::_Exit(is_registered != 0 ? EXIT_SUCCESS : EXIT_FAILURE);
+    }
+    int status = -1;
+    wait(&status);
+    EXPECT_EQ(status, 0);
+  });
 }
 
 }  // namespace

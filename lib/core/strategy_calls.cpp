@@ -3,6 +3,7 @@
 #include <quarry/error.hpp>
 
 #include "core/allocator_core.hpp"
+#include "core/wrapped_blocks.hpp"
 #include "platform/capture.hpp"
 #include "platform/fence.hpp"
 #include "support/arithmetic.hpp"
@@ -20,6 +21,7 @@ StrategyCalls::StrategyCalls(Allocator& strategy, Device device, ReservedCounter
 void* StrategyCalls::allocate_guarded(std::size_t bytes, StreamRef stream, std::string* cause) {
   const ContextGuard guard(epoch_);
   const RelaxedCapture relaxed(epoch_);
+  const StrategyScope scope(AllocatorCore::of(strategy_).debug);
   const auto call = [&]() -> void* {
     try {
       return strategy_.do_allocate(bytes, stream);

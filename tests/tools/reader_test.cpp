@@ -283,6 +283,33 @@ TEST(Reader, LeavesOutARowThatAKilledProgramWasWriting) {
   EXPECT_THAT(read(log).warnings, ElementsAre(HasSubstr("cut off")));
 }
 
+std::string mark(const std::string& action, const std::string& process) {
+  return "1,0," + action + ",0x0,0,0,,\"Quarry's trace of process " + process + "\"\n";
+}
+
+TEST(Reader, NamesEachProcessThatLacksItsEndMark) {
+  const std::string log =
+      labelled_header + mark("allocate", "7 in job 7-1/6-1") + "1,0,allocate,0x10,8,0,host,\n";
+  EXPECT_THAT(read(log + mark("free", "7")).warnings, IsEmpty());
+  EXPECT_THAT(read(log).warnings, ElementsAre(HasSubstr("lacks the end of process 7,")));
+  EXPECT_THAT(read(log + mark("allocate", "8") + mark("free", "7")).warnings,
+              ElementsAre(HasSubstr("lacks the end of process 8,")));
+}
+
+TEST(Reader, ReportsNoCutInALogWithoutMarks) {
+  EXPECT_THAT(read(clean + "1,1:0:0,allocate,0x0,0,0\n").warnings, IsEmpty());
+  EXPECT_THAT(read(labelled_header + "1,0,allocate,0x10,8,0,host,\n\n\n").warnings, IsEmpty());
+}
+
+TEST(Reader, TakesASecondHeaderOnlyFromAProcessThatNamesItself) {
+  const std::string begin = labelled_header + mark("allocate", "7");
+  const std::string first = begin + "1,0,allocate,0x10,8,0,host in 7,\n";
+  std::istringstream piped(first + begin + "1,0,allocate,0x10,9,0,host in 8,\n");
+  EXPECT_EQ(read_trace(piped, "host").peak_live_bytes, 9U);
+  EXPECT_THAT(error_of(first + begin + "1,0,allocate,0x10,9,0,host,\n"),
+              StartsWith("line 4: a second header"));
+}
+
 TEST(Reader, TakesDeallocateForAFree) {
   EXPECT_EQ(events_of(replaced(clean, "free", "deallocate")), clean_events);
 }

@@ -7,20 +7,24 @@
 #include <limits>
 #include <map>
 #include <system_error>
+#include <tuple>
 #include <unordered_map>
 #include <utility>
 
 #include "command/trace/cells.hpp"
 #include "command/trace/encoding.hpp"
 #include "command/trace/header.hpp"
+#include "command/trace/process_marks.hpp"
 
 namespace quarry::tools {
 namespace {
 
-constexpr std::size_t max_devices = 256;
+constexpr std::size_t max_devices = 65535;  // Each process of a job has its own.
 constexpr std::size_t max_streams = std::numeric_limits<std::uint16_t>::max();
-constexpr std::uint64_t legacy_handle = 1;      // cudaStreamLegacy
-constexpr std::uint64_t per_thread_handle = 2;  // cudaStreamPerThread
+constexpr std::uint64_t legacy_handle = 1;           // cudaStreamLegacy
+constexpr std::uint64_t per_thread_handle = 2;       // cudaStreamPerThread
+constexpr std::string_view before_process = " in ";  // As in the device "0 in 4711".
+constexpr const char* second_log = "a second header begins another log; replay each on its own";
 
 void check_size(std::size_t bytes) {
   if (bytes > max_log_bytes) throw TraceError("it is larger than the limit of 4 GiB; split it");
@@ -39,6 +43,7 @@ class RowReader {
 
     const auto chosen = choose_device(wanted_device);
     Trace trace = std::move(chosen->second.builder).finish();
+    if (auto cut = marks_.describe_cut()) trace.warnings.push_back(*std::move(cut));
     for (const Warning& warning : warnings_) trace.warnings.push_back(warning.to_string());
     if (devices_.size() > 1 && wanted_device.empty()) {
       trace.warnings.push_back("the log has the devices " + device_names() + "; this is " +
@@ -72,6 +77,7 @@ class RowReader {
   /// The rows of one device.
   struct DeviceLog {
     TraceBuilder builder;
+    double latest_time = 0;
     std::unordered_map<std::uint64_t, std::uint32_t> slots;  // Of the live blocks, by pointer.
     // By handle, and for the per-thread default stream by thread too.
     std::map<std::pair<std::uint64_t, std::string>, KnownStream> streams;
@@ -84,19 +90,22 @@ class RowReader {
     return names;
   }
 
-  /// Unless one is named, the GPU with the highest peak, or else the host.
+  /// Unless one is named, the GPU with the highest peak, or else the host. A name such as "0" is
+  /// the first process's device if that has rows, and else the one with the highest peak.
   Devices::iterator choose_device(const std::string& wanted) {
     std::erase_if(devices_,
                   [](const auto& entry) { return entry.second.builder.peak_bytes() == 0; });
     if (devices_.empty()) throw TraceError("it holds no allocation");
-    if (wanted.empty()) {
-      return std::ranges::max_element(devices_, {}, [](const auto& entry) {
-        return std::pair(!entry.first.starts_with("host"), entry.second.builder.peak_bytes());
-      });
-    }
-    const auto is_wanted = [&](const auto& entry) { return spells(entry.first, wanted); };
-    if (const auto found = std::ranges::find_if(devices_, is_wanted); found != devices_.end())
-      return found;
+    const std::string name = lower_case(wanted);
+    if (!name.empty() && devices_.contains(name)) return devices_.find(name);
+    const auto is_wanted = [&](const std::string& device) {
+      return name.empty() || device.starts_with(name + std::string(before_process));
+    };
+    const auto best = std::ranges::max_element(devices_, {}, [&](const auto& entry) {
+      return std::tuple(is_wanted(entry.first), !entry.first.starts_with("host"),
+                        entry.second.builder.peak_bytes());
+    });
+    if (is_wanted(best->first)) return best;
     throw TraceError("it has no device " + excerpt(wanted) +
                      (devices_.contains("") ? ", as it names none" : ", only " + device_names()));
   }
@@ -148,13 +157,27 @@ class RowReader {
     if (kind == RowKind::failure) {
       return warn("an allocation that failed in the recorded program is left out");
     }
-    if (kind == RowKind::header) fail("a second header begins another log; replay each on its own");
+    if (kind == RowKind::header) {
+      // Each process that writes to a pipe begins with a header, and names itself in its rows.
+      if (marks_.empty()) fail(second_log);
+      repeated_header_line_ = lines_.number();
+      return;
+    }
     if (kind == RowKind::unknown) {
       fail("the Action " + excerpt(cells_[columns_.action]) +
            " is not allocate, free or allocate failure");
     }
+    const std::string_view device = optional_cell(columns_.device);
+    if (device.empty() && cells_[columns_.size] == "0" &&
+        marks_.note(kind, text_of(optional_cell(columns_.label)))) {
+      return;
+    }
+    const std::size_t header_line = std::exchange(repeated_header_line_, 0);
+    if (header_line != 0 && device.find(before_process) == std::string_view::npos) {
+      throw TraceError(header_line, second_log);
+    }
+    switch_device(device);
     check_order(optional_cell(columns_.time));
-    switch_device(optional_cell(columns_.device));
     const std::uint64_t pointer = address(columns_.pointer, "Pointer");
     const std::size_t bytes = size();
     const std::uint16_t stream = stream_number();
@@ -169,14 +192,14 @@ class RowReader {
     if (log_ != nullptr && spells(name, log_name_)) return;
     log_name_ = lower_case(name);
     log_ = &devices_[log_name_];
-    if (devices_.size() > max_devices) fail("the log has more than the limit of 256 devices");
+    if (devices_.size() > max_devices) fail("the log has more than the limit of 65535 devices");
   }
 
   /// Threads may log slightly out of order, and a clock may wrap at the hour or the day.
   void check_order(std::string_view cell) {
     const std::optional<double> time = parse_time(cell);
     if (!time) return;
-    const double back = std::fmod(std::exchange(latest_time_, *time) - *time, 3600);
+    const double back = std::fmod(std::exchange(log_->latest_time, *time) - *time, 3600);
     if (back > 0.15 && back < 1800) {
       warn(
           "the Time goes backwards, so the rows may have been sorted; they are played as they "
@@ -264,7 +287,8 @@ class RowReader {
   LineReader& lines_;
   Columns columns_{};
   std::vector<std::string_view> cells_;
-  double latest_time_ = 0;
+  ProcessMarks marks_;
+  std::size_t repeated_header_line_ = 0;  // 0 once a row has followed it.
   Devices devices_;
   DeviceLog* log_ = nullptr;  // That of the latest row.
   std::string log_name_;

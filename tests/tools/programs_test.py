@@ -92,6 +92,12 @@ def test_replay_records_a_log_that_replays_alike_but_never_over_its_input():
     assert "on 2 streams, 4.88 KiB live at the peak" in replay(copy).stdout
 
 
+def test_replay_ignores_the_variable_that_recorded_its_log():
+    log = write_log()
+    replay(log, env=os.environ | {"QUARRY_ALLOCATOR": f"pool:trace={log}"})
+    assert log.read_text() == SMALL_LOG
+
+
 def test_replay_never_falls_back_to_the_host_unasked():
     result = run_program(QUARRY, "replay", write_log(), succeeds=False, env=NO_GPU)
     assert "--device host" in result.stderr

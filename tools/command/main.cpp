@@ -49,7 +49,7 @@ void add_comparison_options(CLI::App& command, quarry::tools::ComparisonOptions&
       ->allow_extra_args(false);
   command
       .add_option("--logged-device", options.logged_device,
-                  "Whose rows to play, if the log has several devices")
+                  "Whose rows to play, such as 0 or \"0 in 4711\" for that process's")
       ->type_name("N|host");
   command.add_flag("--verify", options.verify, "Write and check a pattern in every block");
 }
@@ -58,6 +58,9 @@ void add_comparison_options(CLI::App& command, quarry::tools::ComparisonOptions&
 
 int main(int argc, char** argv) try {
   if (argc > 1 && std::string_view(argv[1]) == "run") run_in_python({argv + 1, argv + argc});
+  // It is meant for the recorded program. Here its `trace` would overwrite the log that is to be
+  // read, and its `check` would change the figures.
+  unsetenv("QUARRY_ALLOCATOR");
 
   CLI::App app("Looks at GPU memory, and compares allocators on a program's own requests.",
                "quarry");

@@ -41,7 +41,9 @@ void AllocatorCore::configure(const Spec& options, std::optional<std::size_t> li
     debug.checker.emplace(strategy.epoch());
     log_errors_by_default();
   }
-  if (const auto path = options.text("trace")) debug.tracer.emplace(*path, strategy.device());
+  if (const auto path = trace_path(options)) {
+    debug.tracer.emplace().add_file(*path, strategy.device());
+  }
   requests.close_fast_path();
   add_to_registry();
   log(Level::info, "made the allocator ", spec, " on ", strategy.device().to_string());

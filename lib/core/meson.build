@@ -6,6 +6,7 @@ lib_sources += files(
   'checker.cpp',
   'deferred_frees.cpp',
   'held_blocks.cpp',
+  'job.cpp',
   'label.cpp',
   'label_counter.cpp',
   'live_counter.cpp',
@@ -16,5 +17,6 @@ lib_sources += files(
   'spec.cpp',
   'strategy_calls.cpp',
   'trace_file.cpp',
+  'trace_row.cpp',
   'tracer.cpp',
 )

@@ -29,7 +29,9 @@ class TraceFile;
 
 struct KnownTrace {
   std::weak_ptr<TraceFile> file;
-  int owner = 0;  ///< The ID of the process that began the file, or 0 if that is not known.
+  std::shared_ptr<TraceFile> pipe;  ///< Keeps `file` open, unless that is a regular file.
+  int begun_by = 0;                 ///< This process or, after a fork, an ancestor; 0 at first.
+  bool is_joined = false;           ///< Whether that process was not the first to write to it.
 };
 
 /// What the whole process shares on one device.

@@ -7,50 +7,69 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
+#include <chrono>
 #include <cstring>
 #include <filesystem>
 #include <system_error>
+#include <thread>
+#include <utility>
 #include <vector>
 
 #include <quarry/error.hpp>
 
+#include "core/job.hpp"
 #include "core/registry.hpp"
-#include "platform/epoch.hpp"
+#include "core/trace_row.hpp"
 #include "support/arithmetic.hpp"
 #include "support/log.hpp"
 #include "support/rollback.hpp"
 #include "support/text.hpp"
+#include "support/write_signals.hpp"
 
 namespace quarry::detail {
 namespace {
 
 constexpr std::size_t least_extension = 4 * kib;
 constexpr std::size_t most_extension = 256 * kib;
+constexpr std::chrono::seconds longest_wait_for_reader{5};
 
 /// The file whose mapping this thread is writing to.
 [[gnu::tls_model("initial-exec")]] thread_local TraceFile* being_written = nullptr;
 struct sigaction earlier_bus_action;
 
-/// Writes all of `text`. A pipe without a reader, or `ulimit -f`, is a failure and not a signal.
 bool write_all(int file, std::string_view text) noexcept {
-  sigset_t signals;
-  sigset_t before;
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGPIPE);
-  sigaddset(&signals, SIGXFSZ);
-  pthread_sigmask(SIG_BLOCK, &signals, &before);
+  const WriteSignalsIgnored ignored;
   while (!text.empty()) {
     const ssize_t written = write(file, text.data(), text.size());
     if (written <= 0 && errno != EINTR) break;
     text.remove_prefix(std::max<ssize_t>(written, 0));
   }
-  const int cause = errno;
-  const timespec no_time{};
-  if (!text.empty()) sigtimedwait(&signals, nullptr, &no_time);
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  errno = cause;
   return text.empty();
+}
+
+/// Opens a pipe or a device. Fails with `ENXIO` if a named pipe gets no reader in time: one that is
+/// late cannot be told from one that has gone.
+int open_pipe(const std::string& path) {
+  const auto deadline = std::chrono::steady_clock::now() + longest_wait_for_reader;
+  while (true) {
+    const int file = open(path.c_str(), O_WRONLY | O_NONBLOCK | O_CLOEXEC);
+    if (file >= 0) fcntl(file, F_SETFL, O_APPEND);  // A write waits for a slow reader.
+    if (file >= 0 || errno != ENXIO || std::chrono::steady_clock::now() > deadline) return file;
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+}
+
+void lock_shared(int file) noexcept {
+  while (flock(file, LOCK_SH) != 0 && errno == EINTR) {
+  }
+}
+
+bool is_of_earlier_run(int file) {
+  std::array<char, 512> start{};
+  const ssize_t size = std::max<ssize_t>(pread(file, start.data(), start.size(), 0), 0);
+  return is_earlier_run(first_job_in({start.data(), static_cast<std::size_t>(size)}));
 }
 
 /// Copies a row so that, wherever the program is killed, what is there is whole or starts with '#'.
@@ -71,6 +90,10 @@ std::string with_process_id(std::string pattern) {
   return pattern;
 }
 
+std::string key_of(const std::string& pattern) {
+  return std::filesystem::absolute(pattern).lexically_normal();
+}
+
 /// The descriptor of the standard output or error, if it writes to `file`; or else -1.
 int own_output_to(const struct stat& file) noexcept {
   for (const int output : {STDOUT_FILENO, STDERR_FILENO}) {
@@ -81,71 +104,89 @@ int own_output_to(const struct stat& file) noexcept {
   return -1;
 }
 
-[[gnu::destructor]] void stop_mapping_at_exit() {
+[[gnu::destructor]] void finish_at_exit() {
   attempt("finish the traces", [] {
     std::vector<std::shared_ptr<TraceFile>> files;
     for (const LockedRegistry registry; const auto& [path, known] : registry->trace_files) {
       files.emplace_back() = known.file.lock();
     }
     for (const auto& file : files) {
-      if (file != nullptr) file->stop_mapping();
+      if (file != nullptr) file->finish();
     }
   });
 }
 
 }  // namespace
 
-std::shared_ptr<TraceFile> TraceFile::open(const std::string& pattern, std::string_view header) {
+std::shared_ptr<TraceFile> TraceFile::open(const std::string& pattern) {
   // Opening a pipe may block, so the registry is not locked meanwhile.
   const auto lock = lock_for_creation();
-  const std::string key = std::filesystem::absolute(pattern).lexically_normal();
-  std::optional<int> owner;
-  if (const LockedRegistry registry; registry->trace_files.contains(key)) {
-    const KnownTrace& known = registry->trace_files[key];
-    if (auto file = known.file.lock()) return file;
-    owner = known.owner;
-  }
-  auto file = std::make_shared<TraceFile>(pattern, owner, header);
-  LockedRegistry()->trace_files[key] = {file, file->owner_};
+  const std::string key = key_of(pattern);
+  const KnownTrace earlier = LockedRegistry()->trace_files[key];
+  if (auto file = earlier.file.lock()) return file;
+  auto file = std::make_shared<TraceFile>(pattern, earlier);
+  const LockedRegistry registry;
+  registry->trace_files[key].file = file;
+  if (!file->is_regular_) registry->trace_files[key].pipe = file;
   return file;
 }
 
-TraceFile::TraceFile(const std::string& pattern, std::optional<int> owner, std::string_view header)
+TraceFile::TraceFile(const std::string& pattern, const KnownTrace& earlier)
     : pattern_(std::filesystem::absolute(pattern)),
-      header_(header),
       is_per_process_(with_process_id(pattern) != pattern),
-      owner_(owner.value_or(getpid())) {
+      is_joined_(earlier.is_joined || earlier.begun_by != getpid()),
+      opened_after_forks_(fork_count.load()) {
   Rollback close([&] { close_file(); });
-  if (open_file() && begin_file(!owner)) {
-    close.commit();
-    return;
+  const bool is_first_use = is_per_process_ ? earlier.begun_by != getpid() : earlier.begun_by == 0;
+  if (!open_file() || !begin_rows(is_first_use)) {
+    const std::error_code cause(errno, std::generic_category());
+    if (cause.value() != ENXIO && cause.value() != EPIPE) {
+      throw InvalidArgument("cannot write the trace " + in_quotes(path_) + ": " + cause.message());
+    }
+    give_up();  // A program goes on without a pipe's reader, whenever that leaves.
   }
-  const std::error_code cause(errno, std::generic_category());
-  throw InvalidArgument("cannot write the trace " + in_quotes(path_) + ": " + cause.message());
+  close.commit();
 }
 
 TraceFile::~TraceFile() {
-  stop_mapping();
+  finish();
   close_file();
 }
 
-bool TraceFile::begin_file(bool empties) {
-  if (is_mapped_ && empties) {
-    // Each tracing process holds a shared lock. A file system without locks counts as free.
-    const bool is_in_use = flock(file_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
-    if (is_in_use) owner_ = 0;
-    if (!is_in_use && ftruncate(file_, 0) != 0) return false;
+bool TraceFile::begin_rows(bool is_first_use) {
+  if (is_regular_) {
+    // Each tracing process holds a shared lock, and one that is alone begins the file under an
+    // exclusive one. A file system without locks counts as free.
+    const bool is_alone = flock(file_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+    if (!is_alone) lock_shared(file_);
+    if (is_first_use) is_joined_ = !is_alone || !is_of_earlier_run(file_);
+    if (is_first_use && !is_joined_ && ftruncate(file_, 0) != 0) return false;
+  } else {
+    is_joined_ = !is_per_process_;  // There is no telling who else writes to it.
   }
-  const bool has_header = lseek(file_, 0, SEEK_END) > 0 || write_all(file_, header_);
-  if (has_header && is_mapped_) flock(file_, LOCK_SH);
-  return has_header;
+  const bool needs_header = lseek(file_, 0, SEEK_END) <= 0 && !(has_forked() && !is_regular_);
+  const std::string header(needs_header ? trace_header : "");
+  if (!write_all(file_, header + begin_mark(this_job()))) return false;
+  if (is_regular_) lock_shared(file_);
+  const std::string key = key_of(pattern_);
+  const LockedRegistry registry;
+  registry->trace_files[key].begun_by = getpid();
+  registry->trace_files[key].is_joined = is_joined_;
+  return true;
 }
 
+// A child shares its parent's pipe, but needs a lock and a part of its own in a regular file.
 bool TraceFile::follow_fork() noexcept {
-  unmap();  // It is the parent's part of the file.
-  bool is_open = false;
-  attempt("open a trace again", [&] { is_open = open_file() && begin_file(is_per_process_); });
-  return is_open;
+  unmap();
+  if (!is_per_process_) is_joined_ = true;
+  bool is_begun = false;
+  attempt("open a trace again", [&] {
+    if (is_regular_) file_ = -1;  // The fork has closed it.
+    is_begun = (!is_regular_ || open_file()) && begin_rows(is_per_process_);
+  });
+  is_finished_ = false;
+  opened_after_forks_ = fork_count.load();
+  return is_begun;
 }
 
 bool TraceFile::open_file() {
@@ -154,11 +195,12 @@ bool TraceFile::open_file() {
   const bool exists = stat(path_.c_str(), &status) == 0;
   const int output = exists ? own_output_to(status) : -1;
   is_mapped_ = is_regular_ = !exists || (S_ISREG(status.st_mode) && output < 0);
-  const int access = is_mapped_ ? O_RDWR : O_WRONLY;
-  file_ = output >= 0 ? fcntl(output, F_DUPFD_CLOEXEC, 0)
-                      : ::open(path_.c_str(), access | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
-  opened_after_forks_ = fork_count;
-  if (file_ < 0 || !is_mapped_) return file_ >= 0;
+  if (!is_regular_) {
+    file_ = output >= 0 ? fcntl(output, F_DUPFD_CLOEXEC, 0) : open_pipe(path_);
+    return file_ >= 0;
+  }
+  file_ = ::open(path_.c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+  if (file_ < 0) return false;
 
   [[maybe_unused]] static const int installed = [] {
     struct sigaction action{};
@@ -166,13 +208,12 @@ bool TraceFile::open_file() {
     action.sa_flags = SA_SIGINFO;
     return sigaction(SIGBUS, &action, &earlier_bus_action);
   }();
-  flock(file_, LOCK_SH);
   LockedRegistry()->closed_in_child.insert(file_);
   return true;
 }
 
 void TraceFile::close_file() noexcept {
-  if (file_ < 0 || (is_regular_ && opened_after_forks_ != fork_count)) return;
+  if (file_ < 0 || (is_regular_ && has_forked())) return;
   LockedRegistry()->closed_in_child.erase(file_);
   close(file_);
 }
@@ -235,21 +276,29 @@ bool TraceFile::append_mapped(std::string_view row) noexcept {
   return was_cut_ == 0;
 }
 
-void TraceFile::append(std::string_view row) noexcept {
-  const BiasedLock::Guard guard(lock_);
-  if (has_failed_) return;
-  const bool has_forked = opened_after_forks_ != fork_count.load(std::memory_order_relaxed);
-  const bool is_open = !is_regular_ || !has_forked || follow_fork();
-  if (is_open && (is_mapped_ ? append_mapped(row) : write_all(file_, row))) return;
+void TraceFile::give_up() noexcept {
   has_failed_ = true;
   log_errors_by_default();
   log(Level::error, "the trace ", path_, " cannot be written any more, and ends here");
 }
 
-void TraceFile::stop_mapping() noexcept {
+void TraceFile::add_row(std::string_view row) noexcept {
+  if (!(is_mapped_ ? append_mapped(row) : write_all(file_, row))) give_up();
+}
+
+void TraceFile::append(std::string_view row) noexcept {
+  const BiasedLock::Guard guard(lock_);
+  if (has_failed_) return;
+  has_forked() && !follow_fork() ? give_up() : add_row(row);
+}
+
+void TraceFile::finish() noexcept {
   const std::scoped_lock lock(lock_);
+  if (!has_forked() && !has_failed_ && !std::exchange(is_finished_, true)) {
+    attempt("mark the end of a trace", [&] { add_row(end_mark()); });
+  }
   is_mapped_ = false;
-  if (!mapping_.empty() && opened_after_forks_ == fork_count && was_cut_ == 0 &&
+  if (!mapping_.empty() && !has_forked() && was_cut_ == 0 &&
       (flock(file_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) &&
       lseek(file_, 0, SEEK_END) == static_cast<off_t>(mapping_offset_ + mapping_.size())) {
     std::ignore = ftruncate(file_, static_cast<off_t>(mapping_offset_ + used_));

@@ -1,16 +1,19 @@
 #pragma once
 
+#include <atomic>
 #include <csignal>
 #include <cstddef>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
+#include "platform/epoch.hpp"
 #include "support/biased_lock.hpp"
 
 namespace quarry::detail {
+
+struct KnownTrace;
 
 /// A file of rows that loses none when its program is killed. Thread-safe.
 ///
@@ -19,13 +22,12 @@ namespace quarry::detail {
 class TraceFile {
  public:
   /// The process's one object for `pattern`, in which "%p" is the process ID, in a forked child
-  /// too. Its first use empties the file, unless that is the process's own output or another
-  /// process is tracing into it. An empty file gets `header`. Throws `InvalidArgument` on failure.
-  [[nodiscard]] static std::shared_ptr<TraceFile> open(const std::string& pattern,
-                                                       std::string_view header);
+  /// too. Its first use empties a file that an earlier run has left. Anything but a regular file
+  /// stays open until the process ends. Throws `InvalidArgument` on failure.
+  [[nodiscard]] static std::shared_ptr<TraceFile> open(const std::string& pattern);
 
-  /// `owner` is empty at the first use.
-  TraceFile(const std::string& pattern, std::optional<int> owner, std::string_view header);
+  /// `earlier` is about the last object for the same pattern, if there was one.
+  TraceFile(const std::string& pattern, const KnownTrace& earlier);
   ~TraceFile();
 
   TraceFile(const TraceFile&) = delete;
@@ -34,37 +36,45 @@ class TraceFile {
   /// Adds a line. If the file takes no more, that is logged once and the rest is dropped.
   void append(std::string_view row) noexcept;
 
-  /// Whether the process with that ID adds its rows to those of another.
-  [[nodiscard]] bool belongs_to_another(int process) const noexcept {
-    return !is_per_process_ && process != owner_;
+  /// Whether other processes may have rows in the file, which this one's must be told from.
+  [[nodiscard]] bool is_joined() const noexcept {
+    return is_joined_.load(std::memory_order_relaxed) || (has_forked() && !is_per_process_);
   }
 
-  /// Cuts off the empty lines. Any later row is written on its own.
-  void stop_mapping() noexcept;
+  /// Marks this process's rows as whole, and cuts off the empty lines. Any later row is written on
+  /// its own.
+  void finish() noexcept;
 
  private:
   static void on_bus_error(int signal, siginfo_t* info, void* context);
 
+  [[nodiscard]] bool has_forked() const noexcept {
+    return opened_after_forks_.load(std::memory_order_acquire) !=
+           fork_count.load(std::memory_order_relaxed);
+  }
+
   bool open_file();
-  bool begin_file(bool empties);
+  bool begin_rows(bool is_first_use);
   bool follow_fork() noexcept;
+  void add_row(std::string_view row) noexcept;
+  void give_up() noexcept;
   void close_file() noexcept;
   bool extend(std::size_t bytes) noexcept;
   void unmap() noexcept;
   bool append_mapped(std::string_view row) noexcept;
 
   const std::string pattern_;
-  const std::string header_;
   const bool is_per_process_;
-  int owner_;
+  std::atomic<bool> is_joined_;
   std::string path_;
   BiasedLock lock_;
   int file_ = -1;
-  unsigned opened_after_forks_ = 0;
+  std::atomic<unsigned> opened_after_forks_{0};
   bool is_regular_ = false;
   bool is_mapped_ = false;
   volatile std::sig_atomic_t was_cut_ = 0;
   bool has_failed_ = false;
+  bool is_finished_ = false;
 
   std::span<char> mapping_;
   std::size_t mapping_offset_ = 0;  // Where it starts in the file.

@@ -35,11 +35,12 @@ class TraceFile {
 
   [[nodiscard]] std::string option() const { return "trace=" + stem_ + "%p.csv"; }
 
+  /// The header and the requests, without the marks around each process's rows.
   [[nodiscard]] std::vector<Row> rows(pid_t process = getpid()) const {
     std::vector<Row> rows;
     std::ifstream file(path(process));
     for (std::string line; std::getline(file, line);) {
-      if (line.empty()) continue;
+      if (line.empty() || line.find(",0x0,0,0,,") != std::string::npos) continue;
       Row& row = rows.emplace_back();
       std::istringstream fields(line + ',');
       for (std::string field; std::getline(fields, field, ',');) row.push_back(field);
@@ -217,6 +218,23 @@ TEST(Trace, OfAForkedChildGoesIntoAFileNamedAfterIt) {
   EXPECT_EQ(rows.back().at(6), "host");
 }
 
+TEST(Trace, OfAForkedChildsLaterAllocatorGoesOnInItsFile) {
+  const TraceFile file;
+  auto allocator = make_allocator(Device::host(), "pool:" + file.option());
+  const pid_t child = fork();
+  if (child == 0) {
+    churn(*std::exchange(allocator, nullptr), 1);
+    churn(*make_allocator(Device::host(), "pool:" + file.option()), 1);
+    std::ignore = raise(SIGKILL);
+  }
+  waitpid(child, nullptr, 0);
+  const std::vector<Row> rows = file.rows(child);
+  std::filesystem::remove(file.path(child));
+  ASSERT_EQ(rows.size(), 5U);
+  EXPECT_EQ(rows[1].at(6), "host");
+  EXPECT_EQ(rows[4].at(6), "host");
+}
+
 TEST(Trace, IntoTheProgramsOwnOutputKeepsWhatElseIsThere) {
   in_child(
       [] {
@@ -224,12 +242,15 @@ TEST(Trace, IntoTheProgramsOwnOutputKeepsWhatElseIsThere) {
         churn(*make_allocator(Device::host(), "pool:trace=/dev/stderr"), 1);
         std::fputs("after\n", stderr);
       },
-      MatchesRegex("before\n[^\n]*,allocate,[^\n]*\n[^\n]*,free,[^\n]*\nafter\n"));
+      MatchesRegex("before\n[^\n]*,allocate,0x0,[^\n]*\n[^\n]*,allocate,[^\n]*\n"
+                   "[^\n]*,free,[^\n]*\nafter\n[^\n]*,free,0x0,[^\n]*\n"));
 }
 
 TEST(Trace, TakesNoSlipInItsOptionForAFileName) {
   for (const auto& [spec, cause] : {std::pair{"pool:trace", "is not a file"},
                                     {"pool:trace=Off", "is not a file"},
+                                    {"pool:trace=true", "is not a file"},
+                                    {"pool:trace=1", "is not a file"},
                                     {"pool:trace=a.csv;limit=1G", "with a comma"},
                                     {"pool:trace=a.csv check", "with a comma"},
                                     {"pool:trace=~/a.csv", "$HOME"}}) {

@@ -6,6 +6,8 @@
 #include <sstream>
 #include <utility>
 
+#include "core/debug_options.hpp"
+#include "core/exit_status.hpp"
 #include "platform/capture.hpp"
 #include "platform/fence.hpp"
 #include "support/log.hpp"
@@ -57,7 +59,10 @@ void Checker::set_handler(Allocator::MisuseHandler handler) {
   handler_.swap(handler);
 }
 
-void Checker::guard(const BlockRecord& record, CUstream stream) const {
+void Checker::guard(const BlockRecord& record, CUstream stream) {
+  const DebugOptions* wrapper = StrategyScope::current();
+  wrapper != nullptr && wrapper->checker ? wrapped_.add(record.pointer)
+                                         : void(wrapped_.remove(record.pointer));
   for (std::byte* guard : guards_of(record)) {
     set_bytes(epoch_, guard, guard_value, guard_bytes, stream);
   }
@@ -77,6 +82,7 @@ void Checker::note_free(const BlockRecord& record, std::size_t named_bytes) {
     report(Misuse::Kind::wrong_size, record.pointer, record.bytes, record.label,
            "wrong size: a free of " + std::to_string(named_bytes) + " bytes for");
   }
+  wrapped_.remove(record.pointer);
   const std::scoped_lock lock(mutex_);
   if (freed_.size() == frees_remembered) freed_earlier_ = std::exchange(freed_, {});
   freed_[record.pointer] = {record.bytes, record.label};
@@ -99,7 +105,9 @@ void Checker::reject_free(const void* pointer, std::size_t named_bytes) const {
 }
 
 void Checker::report_leaks(const BlockTable& blocks) const {
+  if (made_after_forks_ != fork_count) return;  // The parent's blocks are for the parent to free.
   std::vector<BlockRecord> leaks = blocks.records();
+  std::erase_if(leaks, [&](const BlockRecord& each) { return wrapped_.contains(each.pointer); });
   std::ranges::sort(leaks, std::greater(), &BlockRecord::bytes);
   for (const BlockRecord& record : leaks) {
     report(Misuse::Kind::leak, record.pointer, record.bytes, record.label, "leak of");
@@ -115,7 +123,10 @@ void Checker::report(Misuse::Kind kind, const void* pointer, std::size_t bytes,
   std::unique_lock lock(mutex_);
   const Allocator::MisuseHandler handler = handler_;
   lock.unlock();
-  if (!handler) return log(Level::error, message.view());
+  if (!handler) {
+    log(Level::error, message.view());
+    return fail_at_exit();
+  }
   handler({kind, pointer, bytes, label != nullptr ? *label : "", message.str()});
 }
 

@@ -7,6 +7,7 @@
 #include <quarry/allocator.hpp>
 
 #include "core/block_table.hpp"
+#include "core/wrapped_blocks.hpp"
 #include "platform/epoch.hpp"
 #include "support/mutex.hpp"
 
@@ -23,7 +24,7 @@ class Checker {
   void set_handler(Allocator::MisuseHandler handler);
 
   /// Writes the guards of a new block.
-  void guard(const BlockRecord& record, CUstream stream) const;
+  void guard(const BlockRecord& record, CUstream stream);
 
   /// Waits for `stream`, and reports a guard that was written to.
   void inspect(const BlockRecord& record, CUstream stream) const;
@@ -46,6 +47,8 @@ class Checker {
               const std::string& what) const;
 
   Epoch epoch_;
+  unsigned made_after_forks_ = fork_count;
+  WrappedBlocks wrapped_;  // Their leaks are for the wrapper's checker to report.
   mutable Mutex mutex_;
   Allocator::MisuseHandler handler_;
   // The latest frees. When the newer map is full, the older is forgotten.

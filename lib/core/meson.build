@@ -5,6 +5,7 @@ lib_sources += files(
   'block_table.cpp',
   'checker.cpp',
   'deferred_frees.cpp',
+  'exit_status.cpp',
   'held_blocks.cpp',
   'job.cpp',
   'label.cpp',

@@ -1,5 +1,10 @@
 // The options that find users' bugs: `check` and `poison`, and the labels in their reports.
 
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
 #include <string>
 #include <thread>
 #include <vector>
@@ -12,6 +17,7 @@ namespace quarry::test {
 namespace {
 
 using ::testing::AllOf;
+using ::testing::ExitedWithCode;
 using Kind = Misuse::Kind;
 
 std::vector<Subject> checked_subjects() {
@@ -123,19 +129,68 @@ TEST_P(Check, NamesABlockByTheLabelsAroundItsAllocationInItsOwnThread) {
   std::jthread([&] { EXPECT_EQ(label_of(take(8)), ""); }).join();
 }
 
-TEST(CheckWithoutAHandler, LogsMisuseAndLeaksAtExit) {
-  in_child(
-      [] {
-        static const auto* const never_destroyed =
-            new std::shared_ptr<Allocator>(make_allocator(Device::host(), "pool:check"));
-        Allocator& allocator = **never_destroyed;
-        const Label label("kept");
-        std::ignore = allocator.allocate(1234, nullptr);
-        void* const twice = allocator.allocate(77, nullptr);
-        allocator.deallocate(twice, 77, nullptr);
-        allocator.deallocate(twice, 77, nullptr);
-      },
+/// An allocator that lasts until the process ends, and has no handler.
+Allocator& lasting_allocator() {
+  static const auto* const never_destroyed =
+      new std::shared_ptr<Allocator>(make_allocator(Device::host(), "pool:check"));
+  return **never_destroyed;
+}
+
+void leak() {
+  const Label label("kept");
+  std::ignore = lasting_allocator().allocate(1234, nullptr);
+}
+
+void free_twice() {
+  void* const twice = lasting_allocator().allocate(77, nullptr);
+  for (int time = 0; time < 2; ++time) lasting_allocator().deallocate(twice, 77, nullptr);
+}
+
+class CheckWithoutAHandler : public ::testing::Test {
+  void SetUp() override { GTEST_FLAG_SET(death_test_style, "threadsafe"); }
+};
+
+TEST_F(CheckWithoutAHandler, LogsMisuseAndLeaksAtExit) {
+  EXPECT_EXIT(
+      (leak(), free_twice(), std::exit(0)), ExitedWithCode(1),
       AllOf(HasSubstr("double free"), HasSubstr("leak"), HasSubstr("1234"), HasSubstr("kept")));
+}
+
+TEST_F(CheckWithoutAHandler, FailsTheProcessAfterItsExitHandlersAndFlushes) {
+  const auto run = [](void (*mistake)()) {
+    static std::FILE* const buffered = fdopen(dup(STDERR_FILENO), "w");
+    std::ignore = std::atexit([] { std::fputs("the program's last words", buffered); });
+    mistake();
+    std::exit(0);
+  };
+  EXPECT_EXIT(run(free_twice), ExitedWithCode(1), "the program's last words");
+  EXPECT_EXIT(run(leak), ExitedWithCode(1), "the program's last words");
+}
+
+TEST_F(CheckWithoutAHandler, KeepsTheProgramsOwnFailure) {
+  EXPECT_EXIT((free_twice(), std::exit(7)), ExitedWithCode(7), "double free");
+}
+
+TEST_F(CheckWithoutAHandler, DoesNotBlameAForkedChildForItsParent) {
+  const auto exit_as_child_does = [] {
+    leak();
+    free_twice();
+    if (fork() == 0) std::exit(0);
+    int status = -1;
+    wait(&status);
+    std::_Exit(status == 0 ? 0 : 2);
+  };
+  EXPECT_EXIT(exit_as_child_does(), ExitedWithCode(0), ::testing::Not(HasSubstr("leak")));
+}
+
+TEST(CheckWithAHandler, LeavesTheExitStatusAlone) {
+  in_child([] {
+    static int reports = 0;
+    lasting_allocator().set_misuse_handler([](const Misuse&) { ++reports; });
+    free_twice();
+    leak();
+    EXPECT_EQ(reports, 1);
+  });
 }
 
 TEST_P(EveryStrategy, PoisonsFreshAndReusedMemoryOnRequest) {

@@ -39,7 +39,8 @@ QUARRY_API void register_strategy(Strategy strategy);
 /// The options that every strategy takes.
 [[nodiscard]] QUARRY_API std::vector<Option> common_options();
 
-/// Makes a new allocator from a spec such as "pool:limit=8GiB".
+/// Makes a new allocator from a spec such as "pool:limit=8GiB". Like every allocator, it also takes
+/// `check`, `poison` and `trace` from `QUARRY_ALLOCATOR`.
 [[nodiscard]] QUARRY_API std::shared_ptr<Allocator> make_allocator(Device device,
                                                                    std::string_view spec);
 

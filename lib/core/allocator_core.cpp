@@ -2,6 +2,7 @@
 
 #include <quarry/error.hpp>
 
+#include "core/environment_spec.hpp"
 #include "core/registry.hpp"
 #include "support/log.hpp"
 
@@ -21,6 +22,21 @@ void report_leaks(const AllocatorCore& core) noexcept {
   });
 }
 
+/// Leaves alone each option that `options` does not name. A trace is added to any earlier one.
+void apply_debug_options(AllocatorCore& core, const Spec& options, Device traced_as) {
+  DebugOptions& debug = core.debug;
+  debug.poisons = options.flag("poison").value_or(debug.poisons);
+  if (!options.flag("check").value_or(debug.checker.has_value())) {
+    debug.checker.reset();
+  } else if (!debug.checker) {
+    debug.checker.emplace(core.strategy.epoch());
+  }
+  if (const auto path = trace_path(options)) {
+    (debug.tracer ? *debug.tracer : debug.tracer.emplace()).add_file(*path, traced_as);
+  }
+  core.requests.close_fast_path();
+}
+
 }  // namespace
 
 AllocatorCore::AllocatorCore(Allocator& allocator, Device device, bool counts_blocks)
@@ -33,20 +49,19 @@ void AllocatorCore::configure(const Spec& options, std::optional<std::size_t> li
     throw InvalidArgument("the strategy " + options.name() +
                           " must make a new allocator, not one in use");
   }
+  if (strategy.builtin() != nullptr && !is_from_spec) follow_environment();
   spec = options.to_string();
   is_from_spec = true;
   if (limit) strategy.allocator().set_limit(limit);
-  debug.poisons = options.flag("poison").value_or(debug.poisons);
-  if (options.flag("check").value_or(false) && !debug.checker) {
-    debug.checker.emplace(strategy.epoch());
-    log_errors_by_default();
-  }
-  if (const auto path = trace_path(options)) {
-    debug.tracer.emplace().add_file(*path, strategy.device());
-  }
-  requests.close_fast_path();
+  apply_debug_options(*this, options, strategy.device());
   add_to_registry();
   log(Level::info, "made the allocator ", spec, " on ", strategy.device().to_string());
+}
+
+// Pinned memory is traced as the host's, to keep it out of a replay of the GPU's requests.
+void AllocatorCore::follow_environment() {
+  with_environment_spec(
+      [&](const Spec& options) { apply_debug_options(*this, options, strategy.memory_device()); });
 }
 
 void AllocatorCore::trim(std::size_t kept_bytes) {

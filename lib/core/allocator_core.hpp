@@ -21,6 +21,10 @@ struct AllocatorCore {
   /// Applies the options that every strategy takes, before the first request.
   void configure(const Spec& options, std::optional<std::size_t> limit);
 
+  /// Applies `check`, `poison` and `trace` from `QUARRY_ALLOCATOR`, before the first request. A
+  /// `BuiltinAllocator` does so only in `configure`, so a budget leaves them to its parent.
+  void follow_environment();
+
   /// As `Allocator::trim`, but the strategy may keep `kept_bytes` of unused memory.
   void trim(std::size_t kept_bytes);
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 #include <quarry/strategy.hpp>
 
@@ -12,6 +13,9 @@ Strategy async_strategy();
 Strategy pool_strategy();
 Strategy pinned_strategy();
 Strategy managed_strategy();
+
+/// All of the above.
+std::vector<Strategy> builtin_strategies();
 
 /// Throws `Unsupported`, naming what does work on `device`, unless the feature is `present`.
 void require_feature(bool present, Device device, const Spec& spec, const char* feature);

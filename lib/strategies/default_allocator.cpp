@@ -1,19 +1,18 @@
 // A device's default pool outlasts its users, with a small cache, so that a program with a context
 // for each request does not pay for a new pool each time. To each new user it looks newly made.
 
-#include <cstdlib>
 #include <memory>
 #include <string>
 #include <utility>
 
-#include <quarry/error.hpp>
 #include <quarry/strategy.hpp>
 
 #include "core/allocator_core.hpp"
+#include "core/environment_spec.hpp"
 #include "core/registry.hpp"
 #include "strategies/builtin.hpp"
+#include "strategies/spec_checks.hpp"
 #include "support/log.hpp"
-#include "support/text.hpp"
 
 namespace quarry {
 namespace {
@@ -23,14 +22,15 @@ using detail::LockedRegistry;
 
 constexpr std::size_t kept_bytes = 128 * detail::mib;
 
-/// `QUARRY_ALLOCATOR` is about GPUs, so the host device takes only its `trace`.
-std::string default_spec(Device device) {
-  const char* chosen = std::getenv("QUARRY_ALLOCATOR");  // NOLINT(concurrency-mt-unsafe)
-  if (chosen == nullptr || detail::trimmed(chosen).empty()) return "";
-  if (!device.is_host()) return chosen;
-  if (detail::lower_case(chosen).find("trace") == std::string::npos) return "";
-  const std::optional<std::string> trace = Spec(chosen).text("trace");
-  return trace ? "pool:trace=" + *trace : "";
+/// The strategy and its own options in `QUARRY_ALLOCATOR` are for GPUs. The host device only checks
+/// them, so that a slip shows on a machine without a GPU too.
+std::shared_ptr<Allocator> make_from_environment(Device device) {
+  std::shared_ptr<Allocator> allocator;
+  detail::with_environment_spec([&](const Spec& spec) {
+    if (device.is_host()) return detail::check_options(spec, detail::strategy_for(spec));
+    allocator = make_allocator(device, spec.to_string());
+  });
+  return allocator != nullptr ? allocator : make_allocator(device, detail::best_spec_for(device));
 }
 
 /// Not a pool that is to start with memory of its own, nor one whose end finishes a check or trace.
@@ -72,12 +72,10 @@ std::shared_ptr<Allocator> take_idle_pool(Device device, const std::string& want
   return pool;
 }
 
-std::shared_ptr<Allocator> make_default(Device device) try {
-  const std::string wanted = default_spec(device);
+std::shared_ptr<Allocator> make_default(Device device) {
+  const std::string wanted = detail::environment_spec();
   std::shared_ptr<Allocator> allocator = take_idle_pool(device, wanted);
-  if (allocator == nullptr) {
-    allocator = make_allocator(device, wanted.empty() ? detail::best_spec_for(device) : wanted);
-  }
+  if (allocator == nullptr) allocator = make_from_environment(device);
   if (!can_serve_next_user(*allocator)) return allocator;
   AllocatorCore::of(*allocator).kept_when_unused = kept_bytes;
   // Its users share a second reference count.
@@ -87,8 +85,6 @@ std::shared_ptr<Allocator> make_default(Device device) try {
               keep_for_next_user(std::move(allocator), std::move(wanted), limit);
             });
           }};
-} catch (const InvalidArgument& error) {
-  throw InvalidArgument(std::string("QUARRY_ALLOCATOR: ") + error.what());
 }
 
 }  // namespace

@@ -10,5 +10,6 @@ lib_sources += files(
   'pinned.cpp',
   'sanitized.cpp',
   'slab_pool.cpp',
+  'spec_checks.cpp',
 )
 subdir('pool')

@@ -63,19 +63,27 @@ TEST_P(DefaultPool, TakesALimitInPercent) {
   }
 }
 
-TEST(DefaultPoolOfTheHost, IgnoresABadSpecUnlessItAsksForATrace) {
+TEST(DefaultPoolOfTheHost, RefusesASpecThatNoGpuWouldTake) {
   in_child([] {
-    setenv("QUARRY_ALLOCATOR", "pool,trace=run.csv", 1);
-    EXPECT_THAT(QUARRY_MESSAGE(InvalidArgument, Context::host()), HasSubstr("is not of the form"));
-    setenv("QUARRY_ALLOCATOR", "pool,limit=1", 1);
-    EXPECT_EQ(Context::host().allocator()->spec(), "pool");
+    for (const auto& [spec, cause] : {std::pair{"pool,limit=1GiB", "is not of the form"},
+                                      {"puddle", "unknown allocator strategy"},
+                                      {"pool:chek", "unknown option"},
+                                      {"async:limit=80", "has no unit"},
+                                      {"async:limit=101%", "not a percentage"},
+                                      {"async:initial=2GiB,limit=1GiB", "more than limit"},
+                                      {"caching:max_cached=lots", "is not a size"},
+                                      {"managed:prefetch=maybe", "neither on nor off"}}) {
+      setenv("QUARRY_ALLOCATOR", spec, 1);
+      EXPECT_THAT(QUARRY_MESSAGE(InvalidArgument, Context::create(Device::host())),
+                  ::testing::AllOf(::testing::StartsWith("QUARRY_ALLOCATOR: "), HasSubstr(cause)));
+    }
   });
 }
 
-TEST(DefaultPoolOfTheHost, TakesOnlyTheTraceFromTheEnvironment) {
+TEST(DefaultPoolOfTheHost, TakesTheTraceButNotTheStrategyOrLimitFromTheEnvironment) {
   in_child([] {
     const std::string path = ::testing::TempDir() + "quarry-host-" + std::to_string(getpid());
-    setenv("QUARRY_ALLOCATOR", ("async:limit=1,trace=" + path).c_str(), 1);
+    setenv("QUARRY_ALLOCATOR", ("async:limit=1KiB,trace=" + path).c_str(), 1);
     std::ignore = Context::host().allocate<char>(1234);
     std::string text;
     std::getline(std::ifstream(path), text, '\0');

@@ -31,6 +31,23 @@ TEST(MakeAllocator, SaysHowToWriteALimitThatIsAFractionOrHasCommas) {
   }
 }
 
+TEST(MakeAllocator, RefusesASmallNumberWithNoUnitAndALimitThatFitsNoBlock) {
+  for (const std::string option :
+       {"limit=80", "limit=1.0", "limit=512", "initial=8", "initial=.5"}) {
+    EXPECT_THAT(QUARRY_MESSAGE(InvalidArgument, make_allocator(host, "pool:" + option)),
+                HasSubstr("has no unit"));
+  }
+  for (const std::string limit : {"0", "0%", "0GiB", "80B"}) {
+    EXPECT_THAT(QUARRY_MESSAGE(InvalidArgument, make_allocator(host, "direct:limit=" + limit)),
+                HasSubstr("room for no block"));
+  }
+  EXPECT_THAT(QUARRY_MESSAGE(InvalidArgument, make_allocator(0, "pool:limit=8192")),
+              HasSubstr("at least 2.00 MiB"));
+  EXPECT_EQ(make_allocator(host, "direct:limit=4096")->limit(), 4096U);
+  EXPECT_EQ(make_allocator(host, "direct:limit=512B")->limit(), 512U);
+  EXPECT_EQ(make_allocator(host, "pool:initial=0")->stats().reserved_bytes, 0U);
+}
+
 TEST(Registry, DescribesEveryBuiltInStrategyAndTheSuiteTriesEach) {
   const auto subjects = subjects_on(0);
   int built_in = 0;

@@ -146,7 +146,7 @@ def test_users_text_stays_text():
     markup = "<!--<script><img src=x onerror=console.log(1)>&amp;\"'"
     log = write_log(SMALL_LOG + "1,0,allo", markup + os.fsdecode(b"\xff"))
     Path("<").mkdir()
-    spec = f"direct:limit=1,trace={Path.cwd()}/</script>{markup}"
+    spec = f"direct:limit=1KiB,trace={Path.cwd()}/</script>{markup}"
     report(log, "-a", spec, succeeds=False)
     page = render()
     assert page.texts["log"] == [markup + "\N{REPLACEMENT CHARACTER}"]

@@ -17,6 +17,7 @@ namespace quarry {
 
 namespace detail {
 struct AllocatorCore;
+class BuiltinAllocator;
 class StrategyCalls;
 }  // namespace detail
 
@@ -106,8 +107,8 @@ class QUARRY_API Allocator : public std::enable_shared_from_this<Allocator> {
   /// Sets the last resort before `OutOfMemory` is thrown. An empty handler removes it.
   void set_out_of_memory_handler(OutOfMemoryHandler handler);
 
-  /// Sends what the `check` option finds to `handler` in place of the log. Leaks come when the
-  /// allocator ends, so what the handler refers to must last that long.
+  /// Sends what the `check` option finds to `handler` in place of the log and the exit status.
+  /// Leaks come when the allocator ends, so what the handler refers to must last that long.
   void set_misuse_handler(MisuseHandler handler);
 
  protected:
@@ -147,7 +148,11 @@ class QUARRY_API Allocator : public std::enable_shared_from_this<Allocator> {
 
  private:
   friend struct detail::AllocatorCore;
+  friend class detail::BuiltinAllocator;
   friend class detail::StrategyCalls;
+
+  /// Takes no options from `QUARRY_ALLOCATOR`.
+  Allocator(Device device, bool counts_blocks);
 
   std::unique_ptr<detail::AllocatorCore> core_;
 };

@@ -6,10 +6,14 @@
 
 namespace quarry {
 
-Allocator::Allocator(Device device, Accounting accounting)
-    : core_(std::make_unique<detail::AllocatorCore>(*this, device,
-                                                    accounting == Accounting::per_block)) {
+Allocator::Allocator(Device device, bool counts_blocks)
+    : core_(std::make_unique<detail::AllocatorCore>(*this, device, counts_blocks)) {
   detail::configure_logging();
+}
+
+Allocator::Allocator(Device device, Accounting accounting)
+    : Allocator(device, accounting == Accounting::per_block) {
+  core_->follow_environment();
 }
 
 Allocator::~Allocator() = default;
@@ -88,7 +92,7 @@ void Allocator::do_enable_peer_access(Device peer) {
 
 detail::BuiltinAllocator::BuiltinAllocator(Device device, Accounting accounting,
                                            const StrategyTraits& traits)
-    : Allocator(device, accounting),
+    : Allocator(device, accounting == Accounting::per_block),
       epoch_(AllocatorCore::of(*this).strategy.epoch()),
       reserved_(AllocatorCore::of(*this).reserved) {
   AllocatorCore::of(*this).strategy.set_builtin(*this, traits);

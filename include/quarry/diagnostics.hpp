@@ -48,7 +48,7 @@ struct Misuse {
 };
 
 /// Sets how much Quarry logs to standard error, in place of `QUARRY_LOG`: "trace", "debug",
-/// "info", "warn", "error", "critical" or "off".
+/// "info", "warn", "error", "critical" or "off". The default is "error".
 QUARRY_API void set_log_level(std::string_view level);
 
 }  // namespace quarry

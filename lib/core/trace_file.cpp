@@ -278,7 +278,6 @@ bool TraceFile::append_mapped(std::string_view row) noexcept {
 
 void TraceFile::give_up() noexcept {
   has_failed_ = true;
-  log_errors_by_default();
   log(Level::error, "the trace ", path_, " cannot be written any more, and ends here");
 }
 

@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <array>
+#include <atomic>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -34,6 +35,31 @@ bool look_up(Function& slot, const char* name, unsigned version,
   }
   slot = function != nullptr ? reinterpret_cast<Function>(function) : stand_in;
   return function != nullptr;
+}
+
+/// Whether every later call on the device fails with the same error, as after a kernel's fault.
+bool is_sticky(CUresult status) noexcept {
+  switch (status) {
+    case CUDA_ERROR_ECC_UNCORRECTABLE:
+    case CUDA_ERROR_NVLINK_UNCORRECTABLE:
+    case CUDA_ERROR_CONTAINED:
+    case CUDA_ERROR_ILLEGAL_ADDRESS:
+    case CUDA_ERROR_LAUNCH_TIMEOUT:
+    case CUDA_ERROR_ASSERT:
+    case CUDA_ERROR_HARDWARE_STACK_ERROR:
+    case CUDA_ERROR_ILLEGAL_INSTRUCTION:
+    case CUDA_ERROR_MISALIGNED_ADDRESS:
+    case CUDA_ERROR_INVALID_ADDRESS_SPACE:
+    case CUDA_ERROR_INVALID_PC:
+    case CUDA_ERROR_LAUNCH_FAILED:
+    case CUDA_ERROR_TENSOR_MEMORY_LEAK:
+    case CUDA_ERROR_MPS_CLIENT_TERMINATED:
+    case CUDA_ERROR_EXTERNAL_DEVICE:
+    case CUDA_ERROR_UNKNOWN:
+      return true;
+    default:
+      return false;
+  }
 }
 
 }  // namespace
@@ -105,10 +131,18 @@ bool had_memory(cudaError_t status, const char* action) {
   return had_memory(static_cast<CUresult>(status), action);
 }
 
+void check_quietly(CUresult status, const char* action) noexcept {
+  // The driver shuts down while the process exits, and takes all memory with it.
+  if (status == CUDA_SUCCESS || status == CUDA_ERROR_DEINITIALIZED) return;
+  static std::atomic<bool> has_logged_sticky_error{false};
+  const bool is_repeat = is_sticky(status) && has_logged_sticky_error.exchange(true);
+  log(is_repeat ? Level::debug : Level::error, "could not ", action, ": ",
+      cudaGetErrorString(static_cast<cudaError_t>(status)));
+}
+
 void check_quietly(cudaError_t status, const char* action) noexcept {
-  if (status == cudaSuccess || status == cudaErrorCudartUnloading) return;
-  cudaGetLastError();
-  log(Level::warn, "could not ", action, ": ", cudaGetErrorString(status));
+  if (status != cudaSuccess && status != cudaErrorCudartUnloading) cudaGetLastError();
+  check_quietly(static_cast<CUresult>(status), action);
 }
 
 }  // namespace quarry::detail

@@ -129,7 +129,11 @@ void check(CUresult status, const char* action);
 /// The same for a call of the runtime API, whose failure it takes out of `cudaGetLastError`.
 [[nodiscard]] bool had_memory(cudaError_t status, const char* action);
 
-/// Logs the failure of a runtime call that gives something back.
+/// Logs an error if a call that gives memory back has failed. After a kernel's fault they all fail,
+/// and only the first is logged.
+void check_quietly(CUresult status, const char* action) noexcept;
+
+/// The same for a call of the runtime API, whose failure it takes out of `cudaGetLastError`.
 void check_quietly(cudaError_t status, const char* action) noexcept;
 
 }  // namespace quarry::detail

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 
 #include "platform/epoch.hpp"
-#include "support/log.hpp"
 
 namespace quarry::detail {
 namespace {
@@ -71,11 +70,7 @@ class GpuPages final : public Pages {
  private:
   template <class Call>
   static void give_back(const char* action, const Call& call) noexcept {
-    if (forked) return;
-    const CUresult status = call();
-    if (status != CUDA_SUCCESS && status != CUDA_ERROR_DEINITIALIZED) {
-      log(Level::warn, "could not ", action, ": CUDA error ", status);
-    }
+    if (!forked) check_quietly(call(), action);
   }
 
   CUmemAllocationProp properties_{};

@@ -17,6 +17,7 @@
 
 #include "support/mutex.hpp"
 #include "support/text.hpp"
+#include "support/write_signals.hpp"
 
 namespace quarry {
 namespace detail {
@@ -45,10 +46,6 @@ void configure_logging() {
   if (text != nullptr && !trimmed(text).empty()) choose_level(text, "QUARRY_LOG");
 }
 
-void log_errors_by_default() {
-  if (!level_was_chosen) log_level = Level::error;
-}
-
 void write_log(Level level, std::string_view message) {
   static Mutex mutex;
   const std::scoped_lock lock(mutex);
@@ -59,6 +56,7 @@ void write_log(Level level, std::string_view message) {
     made->set_level(spdlog::level::trace);
     return made.release();
   }();
+  const WriteSignalsIgnored ignored;
   logger->log(static_cast<spdlog::level::level_enum>(level),
               spdlog::string_view_t(message.data(), message.size()));
 }

@@ -11,14 +11,12 @@ namespace quarry::detail {
 /// spdlog's levels, repeated so that only one file has to compile spdlog.
 enum class Level : std::uint8_t { trace, debug, info, warn, error, critical, off };
 
-/// The lowest level that is written.
-inline std::atomic<Level> log_level{Level::off};
+/// The lowest level that is written. Errors are seen by default, so they are for what the user must
+/// know and no exception can say. A failed step that has a fallback is a warning.
+inline std::atomic<Level> log_level{Level::error};
 
 /// Applies `QUARRY_LOG`, once. Throws if it names no level.
 void configure_logging();
-
-/// Turns errors on, unless the user has chosen a level.
-void log_errors_by_default();
 
 void write_log(Level level, std::string_view message);
 

@@ -2,6 +2,7 @@ tests_on_both += files(
   'capture_test.cpp',
   'check_test.cpp',
   'contract_test.cpp',
+  'environment_test.cpp',
   'holders_test.cpp',
   'host_function_test.cpp',
   'ordering_test.cpp',

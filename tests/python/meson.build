@@ -2,7 +2,7 @@ if is_variable('python_package_parent')
   python_package_env = pytest_env
   python_package_env.prepend('PYTHONPATH', python_package_parent)
   python_package_env.set('QUARRY_TORCH_DIRS', get_option('torch_dir'), get_option('newest_torch_dir'))
-  foreach name : ['python', 'frameworks', 'launcher', 'torch_extension', 'pytorch', 'torch_parity', 'cupy', 'numba']
+  foreach name : ['python', 'frameworks', 'launcher', 'jobs', 'torch_extension', 'pytorch', 'torch_parity', 'cupy', 'numba']
     test(
       name,
       python,

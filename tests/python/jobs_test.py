@@ -1,0 +1,183 @@
+"""Traces and exit statuses of whole jobs, with several processes, on the host device."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from quarry import _paths
+
+PRELUDE = """
+import ctypes, os, resource, subprocess, sys
+import quarry
+from quarry import _abi
+
+HOST = -2
+
+def use(size):
+    _abi.free(_abi.allocate(HOST, size, 0), 0)
+
+def spawn(code):
+    subprocess.run([sys.executable, "program.py", code], check=True)
+
+exec(sys.argv[1])
+"""
+PROGRAM = [sys.executable, "program.py"]
+TRACED = "pool:trace=run.csv"
+IN_CODE = f"quarry.set_allocator('{TRACED}', 'host')"
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_with_the_program(tmp_path, monkeypatch):
+    monkeypatch.delenv("QUARRY_ALLOCATOR", raising=False)
+    monkeypatch.chdir(tmp_path)
+    Path("program.py").write_text(PRELUDE)
+
+
+def run(*command, spec=TRACED, status=0, **options):
+    environment = os.environ | {"QUARRY_ALLOCATOR": spec}
+    options = {"capture_output": True, "text": True, "timeout": 60} | options
+    result = subprocess.run(command, env=environment, **options)
+    assert result.returncode == status, result.stderr
+    return result
+
+
+def sizes_by_device():
+    """Reads the columns as RMM's parser does, so a row that it would refuse fails here."""
+    sizes = {}
+    for row in csv.DictReader(Path("run.csv").read_text().splitlines()):
+        assert row["Action"] in ("allocate", "free")
+        assert min(int(row["Thread"]), int(row["Pointer"], 16), int(row["Stream"], 16)) >= 0
+        if row["Action"] == "allocate" and int(row["Size"]) != 0:
+            sizes.setdefault(row["Device"], []).append(int(row["Size"]))
+    return sizes
+
+
+def replay(*arguments):
+    command = [_paths.find("command"), "replay", "run.csv", "-d", "host", "-a", "pool", "--json"]
+    return json.loads(run(*command, *arguments).stdout)
+
+
+def is_reported_as_cut():
+    return any("lacks the end" in warning for warning in replay()["warnings"])
+
+
+def assert_each_process_replays(*sizes):
+    devices = sizes_by_device()
+    assert sorted(devices.values()) == [[size] for size in sizes]
+    for device, (size,) in devices.items():
+        assert replay("--logged-device", device)["results"][0]["peak_live_bytes"] == size
+    assert not is_reported_as_cut()
+
+
+def test_set_allocator_does_not_end_the_trace():
+    run(*PROGRAM, "use(1); quarry.set_allocator('direct', 'host'); use(2)")
+    assert sizes_by_device() == {"host": [1, 2]}
+    assert replay()["warnings"] == []
+
+
+def test_a_fresh_run_replaces_the_last_one():
+    for size in (1, 2):
+        run(*PROGRAM, f"use({size}); spawn('use({size}0)')")
+    assert_each_process_replays(2, 20)
+
+
+def test_workers_that_run_in_turn_keep_their_rows():
+    run(*PROGRAM, "spawn('use(1)'); spawn('use(2)'); use(3)")
+    assert_each_process_replays(1, 2, 3)
+
+
+def test_forked_workers_keep_their_rows():
+    worker = f"os.fork() or ({IN_CODE}, use(size), sys.exit()); os.wait()"
+    run(*PROGRAM, f"_abi.library()\nfor size in (1, 2): {worker}", spec="")
+    assert_each_process_replays(1, 2)
+
+
+def test_a_trace_that_is_chosen_in_code_keeps_a_childs_rows_and_its_parents():
+    child = f"spawn({IN_CODE + '; use(1)'!r})"
+    parent = f"{IN_CODE}; use(2); quarry.set_allocator('pool', 'host')"
+    for steps in ((child, parent), (parent, child)):
+        run(*PROGRAM, "; ".join(steps), spec="")
+        assert_each_process_replays(1, 2)
+
+
+def test_ranks_keep_their_rows_whether_they_overlap_or_not():
+    rank = f"LOCAL_RANK=$rank QUARRY_ALLOCATOR={TRACED} {' '.join(PROGRAM)} use\\($rank\\)"
+    for separator in ";&":
+        run("sh", "-c", f"for rank in 1 2 3 4; do {rank} {separator} done; wait", spec="")
+        assert_each_process_replays(1, 2, 3, 4)
+
+
+def test_quarry_run_makes_one_job_of_a_script():
+    script = f"for size in 1 2; do {' '.join(PROGRAM)} use\\($size\\); done; true"
+    run(sys.executable, "-m", "quarry", "run", "-a", TRACED, "sh", "-c", script, spec="")
+    assert_each_process_replays(1, 2)
+
+
+def test_each_command_of_a_shell_with_job_control_is_a_fresh_run():
+    script = f"set -m; for size in 1 2; do {' '.join(PROGRAM)} use\\($size\\); done; true"
+    run("bash", "-c", script, start_new_session=True)
+    assert_each_process_replays(2)
+
+
+def test_a_killed_program_is_reported_by_replay_and_report():
+    run(*PROGRAM, "use(1); os.kill(os.getpid(), 9)", status=-9)
+    assert is_reported_as_cut()
+    result = run(_paths.find("command"), "report", "run.csv", "-d", "host", "-o", "run.html")
+    assert "lacks the end" in result.stderr
+    assert "lacks the end" in Path("run.html").read_text()
+
+
+def test_a_file_that_takes_no_more_is_reported():
+    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"
+    result = run(*PROGRAM, f"{limit}; [use(1) for _ in range(1000)]")
+    assert result.stderr.count("cannot be written any more") == 1
+    assert is_reported_as_cut()
+
+
+def test_a_pipe_with_several_processes_replays():
+    steps = "use(1); spawn('use(2)'); print(os.getpid(), file=sys.stderr)"
+    result = run(*PROGRAM, steps, spec="pool:trace=/dev/stdout")
+    Path("run.csv").write_text(result.stdout)
+    parent = replay("--logged-device", f"host in {result.stderr.strip()}")
+    assert (parent["results"][0]["peak_live_bytes"], parent["warnings"]) == (1, [])
+    assert replay("--logged-device", "host")["results"][0]["peak_live_bytes"] == 2
+
+
+def test_a_named_pipe_is_opened_once():
+    os.mkfifo("pipe")
+    steps = "quarry.set_allocator('pool:trace=pipe', 'host'); use(size)"
+    steps += "; quarry.set_allocator('pool', 'host')"
+    with subprocess.Popen("timeout 60 cat pipe > run.csv", shell=True):
+        run(*PROGRAM, f"for size in (1, 2): {steps}", spec="")
+    assert list(sizes_by_device().values()) == [[1, 2]]
+    assert replay()["warnings"] == []
+
+
+def test_a_named_pipe_without_a_reader_does_not_hang_the_program():
+    os.mkfifo("pipe")
+    result = run(*PROGRAM, "use(1); quarry.set_allocator('direct', 'host')", spec="pool:trace=pipe")
+    assert result.stderr.count("cannot be written any more") == 1
+
+
+def test_a_trace_into_standard_error_survives_its_reader():
+    steps = "import signal; signal.signal(signal.SIGPIPE, signal.SIG_DFL)"
+    steps += "; reader, writer = os.pipe(); os.dup2(writer, 2); use(1); os.close(reader); use(2)"
+    assert run(*PROGRAM, f"{steps}; print('alive')", spec="pool:trace=/dev/stderr").stdout
+
+
+@pytest.mark.parametrize(("own_status", "status"), [(0, 1), (5, 5)])
+def test_check_fails_python_after_its_exit_handlers(own_status, status):
+    steps = "import atexit; atexit.register(print, 'last words')"
+    steps += "; block = _abi.allocate(HOST, 8, 0); ctypes.memset(block, 0, 9)"
+    steps += f"; _abi.free(block, 0); sys.exit({own_status})"
+    result = run(*PROGRAM, steps, spec="pool:check", status=status)
+    assert "overrun" in result.stderr
+    assert result.stdout == "last words\n"
+
+
+def test_check_passes_a_program_without_mistakes():
+    assert run(*PROGRAM, "use(1)", spec="pool:check").stderr == ""

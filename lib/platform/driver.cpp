@@ -3,7 +3,6 @@
 #include <cuda_runtime_api.h>
 
 #include <array>
-#include <atomic>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -134,9 +133,7 @@ bool had_memory(cudaError_t status, const char* action) {
 void check_quietly(CUresult status, const char* action) noexcept {
   // The driver shuts down while the process exits, and takes all memory with it.
   if (status == CUDA_SUCCESS || status == CUDA_ERROR_DEINITIALIZED) return;
-  static std::atomic<bool> has_logged_sticky_error{false};
-  const bool is_repeat = is_sticky(status) && has_logged_sticky_error.exchange(true);
-  log(is_repeat ? Level::debug : Level::error, "could not ", action, ": ",
+  log(is_sticky(status) ? Level::warn : Level::error, "could not ", action, ": ",
       cudaGetErrorString(static_cast<cudaError_t>(status)));
 }
 

@@ -130,7 +130,7 @@ void check(CUresult status, const char* action);
 [[nodiscard]] bool had_memory(cudaError_t status, const char* action);
 
 /// Logs an error if a call that gives memory back has failed. After a kernel's fault they all fail,
-/// and only the first is logged.
+/// which is only a warning: the next call that needs the device throws that error.
 void check_quietly(CUresult status, const char* action) noexcept;
 
 /// The same for a call of the runtime API, whose failure it takes out of `cudaGetLastError`.

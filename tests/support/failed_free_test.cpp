@@ -1,4 +1,4 @@
-#include <vector>
+#include <cuda_runtime_api.h>
 
 #include <quarry/quarry.hpp>
 
@@ -9,14 +9,14 @@
 namespace quarry::test {
 namespace {
 
-TEST(FailedFree, WritesOneLineHoweverManyFollowAKernelsFault) {
+TEST(FailedFree, WritesOneLineByDefault) {
   in_child(
       [] {
         const auto allocator = make_allocator(0, "direct");
-        std::vector<void*> blocks(20);
-        for (void*& block : blocks) block = allocator->allocate(1000, nullptr);
-        sim::set_sticky_error(0);
-        for (void* block : blocks) allocator->deallocate(block, 1000, nullptr);
+        void* block = allocator->allocate(1000, nullptr);
+        cudaFree(block);
+        const sim::ExpectedViolations double_free;
+        allocator->deallocate(block, 1000, nullptr);
       },
       ::testing::MatchesRegex("[^\n]*could not free device memory[^\n]*\n"));
 }

@@ -5,7 +5,9 @@ lib_sources += files(
   'block_table.cpp',
   'checker.cpp',
   'deferred_frees.cpp',
+  'exit_status.cpp',
   'held_blocks.cpp',
+  'job.cpp',
   'kept_blocks.cpp',
   'label.cpp',
   'label_counter.cpp',
@@ -18,5 +20,6 @@ lib_sources += files(
   'spec.cpp',
   'strategy_calls.cpp',
   'trace_file.cpp',
+  'trace_row.cpp',
   'tracer.cpp',
 )

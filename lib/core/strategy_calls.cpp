@@ -3,6 +3,7 @@
 #include <quarry/error.hpp>
 
 #include "core/allocator_core.hpp"
+#include "core/wrapped_blocks.hpp"
 #include "platform/capture.hpp"
 #include "platform/stream_state.hpp"
 #include "support/arithmetic.hpp"
@@ -24,6 +25,7 @@ void* StrategyCalls::allocate_guarded(std::size_t bytes, StreamRef stream, std::
   }
   const ContextGuard guard(epoch_);
   const RelaxedCapture relaxed(epoch_);
+  const StrategyScope scope(AllocatorCore::of(strategy_).debug);
   const auto call = [&]() -> void* {
     try {
       return strategy_.do_allocate(bytes, stream);

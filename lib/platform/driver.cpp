@@ -36,6 +36,31 @@ bool look_up(Function& slot, const char* name, unsigned version,
   return function != nullptr;
 }
 
+/// Whether every later call on the device fails with the same error, as after a kernel's fault.
+bool is_sticky(CUresult status) noexcept {
+  switch (status) {
+    case CUDA_ERROR_ECC_UNCORRECTABLE:
+    case CUDA_ERROR_NVLINK_UNCORRECTABLE:
+    case CUDA_ERROR_CONTAINED:
+    case CUDA_ERROR_ILLEGAL_ADDRESS:
+    case CUDA_ERROR_LAUNCH_TIMEOUT:
+    case CUDA_ERROR_ASSERT:
+    case CUDA_ERROR_HARDWARE_STACK_ERROR:
+    case CUDA_ERROR_ILLEGAL_INSTRUCTION:
+    case CUDA_ERROR_MISALIGNED_ADDRESS:
+    case CUDA_ERROR_INVALID_ADDRESS_SPACE:
+    case CUDA_ERROR_INVALID_PC:
+    case CUDA_ERROR_LAUNCH_FAILED:
+    case CUDA_ERROR_TENSOR_MEMORY_LEAK:
+    case CUDA_ERROR_MPS_CLIENT_TERMINATED:
+    case CUDA_ERROR_EXTERNAL_DEVICE:
+    case CUDA_ERROR_UNKNOWN:
+      return true;
+    default:
+      return false;
+  }
+}
+
 }  // namespace
 
 Driver driver;
@@ -105,10 +130,16 @@ bool had_memory(cudaError_t status, const char* action) {
   return had_memory(static_cast<CUresult>(status), action);
 }
 
+void check_quietly(CUresult status, const char* action) noexcept {
+  // The driver shuts down while the process exits, and takes all memory with it.
+  if (status == CUDA_SUCCESS || status == CUDA_ERROR_DEINITIALIZED) return;
+  log(is_sticky(status) ? Level::warn : Level::error, "could not ", action, ": ",
+      cudaGetErrorString(static_cast<cudaError_t>(status)));
+}
+
 void check_quietly(cudaError_t status, const char* action) noexcept {
-  if (status == cudaSuccess || status == cudaErrorCudartUnloading) return;
-  cudaGetLastError();
-  log(Level::warn, "could not ", action, ": ", cudaGetErrorString(status));
+  if (status != cudaSuccess && status != cudaErrorCudartUnloading) cudaGetLastError();
+  check_quietly(static_cast<CUresult>(status), action);
 }
 
 }  // namespace quarry::detail

@@ -35,6 +35,7 @@ struct BlockRecord {
   std::shared_ptr<const Hold> capture{};          ///< The one it was allocated in.
   std::optional<std::uint64_t> per_thread_key{};  ///< Which `cudaStreamPerThread` allocated it.
   std::shared_ptr<BlockOffer> offer{};
+  bool is_frameworks = false;
 
   /// Whether it says anything but the label.
   [[nodiscard]] bool is_special() const noexcept {

@@ -107,7 +107,10 @@ void Checker::reject_free(const void* pointer, std::size_t named_bytes) const {
 void Checker::report_leaks(const BlockTable& blocks) const {
   if (made_after_forks_ != fork_count) return;  // The parent's blocks are for the parent to free.
   std::vector<BlockRecord> leaks = blocks.records();
-  std::erase_if(leaks, [&](const BlockRecord& each) { return wrapped_.contains(each.pointer); });
+  // Python does not free all its objects at exit, and PyTorch keeps its workspaces for good.
+  std::erase_if(leaks, [&](const BlockRecord& each) {
+    return each.is_frameworks || wrapped_.contains(each.pointer);
+  });
   std::ranges::sort(leaks, std::greater(), &BlockRecord::bytes);
   for (const BlockRecord& record : leaks) {
     report(Misuse::Kind::leak, record.pointer, record.bytes, record.label, "leak of");

@@ -40,8 +40,12 @@ void DeferredFrees::free(BlockRecord record, StreamRef stream, bool on_every_str
   bool may_be_held = lasts(record.capture) || lasts(other_processes);
   DeferredBlock block{.record = std::move(record)};
   const FrameworkStream* framework = framework_of(stream);
-  if (framework != nullptr) block.framework_stream = StreamAccess::state(stream)->share();
   const auto in_order = [&] {
+    if (framework != nullptr) {
+      // The framework may destroy its stream while the block waits.
+      block.framework_stream = StreamState::open(strategy_.device(), epoch, stream, false,
+                                                 FrameworkStream{.key = framework->key});
+    }
     block.holds.clear();
     for (const auto& hold : {block.record.capture, other_processes}) {
       if (lasts(hold)) block.holds.push_back(hold);
@@ -181,12 +185,12 @@ void DeferredFrees::free_behind_fences(DeferredBlock& block, std::optional<Strea
 }
 
 void DeferredFrees::give_back(const BlockRecord& record, StreamRef stream) noexcept {
-  if (strategy_.is_budget()) live_.remove(record.bytes);
+  if (strategy_.is_budget()) live_.remove(counted_bytes(record));
   strategy_.deallocate(record.underlying, stream);
 }
 
 void DeferredFrees::give_back_after_reset(const BlockRecord& record) noexcept {
-  if (strategy_.is_budget()) live_.remove(record.bytes);
+  if (strategy_.is_budget()) live_.remove(counted_bytes(record));
   strategy_.deallocate_after_reset(record.underlying);
 }
 
@@ -195,7 +199,7 @@ std::optional<StrategyBlock> DeferredFrees::reuse_temporary(const Hold& capture,
   const StreamState* state = StreamAccess::state(stream);
   const auto block = state != nullptr ? held_blocks_.reuse(capture, *state, bytes) : std::nullopt;
   if (!block) return std::nullopt;
-  if (strategy_.is_budget()) live_.remove(block->record.bytes);
+  if (strategy_.is_budget()) live_.remove(counted_bytes(block->record));
   return block->record.underlying;
 }
 
@@ -204,7 +208,7 @@ void DeferredFrees::return_temporary(const BlockRecord& record) noexcept {
     // It may have been a framework's.
     DeferredBlock block{.record = record, .holds = {record.capture}, .needs_device_wait = true};
     held_blocks_.add(block, nullptr);
-    if (strategy_.is_budget()) live_.add_past_limit(record.bytes);
+    if (strategy_.is_budget()) live_.add_past_limit(counted_bytes(record));
   });
 }
 

@@ -31,6 +31,13 @@ class DeferredFrees {
   /// then. The caller takes off any other.
   void free(BlockRecord record, StreamRef stream, bool on_every_stream) noexcept;
 
+  /// What a block adds to the live bytes. A graph holds all of a temporary that it has reused for a
+  /// smaller request, so a budget counts all of it.
+  [[nodiscard]] std::size_t counted_bytes(const BlockRecord& record) const noexcept {
+    const bool counts_all = record.capture != nullptr && strategy_.is_budget();
+    return counts_all ? record.underlying.bytes : record.bytes;
+  }
+
   /// A temporary of `bytes` or more that was freed on `stream` in this capture, if there is one.
   [[nodiscard]] std::optional<StrategyBlock> reuse_temporary(const Hold& capture, StreamRef stream,
                                                              std::size_t bytes);

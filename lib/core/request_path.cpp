@@ -47,10 +47,10 @@ void* RequestPath::allocate_slowly(std::size_t bytes, StreamRef stream, std::siz
   record.label = current_label();
   const StreamMode mode = mode_of(epoch, stream);
   if (mode == StreamMode::running) require_servable(epoch, stream);
-  const bool is_frameworks = framework_of(stream) != nullptr;
+  record.is_frameworks = framework_of(stream) != nullptr;
   // Guard bytes and poison are not written on a framework's stream, whose context may be another.
-  if (mode == StreamMode::running && !(is_frameworks && parts_.debug.touches_blocks())) {
-    if (stream.get() == CU_STREAM_PER_THREAD && !is_frameworks) {
+  if (mode == StreamMode::running && !(record.is_frameworks && parts_.debug.touches_blocks())) {
+    if (stream.get() == CU_STREAM_PER_THREAD && !record.is_frameworks) {
       record.per_thread_key = bare_stream_key(epoch, stream);
     }
     obtain_block(record, alignment, stream, false);
@@ -171,7 +171,7 @@ void RequestPath::count(const BlockRecord& record, StreamRef stream) {
     parts_.blocks.edit(record.pointer, [&](BlockRecord& added) { added = record; });
   }
   if (record.label != nullptr) parts_.labels.add(*record.label, record.bytes);
-  if (!parts_.live.add(record.bytes)) {
+  if (!parts_.live.add(parts_.deferred_frees.counted_bytes(record))) {
     // Other threads have used up the budget meanwhile.
     if (record.label != nullptr) parts_.labels.remove(*record.label, record.bytes);
     refuse(record, stream, "");

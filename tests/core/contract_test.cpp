@@ -6,6 +6,7 @@
 #include <random>
 #include <vector>
 
+#include "harness/child.hpp"
 #include "harness/conformance.hpp"
 #include "harness/errors.hpp"
 
@@ -91,6 +92,18 @@ TEST_P(EveryStrategy, AnswersZeroBytesWithNullAndIgnoresANullFree) {
   EXPECT_EQ(stats().allocations, 0U);
   EXPECT_EQ(stats().deallocations, 0U);
   EXPECT_EQ(stats().peak_reserved_bytes, 0U);
+}
+
+TEST(AFreeOfZeroBytes, IsReportedAndLeavesTheBlockLive) {
+  in_child(
+      [] {
+        const auto allocator = make_allocator(Device::host(), "pool");
+        void* block = allocator->allocate(1000, nullptr);
+        allocator->deallocate(block, 0, nullptr);
+        EXPECT_EQ(allocator->stats().live_bytes, 1000U);
+        allocator->deallocate(block, 1000, nullptr);
+      },
+      HasSubstr("its size was given as 0"));
 }
 
 TEST_P(EveryStrategy, RefusesSizesWhoseRoundingWouldWrap) {

@@ -5,7 +5,9 @@
 #include <thread>
 
 #include <quarry/detail/frameworks.hpp>
+#include <quarry/interop/pytorch.hpp>
 
+#include "harness/child.hpp"
 #include "harness/conformance.hpp"
 #include "harness/eventually.hpp"
 #include "harness/platform.hpp"
@@ -49,6 +51,7 @@ TEST_P(FrameworkRule, NobodyElseGetsABlockThatAnUndeclaredStreamStillReads) {
     for (const Stream& taker : {as_stream_of(Framework::pytorch, other),
                                 as_stream_of(Framework::cupy, own), own, other}) {
       remake(limit);
+      const Context context = new_context();  // A framework always allocates through one.
       free_under_slow_read(40_MiB, home);
       use_briefly(40_MiB, taker);
       EXPECT_EQ(mismatches(0), 0U);
@@ -121,21 +124,6 @@ TEST_P(FrameworkRule, AStreamMayBeDestroyedBeforeItsBlocks) {
   use_briefly(1_MiB, as_stream_of(Framework::cupy, next.get(), StreamLifetime::unknown));
 }
 
-TEST_P(FrameworkRule, ANewStreamForEachBatchTakesOverFromOneThatHasFinished) {
-  if (!keeps_blocks()) GTEST_SKIP() << "this strategy waits by design";
-  for (int batch = 0; batch < 40; ++batch) {
-    const RawStream own = raw_stream();
-    const Stream home = as_stream_of(Framework::cupy, own.get());
-    const Pattern block = take(16_MiB, home);
-    write(0, home, block);
-    check(0, home, block, std::chrono::microseconds(500));
-    give(block, home);
-    end_framework_stream(Framework::cupy, home);
-    if (batch % 2 == 1) drain(0);
-  }
-  EXPECT_LE(stats().reserved_bytes, 8 * 16_MiB);
-}
-
 TEST_P(FrameworkRule, AGraphsBlocksGoBackUnderTheSameRule) {
   remake("limit=64MiB");
   const Stream own = new_stream();
@@ -156,6 +144,33 @@ TEST_P(FrameworkRule, AGraphsBlocksGoBackUnderTheSameRule) {
       return false;
     }
   }));
+}
+
+TEST(FrameworkStreams, ANewOneForEachBatchTakesOverFromOneThatHasFinished) {
+  QUARRY_NEEDS_GPUS(1);
+  in_child([] {
+    const auto pool = make_allocator(0, "pool");
+    for (int batch = 0; batch < 40; ++batch) {
+      const RawStream own = raw_stream();
+      const Stream home = as_stream_of(Framework::cupy, own.get());
+      const Pattern block = fresh_pattern(pool->allocate(16_MiB, home), 16_MiB);
+      write(0, home, block);
+      check(0, home, block, std::chrono::microseconds(500));
+      pool->deallocate(block.pointer, block.bytes, home);
+      end_framework_stream(Framework::cupy, home);
+      if (batch % 2 == 1) drain(0);
+    }
+    EXPECT_EQ(mismatches(0), 0U);
+    EXPECT_LE(pool->stats().reserved_bytes, 8 * 16_MiB);
+  });
+}
+
+TEST(FrameworkRuleUnderCheck, BlocksThatAreLiveAtExitAreNoLeaks) {
+  QUARRY_NEEDS_GPUS(1);
+  in_child([] {
+    Context::for_device(0).set_allocator("pool:check");
+    EXPECT_NE(quarry_torch_allocate(1_MiB, 0, nullptr), nullptr);
+  });
 }
 
 // Aliases and old homes can be unmapped only after a wait for the device, which never comes here.

@@ -60,7 +60,7 @@ TEST(MissingWait, IsTheOnlyThingWrongWithThatAllocator) {
 TEST(MissingWait, IsFoundByEachRandomProgramIfAFrameworksFreesAreOnlyStreamOrdered) {
   for (std::uint64_t seed = 0; seed < 10; ++seed) {
     const Context context = Context::create(0);
-    context.set_allocator("pool");
+    context.set_allocator("pool:limit=96MiB");
     const sim::ExpectedViolations violations;
     RandomProgram(context, {.seed = seed, .largest_block = 24_MiB, .breaks_framework_rule = true})
         .run(1000);

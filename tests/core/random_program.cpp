@@ -34,14 +34,14 @@ void RandomProgram::run(std::size_t steps) {
       allocate();
     } else if (choice < 58) {
       drop(below(blocks_.size()));
-    } else if (choice < 85) {
-      read(blocks_[below(blocks_.size())]);
     } else if (choice < 90) {
+      read(blocks_[below(blocks_.size())]);
+    } else if (choice < 94) {
       overwrite(blocks_[below(blocks_.size())]);
-    } else if (choice < 97) {
+    } else if (choice < 98) {
       lanes_[1 + below(lane_count - 1)].stream.synchronize();
     } else if (options_.may_wait) {
-      choice == 97 ? context_.allocator()->trim() : press();
+      choice == 98 ? context_.allocator()->trim() : press();
     }
   }
 }
@@ -57,7 +57,9 @@ void RandomProgram::wait(std::size_t waiting, std::size_t awaited) const {
 }
 
 void RandomProgram::allocate() {
-  const auto contract = static_cast<Contract>(below(options_.may_wait ? 4 : 3));
+  // Each wait for the device ends all the races that were brewing, so they are rare.
+  const Contract contract = options_.may_wait && below(20) == 0 ? Contract::cuda_malloc
+                                                                : static_cast<Contract>(below(3));
   const std::size_t home = below(lane_count);
   Lane& lane = lanes_[home];
   // Sizes repeat, so that the strategies that do not split blocks reuse them too.

@@ -1,6 +1,8 @@
 """Numba on Quarry."""
 
 import gc
+import subprocess
+import sys
 
 import pytest
 import quarry
@@ -51,3 +53,14 @@ def test_it_is_too_late_once_numba_has_used_a_gpu():
 
 def test_the_manuals_examples_run_and_exit_quietly_with_arrays_alive():
     assert run(examples("numba.cuda")) == (0, "")
+
+
+@pytest.mark.parametrize(("flags", "manager"), [([], "quarry"), (["-I"], "numba")])
+def test_quarry_run_serves_it_unless_python_is_isolated_and_then_it_still_runs(flags, manager):
+    program = """
+from numba import cuda
+cuda.device_array(1)
+print(type(cuda.current_context().memory_manager).__module__)
+"""
+    command = [sys.executable, "-m", "quarry", "run", sys.executable, *flags, "-c", program]
+    assert subprocess.check_output(command, text=True, timeout=120).startswith(manager)

@@ -46,8 +46,8 @@ TEST_P(EveryGpuStrategy, WhatAGraphHoldsCountsAgainstItsBudget) {
     return capture.end();
   };
   Graph graph = capture_a_temporary();
-  EXPECT_EQ(budget->stats().live_bytes, stats().live_bytes);
-  EXPECT_GE(budget->stats().live_bytes, 5_MiB);
+  EXPECT_EQ(budget->stats().live_bytes, 6_MiB);
+  EXPECT_EQ(stats().live_bytes, 6_MiB);
   EXPECT_THAT(QUARRY_MESSAGE(OutOfMemory, capture_a_temporary()), HasSubstr("graphs hold"));
 
   graph.reset();

@@ -51,6 +51,8 @@ __all__ = [
 
 def use_in_numba() -> None:
     """Makes Numba take its GPU memory from Quarry. Call it before Numba first uses a GPU."""
+    import numba.cuda  # noqa: F401 - Under `quarry run`, this import calls the function too.
+
     from quarry import _numba
 
     _numba.install()

@@ -27,7 +27,6 @@ def run(arguments: list[str]) -> None:
         os.environ["QUARRY_ALLOCATOR"] = options.allocator
     folders = [str(_paths.PACKAGE / "_startup"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-    os.environ["NUMBA_CUDA_MEMORY_MANAGER"] = "quarry._numba"
     _become(command)
 
 

@@ -53,7 +53,3 @@ def install() -> None:
             "call quarry.use_in_numba() before the first use of a GPU"
         )
     driver.set_memory_manager(MemoryManager)
-
-
-# What NUMBA_CUDA_MEMORY_MANAGER looks for.
-_numba_memory_manager = MemoryManager

@@ -19,7 +19,11 @@ class _AfterImport:
     """An import hook that finds nothing itself."""
 
     def __init__(self) -> None:
-        self.functions = {"torch": "use_in_torch", "cupy": "use_in_cupy"}
+        self.functions = {
+            "torch": "use_in_torch",
+            "cupy": "use_in_cupy",
+            "numba.cuda": "use_in_numba",
+        }
 
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         function = self.functions.pop(name, None)

@@ -27,6 +27,12 @@ struct BlockOffer {
 
 /// A block as the user has it, with what its free must know.
 struct BlockRecord {
+  /// The capacity and the size that a buffer had, in bytes, when it released the block.
+  struct Released {
+    std::size_t bytes = 0;
+    std::size_t used_bytes = 0;
+  };
+
   void* pointer = nullptr;
   std::size_t bytes = 0;  ///< Zero, as in `underlying`, if `BlockTable::edit` added the record.
   StrategyBlock underlying{};  ///< Larger if the block is aligned, guarded or reused.
@@ -35,6 +41,7 @@ struct BlockRecord {
   std::shared_ptr<const Hold> capture{};          ///< The one it was allocated in.
   std::optional<std::uint64_t> per_thread_key{};  ///< Which `cudaStreamPerThread` allocated it.
   std::shared_ptr<BlockOffer> offer{};
+  Released released{};  ///< Zero unless a buffer has released the block.
 
   /// Whether it says anything but the label.
   [[nodiscard]] bool is_special() const noexcept {

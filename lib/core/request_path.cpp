@@ -181,6 +181,7 @@ void RequestPath::deallocate_slowly(void* pointer, std::size_t bytes, StreamRef 
                                     bool on_every_stream) noexcept {
   if (pointer == nullptr || (forked && !parts_.strategy.epoch().is_host())) return;
   std::optional<BlockRecord> known = parts_.blocks.remove(pointer);
+  if (known && bytes == 0) bytes = known->released.bytes;
   if (auto& checker = parts_.debug.checker) {
     attempt("check a free", [&] {
       known ? checker->note_free(*known, bytes) : checker->reject_free(pointer, bytes);

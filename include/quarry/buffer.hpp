@@ -51,17 +51,24 @@ class Buffer {
 
   /// Takes over the `count` elements at `data`, a whole block from `allocator` that is safe to use
   /// on `stream`. If it throws, the block is still the caller's.
+  ///
+  /// A block from `release` keeps its capacity, and with a `count` of 0 its size too.
   [[nodiscard]] static Buffer adopt(T* data, std::size_t count,
                                     std::shared_ptr<Allocator> allocator, const Stream& stream) {
     detail::check_pointer(data, detail::checked_bytes(count, sizeof(T)), alignof(T));
-    return {detail::adopt_block(data, count, std::move(allocator), stream), count, alignof(T)};
+    detail::Adopted adopted =
+        detail::adopt_block(data, count, sizeof(T), std::move(allocator), stream);
+    Buffer buffer(std::move(adopted.block), adopted.capacity, alignof(T));
+    buffer.size_ = adopted.size;
+    return buffer;
   }
 
   /// Gives up the memory and becomes empty. The caller frees it, as `capacity() * sizeof(T)` bytes,
-  /// to `allocator()`.
+  /// to `allocator()`. Both may be read afterwards: the allocator remembers the block's size, and
+  /// takes a size of 0 to mean that.
   [[nodiscard]] T* release() noexcept {
-    size_ = capacity_ = 0;
-    return static_cast<T*>(std::exchange(block_.pointer, nullptr));
+    detail::note_release(block_, capacity_ * sizeof(T), size_bytes());
+    return take_memory();
   }
 
   /// Exchanges everything with `other`.
@@ -308,10 +315,15 @@ class Buffer {
     return copy;
   }
 
+  [[nodiscard]] T* take_memory() noexcept {
+    size_ = capacity_ = 0;
+    return static_cast<T*>(std::exchange(block_.pointer, nullptr));
+  }
+
   void free() noexcept {
     if (block_.pointer == nullptr) return;
     const std::size_t bytes = capacity_ * sizeof(T);
-    block_.binding->allocator->deallocate(release(), bytes, block_.binding->stream);
+    block_.binding->allocator->deallocate(take_memory(), bytes, block_.binding->stream);
   }
 
   detail::Block block_;

@@ -1,6 +1,8 @@
+#include <optional>
 #include <string>
 #include <utility>
 
+#include <quarry/detail/checks.hpp>
 #include <quarry/detail/ownership.hpp>
 #include <quarry/error.hpp>
 #include <quarry/event.hpp>
@@ -8,6 +10,7 @@
 #include "buffers/copy_engine.hpp"
 #include "core/allocator_core.hpp"
 #include "platform/capture.hpp"
+#include "support/log.hpp"
 #include "support/rollback.hpp"
 
 namespace quarry::detail {
@@ -28,15 +31,33 @@ template <class T>
 
 }  // namespace
 
-Block adopt_block(void* pointer, std::size_t count, std::shared_ptr<Allocator> allocator,
-                  const Stream& stream) {
+Adopted adopt_block(void* pointer, std::size_t count, std::size_t element_bytes,
+                    std::shared_ptr<Allocator> allocator, const Stream& stream) {
   if (!allocator) throw InvalidArgument("memory cannot be adopted with a null allocator");
-  if (pointer != nullptr && count == 0) throw InvalidArgument("a block cannot have 0 elements");
   if (allocator->device() != stream.device()) {
     throw InvalidArgument("the allocator is of " + allocator->device().to_string() +
                           ", but the stream is of " + stream.device().to_string());
   }
-  return {pointer, std::make_shared<const Binding>(Binding{std::move(allocator), stream})};
+  std::size_t capacity = count;
+  const std::optional<BlockRecord> record = AllocatorCore::of(*allocator).blocks.find(pointer);
+  if (record && record->released.bytes != 0) {
+    check_whole_elements(record->released.bytes, element_bytes);
+    capacity = record->released.bytes / element_bytes;
+    if (count == 0) count = record->released.used_bytes / element_bytes;
+    check_range(0, count, capacity);
+  }
+  if (pointer != nullptr && capacity == 0) throw InvalidArgument("a block cannot have 0 elements");
+  return {{pointer, std::make_shared<const Binding>(Binding{std::move(allocator), stream})},
+          count,
+          capacity};
+}
+
+void note_release(const Block& block, std::size_t bytes, std::size_t used_bytes) noexcept {
+  if (block.pointer == nullptr) return;
+  BlockTable& blocks = AllocatorCore::of(*block.binding->allocator).blocks;
+  attempt("remember a released block's size", [&] {
+    blocks.edit(block.pointer, [&](BlockRecord& record) { record.released = {bytes, used_bytes}; });
+  });
 }
 
 bool can_grow(const Block& block, std::size_t bytes) {

@@ -9,10 +9,23 @@
 
 namespace quarry::detail {
 
+/// A block for a buffer to take over, with its size and its capacity in elements.
+struct Adopted {
+  Block block;
+  std::size_t size = 0;
+  std::size_t capacity = 0;
+};
+
 /// Binds the user's block of `count` elements to the allocator and the stream it is to go back to.
-[[nodiscard]] QUARRY_API Block adopt_block(void* pointer, std::size_t count,
-                                           std::shared_ptr<Allocator> allocator,
-                                           const Stream& stream);
+[[nodiscard]] QUARRY_API Adopted adopt_block(void* pointer, std::size_t count,
+                                             std::size_t element_bytes,
+                                             std::shared_ptr<Allocator> allocator,
+                                             const Stream& stream);
+
+/// Has the allocator remember the sizes of a block that its buffer gives up, for its free or its
+/// adoption.
+QUARRY_API void note_release(const Block& block, std::size_t bytes,
+                             std::size_t used_bytes) noexcept;
 
 /// Whether a block of `bytes` can grow without room for a second one.
 [[nodiscard]] QUARRY_API bool can_grow(const Block& block, std::size_t bytes);

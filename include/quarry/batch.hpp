@@ -49,10 +49,18 @@ class Batch {
   [[nodiscard]] bool empty() const noexcept { return size() == 0; }
 
   /// One array, which is aligned to 256 bytes. Throws `InvalidArgument` if it is out of range.
-  [[nodiscard]] View<T> operator[](std::size_t index) const { return view_.slice(index); }
+  [[nodiscard]] View<T> operator[](std::size_t index) const& { return view_.slice(index); }
+
+  /// The same for a temporary batch, to be read within the statement.
+  [[nodiscard]] View<const T> operator[](std::size_t index) const&& { return view_.slice(index); }
 
   /// All the arrays: x is the element and y the array.
-  [[nodiscard]] View<T, 2> view() const noexcept { return view_; }
+  [[nodiscard]] View<T, 2> view() const& noexcept { return view_; }
+
+  /// The same for a temporary batch, to be read within the statement.
+  [[nodiscard]] TemporaryView<T, 2>&& view(TemporaryView<T, 2>&& result = {}) const&& noexcept {
+    return result.of(view_);
+  }
 
   /// The arrays' addresses, in host memory.
   [[nodiscard]] const std::vector<T*>& host_table() const noexcept { return host_table_; }
@@ -63,8 +71,11 @@ class Batch {
     return reinterpret_cast<T**>(storage_.data() + view_.layout().padded_bytes());
   }
 
+  /// \{
   /// The one allocation, and through it the stream and the allocator.
-  [[nodiscard]] const ByteBuffer& storage() const noexcept { return storage_; }
+  [[nodiscard]] const ByteBuffer& storage() const& noexcept { return storage_; }
+  [[nodiscard]] const ByteBuffer&& storage() const&& noexcept { return std::move(storage_); }
+  /// \}
 
   /// Declares that `stream` uses the memory too, so that its free waits for both streams.
   void use_on(const Stream& stream) const { storage_.use_on(stream); }

@@ -102,28 +102,47 @@ class Buffer {
   [[nodiscard]] const Stream& stream() const { return binding().stream; }
 
   /// All the elements. The view is good until the memory is freed or replaced.
-  [[nodiscard]] View<T> view() const {
+  [[nodiscard]] View<T> view() const& {
     return {data(), Layout<T, 1>(size_), block_.binding ? &block_.binding->stream : nullptr};
   }
 
   /// The `count` elements from `offset` on. Throws `InvalidArgument` if they are out of range.
-  [[nodiscard]] View<T> view(std::size_t offset, std::size_t count) const {
+  [[nodiscard]] View<T> view(std::size_t offset, std::size_t count) const& {
     return view().subview(offset, count);
   }
+
+  /// \{
+  /// The same for a temporary buffer, to be read within the statement.
+  [[nodiscard]] TemporaryView<T>&& view(TemporaryView<T>&& result = {}) const&& {
+    return result.of(view());
+  }
+  [[nodiscard]] TemporaryView<T>&& view(std::size_t offset, std::size_t count,
+                                        TemporaryView<T>&& result = {}) const&& {
+    return result.of(view(offset, count));
+  }
+  /// \}
 
   /// Lets it be passed as a `View<T>` or a `View<const T>`.
   template <class U>
     requires std::is_same_v<std::remove_const_t<U>, T>
-  operator View<U>() const {  // NOLINT(*-explicit-*)
+  operator View<U>() const& {  // NOLINT(*-explicit-*)
     return view();
   }
 
   /// Converts to a `cuda::std::span` or a `std::span`.
   template <template <class, std::size_t> class Span, class U>
     requires detail::SpanOver<Span<U, detail::dynamic_extent>, T>
-  operator Span<U, detail::dynamic_extent>() const noexcept {  // NOLINT(*-explicit-*)
+  operator Span<U, detail::dynamic_extent>() const& noexcept {  // NOLINT(*-explicit-*)
     return {data(), size_};
   }
+
+  /// \{
+  /// Like a temporary vector, a temporary buffer converts only to read-only elements.
+  operator View<T>() const&& = delete;
+  template <template <class, std::size_t> class Span, class U>
+    requires(detail::SpanOver<Span<U, detail::dynamic_extent>, T> && !std::is_const_v<U>)
+  operator Span<U, detail::dynamic_extent>() const&& = delete;
+  /// \}
 
   /// Declares that `stream` uses the present memory too, so that its free waits for both streams.
   void use_on(const Stream& stream) const {

@@ -38,6 +38,11 @@ template <Viewable Storage>
                 typename Result::mapping_type(typename Result::extents_type(extents), strides));
 }
 
+/// A temporary owner's memory would be freed before its `mdspan` is used.
+template <Viewable Owner>
+  requires requires(const Owner& owner) { owner.view(); }
+void to_mdspan(const Owner&& owner) = delete;
+
 }  // namespace quarry
 
 #endif

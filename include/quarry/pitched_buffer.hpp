@@ -50,23 +50,40 @@ class PitchedBuffer {
   /// Whether there are no elements.
   [[nodiscard]] bool empty() const noexcept { return view_.empty(); }
 
+  /// \{
   /// The memory with its padding, and through it the stream and the allocator.
-  [[nodiscard]] const ByteBuffer& storage() const noexcept { return storage_; }
+  [[nodiscard]] const ByteBuffer& storage() const& noexcept { return storage_; }
+  [[nodiscard]] const ByteBuffer&& storage() const&& noexcept { return std::move(storage_); }
+  /// \}
 
   /// All the elements.
-  [[nodiscard]] View<T, N> view() const noexcept { return view_; }
+  [[nodiscard]] View<T, N> view() const& noexcept { return view_; }
+
+  /// The box of `extent` elements from `offset` on. Throws `InvalidArgument` if it is out of range.
+  [[nodiscard]] View<T, N> view(const Extent<N>& offset, const Extent<N>& extent) const& {
+    return view_.subview(offset, extent);
+  }
+
+  /// \{
+  /// The same for a temporary buffer, to be read within the statement.
+  [[nodiscard]] TemporaryView<T, N>&& view(TemporaryView<T, N>&& result = {}) const&& noexcept {
+    return result.of(view_);
+  }
+  [[nodiscard]] TemporaryView<T, N>&& view(const Extent<N>& offset, const Extent<N>& extent,
+                                           TemporaryView<T, N>&& result = {}) const&& {
+    return result.of(view(offset, extent));
+  }
+  /// \}
 
   /// Lets it be passed as a `View<T, N>` or a `View<const T, N>`.
   template <class U>
     requires std::is_same_v<std::remove_const_t<U>, T>
-  operator View<U, N>() const noexcept {  // NOLINT(*-explicit-*)
+  operator View<U, N>() const& noexcept {  // NOLINT(*-explicit-*)
     return view_;
   }
 
-  /// The box of `extent` elements from `offset` on. Throws `InvalidArgument` if it is out of range.
-  [[nodiscard]] View<T, N> view(const Extent<N>& offset, const Extent<N>& extent) const {
-    return view_.subview(offset, extent);
-  }
+  /// A temporary buffer converts only to read-only elements.
+  operator View<T, N>() const&& = delete;
 
   /// Declares that `stream` uses the memory too, so that its free waits for both streams.
   void use_on(const Stream& stream) const { storage_.use_on(stream); }

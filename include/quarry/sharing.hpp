@@ -71,8 +71,13 @@ class SharedView {
   [[nodiscard]] std::size_t size() const noexcept { return block_->bytes / sizeof(T); }
 
   /// All the elements, ordered on the context's stream.
-  [[nodiscard]] View<T> view() const {
+  [[nodiscard]] View<T> view() const& {
     return {data(), Layout<std::remove_const_t<T>, 1>(size()), stream_.get()};
+  }
+
+  /// The same for a temporary, which may be the last copy: to be read within the statement.
+  [[nodiscard]] TemporaryView<T>&& view(TemporaryView<T>&& result = {}) const&& {
+    return result.of(view());
   }
 
  private:

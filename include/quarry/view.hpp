@@ -183,6 +183,30 @@ class View {
   const Stream* stream_ = nullptr;
 };
 
+/// What `view()` gives for a temporary owner, whose memory is freed at the end of the statement. It
+/// can be read or passed as a source there, but neither written nor kept in an `auto` variable.
+///
+/// `auto` would keep a returned value even if that cannot be copied. So `view()` builds this in a
+/// default argument, which lasts as long as the statement, and returns a reference to it.
+template <class T, std::size_t N = 1>
+class TemporaryView : public View<const T, N> {
+ public:
+  /// No elements.
+  TemporaryView() noexcept = default;
+
+  /// \{
+  /// To keep a view, first give its owner a name.
+  TemporaryView(const TemporaryView&) = delete;
+  TemporaryView& operator=(const TemporaryView&) = delete;
+  /// \}
+
+  /// Refers to `elements` from now on, and returns itself.
+  [[nodiscard]] TemporaryView&& of(const View<const T, N>& elements) noexcept {
+    View<const T, N>::operator=(elements);
+    return std::move(*this);
+  }
+};
+
 namespace detail {
 
 template <class T, std::size_t N>

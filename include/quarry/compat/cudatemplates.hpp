@@ -171,10 +171,15 @@ class Storage : public Layout<T, N> {
   }
 
   /// The elements, for Quarry's own copies and factories.
-  quarry::View<T, N> view() noexcept { return view_; }
+  quarry::View<T, N> view() & noexcept { return view_; }
 
   /// The same, read-only.
-  quarry::View<const T, N> view() const noexcept { return view_; }
+  quarry::View<const T, N> view() const& noexcept { return view_; }
+
+  /// The same for a temporary, to be read within the statement.
+  quarry::TemporaryView<T, N>&& view(quarry::TemporaryView<T, N>&& result = {}) const&& noexcept {
+    return result.of(view_);
+  }
 
  private:
   static constexpr bool on_device = place == Place::device_pitched;

@@ -27,7 +27,8 @@
 namespace quarry {
 
 /// A random factory's seed. Without one, the context's own sequence supplies it. Each context gets
-/// the process's next sequence when it first draws, so they differ, and are the same in every run.
+/// the process's next sequence when it first draws. So contexts differ, as do forked children and
+/// the ranks of a job, and all are the same in every run.
 using Seed = std::optional<std::uint64_t>;
 
 /// A device, a stream and an allocator: the place where buffers are made.
@@ -69,7 +70,8 @@ class QUARRY_API Context {
   /// Takes new buffers from a new allocator made from `spec`, such as "pool:limit=8GiB".
   void set_allocator(std::string_view spec) const;
 
-  /// Restarts the sequence that supplies the seeds of random factories that are given none.
+  /// Restarts the sequence that supplies the seeds of random factories that are given none. It is
+  /// then the same on every rank, and in forked children.
   void set_seed(std::uint64_t seed) const noexcept;
 
   /// `count` uninitialised elements, aligned to `alignment` or to 256 bytes, whichever is more.

@@ -5,6 +5,7 @@
 #include <quarry/error.hpp>
 #include <quarry/strategy.hpp>
 
+#include "context/seed_sequence.hpp"
 #include "core/allocator_core.hpp"
 #include "core/registry.hpp"
 #include "support/biased_lock.hpp"
@@ -39,34 +40,6 @@ struct alignas(detail::thread_spacing) TrimmingBinding : Binding {
   }
 
   std::atomic<bool> was_swapped_out{false};
-};
-
-/// SplitMix64's scrambler, so that neighbouring numbers have nothing in common. It keeps 0 as 0.
-std::uint64_t scrambled(std::uint64_t bits) noexcept {
-  bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9U;
-  bits = (bits ^ (bits >> 27U)) * 0x94D049BB133111EBU;
-  return bits ^ (bits >> 31U);
-}
-
-/// The seeds for a context's random factories. Thread-safe.
-class SeedSequence {
- public:
-  void restart(std::uint64_t seed) noexcept {
-    const std::scoped_lock lock(mutex_);
-    position_ = scrambled(seed);
-  }
-
-  std::uint64_t next() noexcept {
-    // They count down from 0, and so meet none of the small seeds that users choose.
-    static std::atomic<std::uint64_t> next_unseeded{0};
-    const std::scoped_lock lock(mutex_);
-    if (!position_) position_ = scrambled(next_unseeded--);
-    return scrambled(*position_ += detail::hash(1));
-  }
-
- private:
-  detail::Mutex mutex_;
-  std::optional<std::uint64_t> position_;
 };
 
 }  // namespace
@@ -106,7 +79,7 @@ class alignas(detail::thread_spacing) Context::State {
     has_own_allocator_ = true;
   }
 
-  SeedSequence seeds;
+  detail::SeedSequence seeds;
 
  private:
   void bind(std::shared_ptr<Allocator> allocator) {

@@ -1,1 +1,1 @@
-lib_sources += files('context.cpp')
+lib_sources += files('context.cpp', 'seed_sequence.cpp')

@@ -2,6 +2,7 @@ tests_on_real += files(
   'generate_test.cu',
   'in_place_test.cpp',
   'random_test.cpp',
+  'ranks_test.cpp',
   'sorted_random_test.cpp',
   'stream_order_test.cpp',
   'values_test.cpp',

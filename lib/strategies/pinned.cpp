@@ -6,14 +6,19 @@ namespace {
 
 class PinnedSlabs final : public SlabSource {
  public:
-  void* allocate(std::size_t bytes) override {
-    if (bytes > host_bytes_) return nullptr;
+  SlabMemory allocate(std::size_t bytes) override {
+    if (bytes > host_bytes_) return {};
     void* slab = nullptr;
     const CUresult status = driver.cuMemHostAlloc(&slab, bytes, CU_MEMHOSTALLOC_PORTABLE);
-    return had_memory(status, "pinning host memory") ? slab : nullptr;
+    return {had_memory(status, "pinning host memory") ? slab : nullptr};
   }
 
-  void free(void* slab) noexcept override { driver.cuMemFreeHost(slab); }
+  void free(SlabMemory slab) noexcept override { driver.cuMemFreeHost(slab.start); }
+
+  // Pinned memory cannot be swapped out, and the kernel may kill a process rather than refuse it.
+  [[nodiscard]] std::size_t most_bytes_without_waiting() const noexcept override {
+    return host_bytes_ / 4;
+  }
 
   [[nodiscard]] bool is_host_memory() const noexcept override { return true; }
 

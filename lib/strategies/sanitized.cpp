@@ -8,12 +8,10 @@
 #endif
 
 #include <cstdlib>
-#include <unordered_map>
 
 #include "strategies/builtin.hpp"
 #include "strategies/slab_pool.hpp"
 #include "support/log.hpp"
-#include "support/rollback.hpp"
 
 namespace quarry::detail {
 #ifdef QUARRY_HAS_NVTX_MEMORY
@@ -32,12 +30,9 @@ class DeclaredSlabs final : public SlabSource {
  public:
   explicit DeclaredSlabs(Device device) : epoch_(Epoch::current(device)) {}
 
-  void* allocate(std::size_t bytes) override {
+  SlabMemory allocate(std::size_t bytes) override {
     void* slab = nullptr;
-    if (!had_memory(cudaMalloc(&slab, bytes), "cudaMalloc")) return nullptr;
-    Rollback rollback([&] { cudaFree(slab); });
-    nvtxMemHeapHandle_t& heap = heaps_[slab];
-    rollback.commit();
+    if (!had_memory(cudaMalloc(&slab, bytes), "cudaMalloc")) return {};
 
     const nvtxMemVirtualRangeDesc_t range{bytes, slab};
     auto description = nvtx_description<nvtxMemHeapDesc_t>();
@@ -45,22 +40,21 @@ class DeclaredSlabs final : public SlabSource {
     description.type = NVTX_MEM_TYPE_VIRTUAL_ADDRESS;
     description.typeSpecificDescSize = sizeof(range);
     description.typeSpecificDesc = &range;
-    heap = nvtxMemHeapRegister(domain(), &description);
-    return slab;
+    return {slab, nvtxMemHeapRegister(domain(), &description)};
   }
 
-  void free(void* slab) noexcept override {
-    nvtxMemHeapUnregister(domain(), heaps_.extract(slab).mapped());
-    check_quietly(cudaFree(slab), "free device memory");
+  void free(SlabMemory slab) noexcept override {
+    nvtxMemHeapUnregister(domain(), static_cast<nvtxMemHeapHandle_t>(slab.handle));
+    check_quietly(cudaFree(slab.start), "free device memory");
   }
 
   [[nodiscard]] std::size_t margin() const noexcept override { return 1024; }
 
-  void on_allocate(void* slab, void* block, std::size_t bytes) noexcept override {
+  void on_allocate(SlabMemory slab, void* block, std::size_t bytes) noexcept override {
     const nvtxMemVirtualRangeDesc_t range{bytes, block};
     auto batch = nvtx_description<nvtxMemRegionsRegisterBatch_t>();
     batch.regionType = NVTX_MEM_TYPE_VIRTUAL_ADDRESS;
-    batch.heap = heaps_.find(slab)->second;
+    batch.heap = static_cast<nvtxMemHeapHandle_t>(slab.handle);
     batch.regionCount = 1;
     batch.regionDescElementSize = sizeof(range);
     batch.regionDescElements = &range;
@@ -86,7 +80,6 @@ class DeclaredSlabs final : public SlabSource {
   }
 
   Epoch epoch_;
-  std::unordered_map<void*, nvtxMemHeapHandle_t> heaps_;
 };
 
 }  // namespace

@@ -25,8 +25,11 @@ SlabPool::~SlabPool() {
   if (!epoch().alive()) return;
   const ContextGuard guard(epoch());
   const RelaxedCapture relaxed(epoch());
-  attempt("wait for a pool's last users", [&] { reclaim_all(); });
-  for (const auto& [start, slab] : slabs_) source_->free(pointer_to(start));
+  attempt("wait for a pool's last users", [&] {
+    Lock lock(mutex_);
+    reclaim_all(lock);
+  });
+  for (const auto& [start, slab] : slabs_) source_->free(slab.memory);
 }
 
 bool SlabPool::reserve(std::size_t bytes) {
@@ -38,14 +41,14 @@ bool SlabPool::reserve(std::size_t bytes) {
 
 void* SlabPool::do_allocate(std::size_t bytes, StreamRef /*stream*/) {
   const std::size_t size = round_up(bytes, granule) + 2 * source_->margin();
-  const std::scoped_lock lock(mutex_);
+  Lock lock(mutex_);
   // Each block may become a hole, and each slab keeps a batch of nodes for each of its two sets.
   store_.reserve(live_blocks_ + pending_.size() + 2 * (slabs_.size() + 1) * NodeStore::batch);
   std::uintptr_t start = take(size);
-  if (start == 0) start = take_slowly(size);
+  if (start == 0) start = take_slowly(lock, size);
   if (start == 0) return nullptr;
   void* block = pointer_to(start + source_->margin());
-  source_->on_allocate(pointer_to(slab_of(start).first), block, bytes);
+  source_->on_allocate(slab_of(start).memory, block, bytes);
   peak_live_bytes_ = std::max(peak_live_bytes_, live_bytes_ += bytes);
   ++live_blocks_;
   return block;
@@ -62,27 +65,18 @@ void SlabPool::do_deallocate(void* pointer, std::size_t bytes, StreamRef stream)
               [&] { pending_.push_back({range, Fence::behind(epoch(), stream)}); })) {
     return;
   }
-  slab_of(range.start).second.unfenced.put(range);
+  slab_of(range.start).unfenced.put(range);
+  ++unfenced_frees_;
 }
 
 void SlabPool::do_trim() {
-  const std::scoped_lock lock(mutex_);
-  reclaim_all();
-  free_idle_slabs();
+  Lock lock(mutex_);
+  reclaim_all(lock);
+  free_idle_slabs(lock);
 }
 
 void SlabPool::do_enable_peer_access(Device peer) {
   if (!source_->is_host_memory()) Allocator::do_enable_peer_access(peer);
-}
-
-void SlabPool::free_idle_slabs() noexcept {
-  for (auto next = slabs_.begin(); next != slabs_.end();) {
-    const auto slab = next++;
-    if (slab->second.free.bytes() != slab->second.size) continue;
-    source_->free(pointer_to(slab->first));
-    unreserve(slab->second.size);
-    slabs_.erase(slab);
-  }
 }
 
 std::uintptr_t SlabPool::take(std::size_t size) noexcept {
@@ -92,36 +86,50 @@ std::uintptr_t SlabPool::take(std::size_t size) noexcept {
   return 0;
 }
 
-std::uintptr_t SlabPool::take_slowly(std::size_t size) {
+std::uintptr_t SlabPool::take_slowly(Lock& lock, std::size_t size) {
   reclaim_finished();
   if (const std::uintptr_t start = take(size)) return start;
 
-  // Nothing else would stop a host that runs ahead of its stream, or whose requests keep growing,
-  // from pinning all of the machine's memory.
-  const std::size_t reserved = reserved_bytes();
-  if (reserved > 2 * std::max(peak_live_bytes_, size) + largest_slab) {
-    while (!pending_.empty()) {
-      const Pending& oldest = pending_.front();
-      oldest.fence->wait();
-      slab_of(oldest.range.start).second.free.put(oldest.range);
-      pending_.pop_front();
+  if (is_too_large_to_grow(size)) {
+    for (std::size_t left = pending_.size(); left > 0; --left) {
+      reclaim_oldest(lock);
       if (const std::uintptr_t start = take(size)) return start;
     }
-    free_idle_slabs();
+    free_idle_slabs(lock);
+    if (const std::uintptr_t start = take(size)) return start;  // Another thread may have grown it.
   }
-  const std::size_t usual =
-      round_up(std::clamp(reserved / 4, smallest_slab, largest_slab), smallest_slab);
+  const std::size_t usual = next_slab_size(size);
   return (size < usual && add_slab(usual)) || add_slab(size) ? take(size) : 0;
 }
 
+// Nothing else would stop a host that runs ahead of its stream from pinning all of the machine's
+// memory. A pool that is large because its live blocks are still gets room for as many again.
+bool SlabPool::is_too_large_to_grow(std::size_t size) const noexcept {
+  const std::size_t reserved = reserved_bytes();
+  return reserved + size > source_->most_bytes_without_waiting() &&
+         reserved > 2 * std::max(peak_live_bytes_, size) + largest_slab;
+}
+
+// An idle slab that is too small shows that requests are growing, and freeing it would wait for the
+// device. So the next one gets room to spare, or each request would leave another slab behind.
+std::size_t SlabPool::next_slab_size(std::size_t size) const noexcept {
+  const bool requests_grow =
+      std::ranges::any_of(slabs_, [](const auto& slab) { return slab.second.is_idle(); });
+  const std::size_t most = requests_grow ? std::max(2 * size, largest_slab) : largest_slab;
+  return round_up(std::clamp(reserved_bytes() / 4, smallest_slab, most), smallest_slab);
+}
+
 bool SlabPool::add_slab(std::size_t size) {
+  // The entry is made first. If that failed later, freeing the memory would wait under the lock.
+  Slabs spare;
+  Slabs::node_type entry = spare.extract(spare.try_emplace(0, size, store_).first);
   return reserved_counter().obtain(size, [&] {
-    void* memory = source_->allocate(size);
-    if (memory == nullptr) return false;
-    Rollback rollback([&] { source_->free(memory); });
-    const auto start = reinterpret_cast<std::uintptr_t>(memory);
-    slabs_.try_emplace(start, size, store_).first->second.free.put({start, size});
-    rollback.commit();
+    Slab& slab = entry.mapped();
+    slab.memory = source_->allocate(size);
+    if (slab.memory.start == nullptr) return false;
+    entry.key() = reinterpret_cast<std::uintptr_t>(slab.memory.start);
+    slab.free.put({entry.key(), size});
+    slabs_.insert(std::move(entry));
     return true;
   });
 }
@@ -130,24 +138,54 @@ void SlabPool::reclaim_finished() {
   for (auto next = pending_.begin(); next != pending_.end();) {
     const auto block = next++;
     if (!block->fence->passed()) continue;
-    slab_of(block->range.start).second.free.put(block->range);
+    slab_of(block->range.start).free.put(block->range);
     pending_.erase(block);
   }
 }
 
-void SlabPool::reclaim_all() {
-  for (const Pending& block : pending_) block.fence->wait();
-  reclaim_finished();
-  for (auto& [start, slab] : slabs_) {
-    if (slab.unfenced.empty()) continue;
-    wait_for_device(epoch());
-    slab.unfenced.move_all_to(slab.free);
+SlabPool::Slab& SlabPool::slab_of(std::uintptr_t address) noexcept {
+  return std::prev(slabs_.upper_bound(address))->second;
+}
+
+void SlabPool::reclaim_oldest(Lock& lock) {
+  if (pending_.empty()) return;
+  const Pending oldest = pending_.front();
+  {
+    const Unlocked unlocked(lock);
+    oldest.fence->wait();
+  }
+  // Another thread may have reclaimed it meanwhile.
+  if (pending_.empty() || pending_.front().fence != oldest.fence) return;
+  slab_of(oldest.range.start).free.put(oldest.range);
+  pending_.pop_front();
+}
+
+void SlabPool::reclaim_all(Lock& lock) {
+  for (std::size_t left = pending_.size(); left > 0; --left) reclaim_oldest(lock);
+
+  while (std::ranges::any_of(slabs_, [](auto& slab) { return !slab.second.unfenced.empty(); })) {
+    const std::uint64_t frees_before = unfenced_frees_;
+    {
+      const Unlocked unlocked(lock);
+      wait_for_device(epoch());
+    }
+    if (unfenced_frees_ != frees_before) continue;  // The wait did not cover the latest.
+    for (auto& [start, slab] : slabs_) slab.unfenced.move_all_to(slab.free);
   }
 }
 
-std::map<std::uintptr_t, SlabPool::Slab>::value_type& SlabPool::slab_of(
-    std::uintptr_t address) noexcept {
-  return *std::prev(slabs_.upper_bound(address));
+void SlabPool::free_idle_slabs(Lock& lock) noexcept {
+  Slabs idle;
+  for (auto next = slabs_.begin(); next != slabs_.end();) {
+    const auto slab = next++;
+    if (slab->second.is_idle()) idle.insert(slabs_.extract(slab));
+  }
+  device_frees_.run(lock, [&] {
+    for (const auto& [start, slab] : idle) {
+      source_->free(slab.memory);
+      unreserve(slab.size);
+    }
+  });
 }
 
 }  // namespace quarry::detail

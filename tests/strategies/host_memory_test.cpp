@@ -99,16 +99,43 @@ TEST(Pinned, KeepsItsBookkeepingLevelOverCyclesOfAllocateFreeAndTrim) {
   EXPECT_LT(data_pages_after(10'000) - before, 250);
 }
 
-TEST(Pinned, StaysBoundedWhenItsRequestsKeepGrowingOrItsStreamLags) {
+TEST(Pinned, StaysBoundedWhenItsRequestsKeepGrowing) {
   QUARRY_NEEDS_GPUS(1);
+  // Pinning gigabytes of real memory takes seconds.
+  const std::size_t largest = simulated() ? 1_GiB : 64_MiB;
   const auto pinned = make_allocator(0, "pinned");
+  const Stream stream = Stream::create(0);
+  for (std::size_t bytes = 16_MiB; bytes <= largest; bytes += 2_MiB) {
+    pinned->deallocate(pinned->allocate(bytes, stream), bytes, stream);
+    stream.synchronize();
+  }
+  EXPECT_LE(pinned->stats().peak_reserved_bytes, 6 * largest);
+}
+
+TEST(Pinned, WaitsForALaggingStreamOnlyAtAQuarterOfTheHostsMemory) {
+  if (!simulated()) GTEST_SKIP() << "pinning this much real memory takes too long";
+  const std::size_t quarter = Device::host().memory().total_bytes / 4;
+  const std::size_t bytes = quarter / 16;
+  const auto pinned = make_allocator(0, "pinned");
+  const Stream stream = Stream::create(0);
+  const Busy busy(stream);
+  for (int round = 0; round < 64; ++round) {
+    pinned->deallocate(pinned->allocate(bytes, stream), bytes, stream);
+    EXPECT_TRUE(busy.still() || pinned->stats().reserved_bytes + bytes > quarter);
+  }
+  EXPECT_LE(pinned->stats().peak_reserved_bytes, quarter + 256_MiB);
+}
+
+TEST(Pinned, WaitsForALaggingStreamAtItsLimit) {
+  QUARRY_NEEDS_GPUS(1);
+  const auto pinned = make_allocator(0, "pinned:limit=128MiB");
   const Stream stream = Stream::create(0);
   for (std::size_t bytes = 16_MiB; bytes <= 64_MiB; bytes += 2_MiB) {
     void* block = pinned->allocate(bytes, stream);
-    write(0, stream, fresh_pattern(block, 1_KiB), std::chrono::milliseconds(20));
+    write(0, stream, fresh_pattern(block, 1_KiB), slowly);
     pinned->deallocate(block, bytes, stream);
   }
-  EXPECT_LE(pinned->stats().peak_reserved_bytes, 512_MiB);
+  EXPECT_LE(pinned->stats().peak_reserved_bytes, 128_MiB);
 }
 
 }  // namespace

@@ -12,6 +12,7 @@
 #include "platform/stream_state.hpp"
 #include "strategies/builtin.hpp"
 #include "strategies/caching/cub_calls.hpp"
+#include "strategies/device_frees.hpp"
 #include "strategies/sanitized.hpp"
 #include "support/arithmetic.hpp"
 #include "support/log.hpp"
@@ -40,6 +41,7 @@ using Cub = quarry_cub::cub::CachingDeviceAllocator;
 /// - It publishes a block before recording its event, so each call here holds one mutex.
 /// - It compares stream handles, which get reused, so it is given stream IDs in their place.
 /// - It records on the allocating stream, which may be gone, so it is told the freeing one.
+/// - It calls `cudaFree` under its mutex, so its frees are carried out after each call.
 class Caching final : public BuiltinAllocator {
  public:
   Caching(Device device, std::size_t max_cached_bytes)
@@ -57,7 +59,7 @@ class Caching final : public BuiltinAllocator {
     for (const auto* blocks : {&cub_.live_blocks, &cub_.cached_blocks}) {
       for (const Block& block : *blocks) driver.cuEventDestroy(block.ready_event);
     }
-    calls_.free_all();
+    calls_.give_back_all();
   }
 
  private:
@@ -69,26 +71,53 @@ class Caching final : public BuiltinAllocator {
     return std::unique_lock(mutex_);
   }
 
+  /// Gives what has been freed back to the device, with the mutex unlocked meanwhile.
+  void finish_frees(std::unique_lock<Mutex>& lock) noexcept {
+    const CubCalls::Blocks freed = calls_.take_freed();
+    device_frees_.run(lock, [&] { calls_.give_back(freed); });
+  }
+
   void* do_allocate(std::size_t bytes, StreamRef stream) override {
     cudaStream_t identity = identify(stream);
-    const auto lock = enter();
+    auto lock = enter();
     void* pointer = nullptr;
-    const Rollback forget([&] { calls_.roll_back(); });
-    cudaError_t status =
-        guarded([&] { return cub_.DeviceAllocate(device().ordinal(), &pointer, bytes, identity); });
-    if (status == cudaErrorMemoryAllocation) {
-      // The request may fit where its power of two does not. Such a block is never cached.
-      calls_.roll_back();
-      status = calls_.allocate(&pointer, round_up(bytes, default_alignment));
-      if (status == cudaErrorMemoryAllocation) return nullptr;
-    }
-    check_cuda(status, "allocating from CUB's cache");
-    calls_.commit();
-    return pointer;
+    const auto succeeds = [&](const auto& allocate) {
+      const Rollback clean_up([&] {
+        calls_.roll_back();
+        if (calls_.has_freed()) finish_frees(lock);
+      });
+      const cudaError_t status = allocate();
+      if (status == cudaErrorMemoryAllocation) return false;
+      check_cuda(status, "allocating from CUB's cache");
+      calls_.commit();
+      return true;
+    };
+    const auto from_bin = [&] {
+      return guarded(
+          [&] { return cub_.DeviceAllocate(device().ordinal(), &pointer, bytes, identity); });
+    };
+    // The request may fit where its power of two does not. Such a block is never cached.
+    const auto exactly = [&] {
+      return calls_.allocate(&pointer, round_up(bytes, default_alignment));
+    };
+    if (succeeds(from_bin)) return pointer;
+    // CUB has emptied its cache, but that memory was not yet back on the device for its own retry.
+    return succeeds(from_bin) || succeeds(exactly) ? pointer : nullptr;
   }
 
   void do_deallocate(void* pointer, std::size_t /*bytes*/, StreamRef stream) noexcept override {
-    const auto lock = enter();
+    auto lock = enter();
+    cache_or_free(pointer, stream);
+    if (calls_.has_freed()) finish_frees(lock);
+  }
+
+  void do_trim() override {
+    auto lock = enter();
+    while (!cub_.cached_blocks.empty()) discard(Block(*std::prev(cub_.cached_blocks.end())));
+    finish_frees(lock);
+  }
+
+  void cache_or_free(void* pointer, StreamRef stream) noexcept {
     const auto live = cub_.live_blocks.find(Block(pointer, device().ordinal()));
     if (live == cub_.live_blocks.end()) {
       calls_.free(pointer);
@@ -105,11 +134,6 @@ class Caching final : public BuiltinAllocator {
       }
     });
     if (!is_cached) discard(block);
-  }
-
-  void do_trim() override {
-    const auto lock = enter();
-    while (!cub_.cached_blocks.empty()) discard(Block(*std::prev(cub_.cached_blocks.end())));
   }
 
   [[nodiscard]] cudaStream_t identify(StreamRef stream) const {
@@ -131,7 +155,7 @@ class Caching final : public BuiltinAllocator {
     return --after;
   }
 
-  /// Takes a block away from CUB, wherever it is, and gives it back to the device.
+  /// Takes a block away from CUB, wherever it is, and frees it.
   void discard(const Block& block) noexcept {
     cub_.live_blocks.erase(block);
     if (const auto cached = find_cached(block); cached != cub_.cached_blocks.end()) {
@@ -156,6 +180,7 @@ class Caching final : public BuiltinAllocator {
   }
 
   Mutex mutex_;
+  DeviceFrees device_frees_;
   CubCalls calls_;
   Cub cub_;
 };

@@ -3,6 +3,7 @@
 #include <limits>
 #include <tuple>
 #include <unordered_map>
+#include <vector>
 
 #include "core/builtin_allocator.hpp"
 #include "platform/capture.hpp"
@@ -79,12 +80,18 @@ class Async final : public BuiltinAllocator {
     void* pointer = do_allocate(bytes, stream_);
     if (pointer == nullptr) return false;
     do_deallocate(pointer, bytes, stream_);
-    stream_.synchronize();
+    is_reserving_ = true;
     return true;
   }
 
  private:
   void* do_allocate(std::size_t bytes, StreamRef stream) override {
+    // Other streams get the initial memory only after its free on `stream_`, which has no other
+    // work. `reserve` cannot wait for that: a default allocator is made under `lock_for_creation`.
+    if (is_reserving_) [[unlikely]] {
+      wait_for_stream(epoch(), stream_);
+      is_reserving_ = false;
+    }
     CUdeviceptr pointer = 0;
     const CUresult status = driver.cuMemAllocFromPoolAsync(&pointer, bytes, pool_.get(), stream);
     if (had_memory(status, "cudaMallocAsync")) return reinterpret_cast<void*>(pointer);
@@ -110,8 +117,9 @@ class Async final : public BuiltinAllocator {
     StreamState* state = StreamAccess::state(stream);
     if (stream.get() == CU_STREAM_LEGACY) state = StreamAccess::state(legacy_);
     const std::uint64_t key = state != nullptr ? state->key() : bare_stream_key(epoch(), stream);
-    const std::scoped_lock lock(mutex_);
-    if (freeing_streams_.size() >= 2 * streams_after_sweep_) forget_idle_streams();
+    std::vector<std::shared_ptr<const Fence>> passed;
+    std::unique_lock lock(mutex_);
+    if (freeing_streams_.size() >= 2 * streams_after_sweep_) passed = forget_idle_streams();
     FreeingStream& freeing = freeing_streams_[key];
     if (state == nullptr) {
       if (freeing.last_free == nullptr) freeing.last_free = std::make_shared<Fence>(epoch());
@@ -119,16 +127,21 @@ class Async final : public BuiltinAllocator {
     } else if (freeing.state == nullptr) {
       freeing.state = state->shared_from_this();
     }
+    lock.unlock();
+    for (const auto& fence : passed) fence->wait();  // It returns at once: see `wait_for_frees`.
   }
 
-  void forget_idle_streams() {
-    std::erase_if(freeing_streams_, [](const auto& item) {
+  /// Returns the fences that show those streams to be idle.
+  std::vector<std::shared_ptr<const Fence>> forget_idle_streams() {
+    std::vector<std::shared_ptr<const Fence>> passed;
+    std::erase_if(freeing_streams_, [&](const auto& item) {
       const std::shared_ptr<const Fence> fence = item.second.fence();
       if (fence == nullptr || !fence->passed()) return false;
-      fence->wait();
+      passed.push_back(fence);
       return true;
     });
     streams_after_sweep_ = std::max(freeing_streams_.size(), least_streams_to_sweep);
+    return passed;
   }
 
   // A pool gives back only the memory whose free the host has waited for, through its stream.
@@ -186,6 +199,7 @@ class Async final : public BuiltinAllocator {
   Mutex mutex_;
   std::unordered_map<std::uint64_t, FreeingStream> freeing_streams_;
   std::size_t streams_after_sweep_ = least_streams_to_sweep;
+  std::atomic<bool> is_reserving_{false};
   std::atomic<bool> has_unmarked_free_{false};
 };
 

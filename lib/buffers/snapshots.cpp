@@ -38,14 +38,24 @@ bool is_busy(const Epoch& epoch, CUstream stream) {
 
 /// One device's snapshots that may not have been read yet.
 struct Snapshots {
-  /// Frees the oldest ones that have been read, and says whether there is room for `size` bytes.
+  /// Frees ones that have been read, and says whether there is room for `size` bytes.
   bool make_room(std::size_t size) {
     const std::scoped_lock lock(mutex);
-    while (!pending.empty() && (!pending.front().epoch.alive() || pending.front().read.passed())) {
-      bytes -= pending.front().bytes.region().width;
-      pending.pop_front();
+    const auto has_room = [&] { return bytes + size <= most_snapshot_bytes; };
+    // They are mostly read in order. But when room is short, one stream that lags must not keep the
+    // other streams' snapshots, and so make their uploads wait.
+    const bool looks_at_all = !has_room();
+    for (auto next = pending.begin(); next != pending.end();) {
+      if (!next->epoch.alive() || next->read.passed()) {
+        bytes -= next->bytes.region().width;
+        next = pending.erase(next);
+      } else if (looks_at_all) {
+        ++next;
+      } else {
+        break;
+      }
     }
-    return bytes + size <= most_snapshot_bytes;
+    return has_room();
   }
 
   Mutex mutex;

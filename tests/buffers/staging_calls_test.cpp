@@ -4,6 +4,7 @@
 
 #include "buffers/staging_scope.hpp"
 #include "factories/fixture.hpp"
+#include "harness/work.hpp"
 #include "simulator/simulator.hpp"
 
 namespace quarry::test {
@@ -70,6 +71,31 @@ TEST_F(StagingCalls, AllOfABatchsArraysGoInOneCall) {
   const auto batch = Context::create(0).allocate_batch<int>(500, 64);
   quarry::copy(batch, std::vector(500, std::vector(64, 1)));
   EXPECT_EQ(sim::calls("cuMemcpyAsync"), 1);
+}
+
+TEST_F(StagingCalls, AnUploadWaitsForNoOtherStream) {
+  const StagingScope staging(stage_everything);
+  const Context stuck = Context::create(0);
+  EXPECT_EQ(stuck.upload(values).to_host(), values);
+  const Busy busy(stuck.stream());
+  EXPECT_TRUE(round_trip());
+  EXPECT_TRUE(busy.still());
+}
+
+TEST(Snapshots, OfAStuckStreamLeaveRoomForThoseOfOthers) {
+  const Context stuck = Context::create(0);
+  const Context running = Context::create(0);
+  const std::vector<char> values(3 << 20);
+  const auto target = running.allocate<char>(values.size());
+  const Busy first(stuck.stream());
+  const auto held = stuck.upload({1});
+  for (int round = 0; round < 30; ++round) {  // More in all than there is room for.
+    const Busy busy(running.stream());
+    running.upload(target, values);
+    ASSERT_TRUE(busy.still()) << round;
+    running.synchronize();
+  }
+  EXPECT_TRUE(first.still());
 }
 
 }  // namespace

@@ -11,7 +11,11 @@
 namespace quarry {
 namespace detail {
 struct LabelNode;
-}
+
+/// Whether this thread holds one of the library's locks, and so must not wait for a GPU. The
+/// simulated runtime of the tests checks that.
+[[nodiscard]] QUARRY_API bool holds_a_lock() noexcept;
+}  // namespace detail
 
 /// Names the blocks that this thread allocates until the end of the scope. The name appears in
 /// `Misuse` reports and among the largest holders in an `OutOfMemory` message. Nested labels are

@@ -15,7 +15,7 @@ namespace {
 
 struct Process {
   Mutex mutex;
-  std::recursive_mutex creation_mutex;
+  RecursiveMutex creation_mutex;
   Registry registry;
   std::array<UnlockedDeviceState, max_gpus + 1> unlocked;  // The host's is the last.
 };
@@ -56,7 +56,7 @@ void trim_foreign_allocator(Device device) noexcept {
   }
 }
 
-std::unique_lock<std::recursive_mutex> lock_for_creation() {
+std::unique_lock<RecursiveMutex> lock_for_creation() {
   return std::unique_lock(process().creation_mutex);
 }
 

@@ -92,7 +92,7 @@ T& get_or_make(std::shared_ptr<T>& slot) {
 
 /// Held while an object for the registry is being made, so that it is made once. A thread may take
 /// it again: a user's strategy can be built on another device's standard context.
-[[nodiscard]] std::unique_lock<std::recursive_mutex> lock_for_creation();
+[[nodiscard]] std::unique_lock<RecursiveMutex> lock_for_creation();
 
 /// Every listed allocator that still exists, on any device.
 [[nodiscard]] std::vector<std::shared_ptr<Allocator>> all_allocators();

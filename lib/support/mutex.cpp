@@ -18,6 +18,7 @@ struct Entry {
 };
 
 [[gnu::tls_model("initial-exec")]] thread_local Entry entry;
+thread_local unsigned recursive_depth = 0;
 
 void pause() noexcept { std::this_thread::sleep_for(std::chrono::microseconds(50)); }
 
@@ -37,6 +38,8 @@ void ForkGate::enter() noexcept {
 void ForkGate::leave() noexcept {
   if (--entry.depth == 0) --entry.slot->lock_holders;
 }
+
+bool ForkGate::is_entered() noexcept { return entry.depth != 0; }
 
 void ForkGate::close() noexcept {
   while (closed.exchange(true)) pause();
@@ -63,5 +66,17 @@ void ForkGate::open(bool in_child) noexcept {
   }
   closed = false;
 }
+
+void RecursiveMutex::lock() {
+  mutex_.lock();
+  ++recursive_depth;
+}
+
+void RecursiveMutex::unlock() noexcept {
+  --recursive_depth;
+  mutex_.unlock();
+}
+
+bool RecursiveMutex::any_is_held() noexcept { return recursive_depth != 0; }
 
 }  // namespace quarry::detail

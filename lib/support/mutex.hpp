@@ -13,6 +13,9 @@ class ForkGate {
   static void enter() noexcept;
   static void leave() noexcept;
 
+  /// Whether this thread is between the two.
+  [[nodiscard]] static bool is_entered() noexcept;
+
   [[nodiscard]] static bool is_closed() noexcept { return closed.load(std::memory_order_relaxed); }
 
   /// Waits until no other thread holds a lock, and keeps them from taking one until `open`.
@@ -50,5 +53,18 @@ class ForkSafe {
 
 /// The mutex for anything that a forked child may use.
 using Mutex = ForkSafe<std::mutex>;
+
+/// A recursive mutex that a `fork` does not wait for, but that `holds_a_lock` counts.
+class RecursiveMutex {
+ public:
+  void lock();
+  void unlock() noexcept;
+
+  /// Whether this thread holds a mutex of this class.
+  [[nodiscard]] static bool any_is_held() noexcept;
+
+ private:
+  std::recursive_mutex mutex_;
+};
 
 }  // namespace quarry::detail

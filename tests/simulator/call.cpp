@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <utility>
 
+#include <quarry/diagnostics.hpp>
+
 #include "simulator/machine.hpp"
 
 namespace quarry::sim {
@@ -70,6 +72,10 @@ void report(const std::string& violation) {
 void reject(CUresult status, const std::string& violation) {
   report(violation);
   fail(status);
+}
+
+void note_host_wait() {
+  if (detail::holds_a_lock()) report("a wait for the GPU under one of Quarry's locks");
 }
 
 void begin_call(std::string_view function, Injection injection) {

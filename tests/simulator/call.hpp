@@ -66,6 +66,11 @@ void report(const std::string& violation);
 /// Ends the call with an error that only a faulty program meets, and records the violation.
 [[noreturn]] void reject(CUresult status, const std::string& violation);
 
+/// Notes that the current call blocks the host until work on a GPU has finished. That is a
+/// violation under one of Quarry's locks, even if the work is done: a host function may need the
+/// lock.
+void note_host_wait();
+
 /// Whether `FailingCall` may pick a call.
 enum class Injection : std::uint8_t { allowed, never };
 

@@ -37,6 +37,7 @@ void activate(Gpu& gpu) {
 }
 
 void wait_for(Gpu& gpu) {
+  note_host_wait();
   machine().schedule.finish(gpu.all_work);
   gpu.all_work = gpu.blocking_work = {};
 }

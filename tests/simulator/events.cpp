@@ -70,6 +70,7 @@ CUresult event_query(CUevent handle) {
 }
 
 void event_synchronize(CUevent handle) {
+  note_host_wait();
   machine().schedule.finish(observe(handle).position.clock);
   release_above_thresholds(observe(handle).stream);
 }

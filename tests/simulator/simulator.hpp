@@ -16,8 +16,8 @@
 /// Queued work stays pending until something waits for it. Device pointers cannot be dereferenced,
 /// but copies and memsets move their bytes. A *violation* fails the running test: a race between
 /// streams, a free or unmap under pending work, an access to unmapped memory, the use of a dead
-/// handle, or a call that invalidates a capture. To see who made one, break on
-/// `quarry::sim::report`.
+/// handle, a call that invalidates a capture, or a wait for the GPU under one of Quarry's locks. To
+/// see who made one, break on `quarry::sim::report`.
 ///
 /// Quarry remembers what it learns about a device, so the set of devices is fixed and its state
 /// carries over. Between tests, pending work finishes, call counts return to zero, and memory caps

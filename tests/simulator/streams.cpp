@@ -83,6 +83,7 @@ void submit(Stream& stream, Work work) {
 }
 
 void wait_for(Stream& stream) {
+  note_host_wait();
   if (stream.kind == Stream::Kind::legacy) follow_implicit_order(stream);
   machine().schedule.finish(stream.position.clock);
 }

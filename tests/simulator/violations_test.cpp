@@ -5,6 +5,8 @@
 
 #include <thread>
 
+#include <quarry/strategy.hpp>
+
 #include "harness/child.hpp"
 #include "harness/cuda.hpp"
 #include "harness/sizes.hpp"
@@ -32,6 +34,23 @@ TEST_F(SimulatorReports, UnorderedWrites) {
   write(0, a.get(), block);
   write(0, b.get(), block);
   EXPECT_THAT(violations.seen(), ElementsAre(HasSubstr("race")));
+}
+
+TEST_F(SimulatorReports, EachKindOfWaitUnderOneOfQuarrysLocks) {
+  const auto allocator = make_allocator(0, "caching");
+  const RawEvent event = raw_event(a.get());
+  const auto wait_in_each_way = [&] {
+    ok(cudaStreamSynchronize(a.get()));
+    ok(cudaEventSynchronize(event.get()));
+    ok(cudaDeviceSynchronize());
+    memory.reset();
+  };
+  // The strategy holds its mutex during this call.
+  sim::around_next_call("cudaMalloc", wait_in_each_way, [] {});
+  allocator->deallocate(allocator->allocate(1_KiB, a.get()), 1_KiB, a.get());
+  const auto under_a_lock = HasSubstr("under one of Quarry's locks");
+  EXPECT_THAT(violations.seen(),
+              ElementsAre(under_a_lock, under_a_lock, under_a_lock, under_a_lock));
 }
 
 TEST_F(SimulatorReports, AWriteUnderAPendingRead) {

@@ -51,17 +51,24 @@ class Buffer {
 
   /// Takes over the `count` elements at `data`, a whole block from `allocator` that is safe to use
   /// on `stream`. If it throws, the block is still the caller's.
+  ///
+  /// A block from `release` keeps its capacity, and with a `count` of 0 its size too.
   [[nodiscard]] static Buffer adopt(T* data, std::size_t count,
                                     std::shared_ptr<Allocator> allocator, const Stream& stream) {
     detail::check_pointer(data, detail::checked_bytes(count, sizeof(T)), alignof(T));
-    return {detail::adopt_block(data, count, std::move(allocator), stream), count, alignof(T)};
+    detail::Adopted adopted =
+        detail::adopt_block(data, count, sizeof(T), std::move(allocator), stream);
+    Buffer buffer(std::move(adopted.block), adopted.capacity, alignof(T));
+    buffer.size_ = adopted.size;
+    return buffer;
   }
 
   /// Gives up the memory and becomes empty. The caller frees it, as `capacity() * sizeof(T)` bytes,
-  /// to `allocator()`.
+  /// to `allocator()`. Both may be read afterwards: the allocator remembers the block's size, and
+  /// takes a size of 0 to mean that.
   [[nodiscard]] T* release() noexcept {
-    size_ = capacity_ = 0;
-    return static_cast<T*>(std::exchange(block_.pointer, nullptr));
+    detail::note_release(block_, capacity_ * sizeof(T), size_bytes());
+    return take_memory();
   }
 
   /// Exchanges everything with `other`.
@@ -95,28 +102,47 @@ class Buffer {
   [[nodiscard]] const Stream& stream() const { return binding().stream; }
 
   /// All the elements. The view is good until the memory is freed or replaced.
-  [[nodiscard]] View<T> view() const {
+  [[nodiscard]] View<T> view() const& {
     return {data(), Layout<T, 1>(size_), block_.binding ? &block_.binding->stream : nullptr};
   }
 
   /// The `count` elements from `offset` on. Throws `InvalidArgument` if they are out of range.
-  [[nodiscard]] View<T> view(std::size_t offset, std::size_t count) const {
+  [[nodiscard]] View<T> view(std::size_t offset, std::size_t count) const& {
     return view().subview(offset, count);
   }
+
+  /// \{
+  /// The same for a temporary buffer, to be read within the statement.
+  [[nodiscard]] TemporaryView<T>&& view(TemporaryView<T>&& result = {}) const&& {
+    return result.of(view());
+  }
+  [[nodiscard]] TemporaryView<T>&& view(std::size_t offset, std::size_t count,
+                                        TemporaryView<T>&& result = {}) const&& {
+    return result.of(view(offset, count));
+  }
+  /// \}
 
   /// Lets it be passed as a `View<T>` or a `View<const T>`.
   template <class U>
     requires std::is_same_v<std::remove_const_t<U>, T>
-  operator View<U>() const {  // NOLINT(*-explicit-*)
+  operator View<U>() const& {  // NOLINT(*-explicit-*)
     return view();
   }
 
   /// Converts to a `cuda::std::span` or a `std::span`.
   template <template <class, std::size_t> class Span, class U>
     requires detail::SpanOver<Span<U, detail::dynamic_extent>, T>
-  operator Span<U, detail::dynamic_extent>() const noexcept {  // NOLINT(*-explicit-*)
+  operator Span<U, detail::dynamic_extent>() const& noexcept {  // NOLINT(*-explicit-*)
     return {data(), size_};
   }
+
+  /// \{
+  /// Like a temporary vector, a temporary buffer converts only to read-only elements.
+  operator View<T>() const&& = delete;
+  template <template <class, std::size_t> class Span, class U>
+    requires(detail::SpanOver<Span<U, detail::dynamic_extent>, T> && !std::is_const_v<U>)
+  operator Span<U, detail::dynamic_extent>() const&& = delete;
+  /// \}
 
   /// Declares that `stream` uses the present memory too, so that its free waits for both streams.
   void use_on(const Stream& stream) const {
@@ -308,10 +334,15 @@ class Buffer {
     return copy;
   }
 
+  [[nodiscard]] T* take_memory() noexcept {
+    size_ = capacity_ = 0;
+    return static_cast<T*>(std::exchange(block_.pointer, nullptr));
+  }
+
   void free() noexcept {
     if (block_.pointer == nullptr) return;
     const std::size_t bytes = capacity_ * sizeof(T);
-    block_.binding->allocator->deallocate(release(), bytes, block_.binding->stream);
+    block_.binding->allocator->deallocate(take_memory(), bytes, block_.binding->stream);
   }
 
   detail::Block block_;

@@ -10,6 +10,7 @@
 #include "buffers/copy_engine.hpp"
 #include "core/allocator_core.hpp"
 #include "platform/capture.hpp"
+#include "platform/host_functions.hpp"
 #include "support/log.hpp"
 #include "support/rollback.hpp"
 
@@ -90,6 +91,14 @@ Block allocate_replacement(const Block& block, std::size_t bytes, std::size_t al
                     std::string(error.what()) +
                         " This buffer is copied to change its capacity, and so needs room for both "
                         "its old and its new memory.");
+}
+
+void after_device_work(Allocator& allocator, void* data, void (*then)(void*)) noexcept {
+  const Epoch epoch = AllocatorCore::of(allocator).strategy.epoch();
+  outside_host_function(epoch, [epoch, data, then] {
+    if (epoch.alive()) attempt("wait for a block's users", [&] { wait_for_device(epoch); });
+    then(data);
+  });
 }
 
 void order_before_write(const Region& target, const Stream& stream) {

@@ -91,7 +91,7 @@ bool free(const void* pointer, std::optional<StreamRef> stream, bool may_hold_ba
     node = shard.records.extract(pointer);
   }
   if (!node) {
-    detail::log(detail::Level::error, "ignored a free of ", pointer, ", which is no raw block");
+    detail::log(detail::Level::warn, "ignored a free of ", pointer, ", which is no raw block");
     return false;
   }
   node.mapped().free(stream, may_hold_back);

@@ -68,7 +68,7 @@ class PinnedMemory {
     if (memory_ == nullptr || !epoch_.alive()) return;
     const ContextGuard guard(epoch_);
     const RelaxedCapture relaxed(epoch_);
-    driver.cuMemFreeHost(memory_);
+    check_quietly(driver.cuMemFreeHost(memory_), "free pinned memory");
   }
 
   PinnedMemory(const PinnedMemory&) = delete;

@@ -118,6 +118,7 @@ const Context& detail::standard_context(Device device) {
   std::ignore = Epoch::current(device);
   auto& context = unlocked_state(device).standard_context;
   if (const Context* known = context) return *known;
+  const auto allocator = default_allocator(device);  // Making it may wait, so it comes first.
   const auto lock = lock_for_creation();
   if (context == nullptr) context = new Context(Context::create(device, Stream::legacy(device)));
   return *context;

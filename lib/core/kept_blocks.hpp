@@ -31,7 +31,8 @@ class KeptBlocks {
  private:
   Mutex mutex_;
   Blocks blocks_;
-  std::unordered_map<const void*, std::size_t> true_sizes_;  // Of those that serve smaller requests.
+  std::unordered_map<const void*, std::size_t>
+      true_sizes_;  // Of those that serve smaller requests.
 };
 
 }  // namespace quarry::detail

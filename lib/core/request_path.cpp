@@ -198,7 +198,8 @@ void RequestPath::deallocate_slowly(void* pointer, std::size_t bytes, StreamRef 
         attempt("keep a block's record",
                 [&] { parts_.blocks.edit(pointer, [&](BlockRecord& kept) { kept = record; }); });
       }
-      return log(Level::error, "could not free the block at ", pointer, ": its size was given as 0");
+      return log(Level::error, "could not free the block at ", pointer,
+                 ": its size was given as 0");
     }
     record.bytes = bytes;
     record.underlying = {pointer, bytes};

@@ -51,8 +51,9 @@ class UnlockedInterpreter {
     return function();
   }
 
-  // At exit, Python ends a thread that asks for the lock by unwinding its stack, which CuPy's frames
-  // do not survive. So the thread stops here for good, as it does by itself from Python 3.14 on.
+  // At exit, Python ends a thread that asks for the lock by unwinding its stack, which CuPy's
+  // frames do not survive. So the thread stops here for good, as it does by itself from Python 3.14
+  // on.
   static void restore(void* thread) noexcept try {
     static const auto function =
         reinterpret_cast<void (*)(void*)>(dlsym(RTLD_DEFAULT, "PyEval_RestoreThread"));

@@ -7,6 +7,7 @@
 
 #include "core/builtin_allocator.hpp"
 #include "platform/capture.hpp"
+#include "platform/host_functions.hpp"
 #include "platform/stream_state.hpp"
 #include "strategies/builtin.hpp"
 #include "support/log.hpp"
@@ -19,7 +20,7 @@ struct DestroyPool {
   void operator()(CUmemoryPool pool) const noexcept {
     if (forked) return;
     const RelaxedCapture relaxed(epoch);
-    driver.cuMemPoolDestroy(pool);
+    check_quietly(driver.cuMemPoolDestroy(pool), "destroy a memory pool");
   }
 
   Epoch epoch;
@@ -29,7 +30,7 @@ struct DestroyPool {
 void free_without_stream(Device device, void* pointer) noexcept {
   attempt("free a block from before a reset", [&] {
     const DeviceGuard guard(device);
-    check(driver.cuMemFree(reinterpret_cast<CUdeviceptr>(pointer)), "cuMemFree");
+    check_quietly(driver.cuMemFree(address_of(pointer)), "free device memory");
   });
 }
 
@@ -206,8 +207,8 @@ class Async final : public BuiltinAllocator {
 std::shared_ptr<Allocator> make_async(Device device, const Spec& spec) {
   require_feature(device.properties().memory_pools, device, spec, "CUDA memory pools");
   const std::size_t initial = initial_bytes(spec);
-  auto async = std::make_shared<Async>(
-      device, spec.size("limit").value_or(std::numeric_limits<std::size_t>::max()));
+  auto async = make_shared_on<Async>(
+      device, device, spec.size("limit").value_or(std::numeric_limits<std::size_t>::max()));
   if (initial != 0 && !async->reserve(initial)) fail_to_reserve(device, initial);
   return async;
 }

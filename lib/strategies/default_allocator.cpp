@@ -56,26 +56,26 @@ void keep_for_next_user(std::shared_ptr<Allocator> pool, std::string wanted,
   registry->on(core.strategy.device()).idle_default_spec.swap(wanted);
 }
 
-std::shared_ptr<Allocator> take_idle_pool(Device device, const std::string& wanted) {
-  std::shared_ptr<Allocator> pool;
+/// Moves the idle pool into `pool`. Returns whether there is one that can serve a new user.
+bool take_idle_pool(Device device, const std::string& wanted, std::shared_ptr<Allocator>& pool) {
   const auto was_wanted = [&] {
     const LockedRegistry registry;
     pool.swap(registry->on(device).idle_default_pool);
     return registry->on(device).idle_default_spec == wanted;
   };
-  if (!was_wanted() || pool == nullptr) return nullptr;
+  if (!was_wanted() || pool == nullptr) return false;
   AllocatorCore& core = AllocatorCore::of(*pool);
-  if (!core.strategy.epoch().alive() || core.live.stats().live_bytes != 0) return nullptr;
+  if (!core.strategy.epoch().alive() || core.live.stats().live_bytes != 0) return false;
   core.live.clear();
   core.strategy.builtin()->clear_own_counters();
   pool->reset_peaks();
-  return pool;
+  return true;
 }
 
-std::shared_ptr<Allocator> make_default(Device device) {
+std::shared_ptr<Allocator> make_default(Device device, std::shared_ptr<Allocator>& idle) {
   const std::string wanted = detail::environment_spec();
-  std::shared_ptr<Allocator> allocator = take_idle_pool(device, wanted);
-  if (allocator == nullptr) allocator = make_from_environment(device);
+  std::shared_ptr<Allocator> allocator =
+      take_idle_pool(device, wanted, idle) ? idle : make_from_environment(device);
   if (!can_serve_next_user(*allocator)) return allocator;
   AllocatorCore::of(*allocator).kept_when_unused = kept_bytes;
   // Its users share a second reference count.
@@ -97,9 +97,11 @@ std::shared_ptr<Allocator> default_allocator(Device device) {
     return AllocatorCore::of(*allocator).strategy.epoch() == epoch ? allocator : nullptr;
   };
   if (auto allocator = known()) return allocator;
+  std::shared_ptr<Allocator>
+      idle;  // If it is of no use, its end waits, and must not hold the lock.
   const auto lock = detail::lock_for_creation();
   if (auto allocator = known()) return allocator;
-  auto allocator = make_default(device);
+  auto allocator = make_default(device, idle);
   LockedRegistry()->on(device).default_allocator = allocator;
   return allocator;
 }

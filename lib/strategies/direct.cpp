@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "core/builtin_allocator.hpp"
 #include "platform/driver.hpp"
 #include "strategies/builtin.hpp"
 #include "support/arithmetic.hpp"
@@ -9,9 +10,10 @@
 namespace quarry::detail {
 namespace {
 
-class Direct final : public Allocator {
+class Direct final : public BuiltinAllocator {
  public:
-  explicit Direct(Device device) : Allocator(device) {}
+  explicit Direct(Device device)
+      : BuiltinAllocator(device, Accounting::per_block, {.frees_wait = true}) {}
 
  private:
   void* do_allocate(std::size_t bytes, StreamRef /*stream*/) override {

@@ -8,7 +8,7 @@ namespace {
 class Managed final : public BuiltinAllocator {
  public:
   Managed(Device device, bool prefetches)
-      : BuiltinAllocator(device, Accounting::per_block, {.host_visible = true}),
+      : BuiltinAllocator(device, Accounting::per_block, {.host_visible = true, .frees_wait = true}),
         prefetches_(prefetches) {}
 
  private:
@@ -29,7 +29,7 @@ class Managed final : public BuiltinAllocator {
 
   // The free waits for all the device's work, which covers the stream's.
   void do_deallocate(void* pointer, std::size_t /*bytes*/, StreamRef /*stream*/) noexcept override {
-    driver.cuMemFree(address_of(pointer));
+    check_quietly(driver.cuMemFree(address_of(pointer)), "free managed memory");
   }
 
   // Every GPU can reach managed memory as it is.

@@ -1,3 +1,4 @@
+#include "platform/host_functions.hpp"
 #include "strategies/builtin.hpp"
 #include "strategies/slab_pool.hpp"
 
@@ -13,7 +14,9 @@ class PinnedSlabs final : public SlabSource {
     return {had_memory(status, "pinning host memory") ? slab : nullptr};
   }
 
-  void free(SlabMemory slab) noexcept override { driver.cuMemFreeHost(slab.start); }
+  void free(SlabMemory slab) noexcept override {
+    check_quietly(driver.cuMemFreeHost(slab.start), "free pinned memory");
+  }
 
   // Pinned memory cannot be swapped out, and the kernel may kill a process rather than refuse it.
   [[nodiscard]] std::size_t most_bytes_without_waiting() const noexcept override {
@@ -28,7 +31,7 @@ class PinnedSlabs final : public SlabSource {
 
 std::shared_ptr<Allocator> make_pinned(Device device, const Spec& spec) {
   require_feature(!device.is_host(), device, spec, "CUDA");
-  return std::make_shared<SlabPool>(device, std::make_unique<PinnedSlabs>());
+  return make_shared_on<SlabPool>(device, device, std::make_unique<PinnedSlabs>());
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 
 #include <cstdlib>
 
+#include "platform/host_functions.hpp"
 #include "strategies/builtin.hpp"
 #include "strategies/slab_pool.hpp"
 #include "support/log.hpp"
@@ -49,6 +50,7 @@ class DeclaredSlabs final : public SlabSource {
   }
 
   [[nodiscard]] std::size_t margin() const noexcept override { return 1024; }
+  [[nodiscard]] bool frees_wait() const noexcept override { return true; }
 
   void on_allocate(SlabMemory slab, void* block, std::size_t bytes) noexcept override {
     const nvtxMemVirtualRangeDesc_t range{bytes, block};
@@ -85,7 +87,7 @@ class DeclaredSlabs final : public SlabSource {
 }  // namespace
 
 std::shared_ptr<Allocator> make_sanitized(Device device, std::size_t initial) {
-  auto pool = std::make_shared<SlabPool>(device, std::make_unique<DeclaredSlabs>(device));
+  auto pool = make_shared_on<SlabPool>(device, device, std::make_unique<DeclaredSlabs>(device));
   if (initial != 0 && !pool->reserve(initial)) fail_to_reserve(device, initial);
   return pool;
 }

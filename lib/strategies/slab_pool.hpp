@@ -45,6 +45,9 @@ class SlabSource {
   /// Whether it is pinned host memory, which other GPUs can reach without `enable_peer_access`.
   [[nodiscard]] virtual bool is_host_memory() const noexcept { return false; }
 
+  /// Whether `on_free` waits for the block's stream.
+  [[nodiscard]] virtual bool frees_wait() const noexcept { return false; }
+
   virtual void on_allocate(SlabMemory /*slab*/, void* /*block*/, std::size_t /*bytes*/) noexcept {}
   virtual void on_free(void* /*block*/, CUstream /*stream*/) noexcept {}
 };

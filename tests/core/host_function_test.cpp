@@ -1,4 +1,5 @@
-// Frees, and the ends of streams and allocators, inside `cudaLaunchHostFunc`, where no CUDA call works.
+// Frees, and the ends of streams and allocators, inside `cudaLaunchHostFunc`, where no CUDA call
+// works.
 
 #include <functional>
 

@@ -58,8 +58,8 @@ void RandomProgram::wait(std::size_t waiting, std::size_t awaited) const {
 
 void RandomProgram::allocate() {
   // Each wait for the device ends all the races that were brewing, so they are rare.
-  const Contract contract = options_.may_wait && below(20) == 0 ? Contract::cuda_malloc
-                                                                : static_cast<Contract>(below(3));
+  const Contract contract =
+      options_.may_wait && below(20) == 0 ? Contract::cuda_malloc : static_cast<Contract>(below(3));
   const std::size_t home = below(lane_count);
   Lane& lane = lanes_[home];
   // Sizes repeat, so that the strategies that do not split blocks reuse them too.
@@ -134,7 +134,8 @@ void RandomProgram::press() {
   std::vector<void*> taken;
   try {
     while (taken.size() < 8) {
-      write(0, stream, fresh_pattern(taken.emplace_back(allocate_raw(context_, bytes, stream)), bytes));
+      write(0, stream,
+            fresh_pattern(taken.emplace_back(allocate_raw(context_, bytes, stream)), bytes));
     }
   } catch (const OutOfMemory&) {
     EXPECT_TRUE(context_.allocator()->limit());

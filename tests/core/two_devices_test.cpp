@@ -2,6 +2,9 @@
 
 #include <stdexcept>
 
+#include <quarry/raw.hpp>
+
+#include "harness/child.hpp"
 #include "harness/conformance.hpp"
 #include "harness/errors.hpp"
 
@@ -70,6 +73,21 @@ TEST_P(EveryGpuStrategy, RefusesAPeerThatDoesNotExist) {
   EXPECT_THAT(QUARRY_MESSAGE(InvalidArgument, allocator->enable_peer_access(1000)),
               HasSubstr("device 1000"));
   allocator->enable_peer_access(device());
+}
+
+TEST(TwoDevices, BlocksInPlaceOfCudaMallocsAreOpenToTheOtherGpuThatHasSome) {
+  QUARRY_NEEDS_GPUS(2);
+  int peers = 0;
+  ok(cudaDeviceCanAccessPeer(&peers, 1, 0));
+  if (peers == 0) GTEST_SKIP() << "needs two GPUs with peer access";
+  in_child([] {
+    const std::array blocks{allocate_raw(Device(0), 1_MiB), allocate_raw(Device(1), 1_MiB)};
+    for (const int user : {0, 1}) {
+      const Pattern others = fresh_pattern(blocks.at(1 - user), 1_MiB);
+      write(user, Stream::legacy(user), others);
+      EXPECT_TRUE(holds(user, Stream::legacy(user), others));
+    }
+  });
 }
 
 }  // namespace

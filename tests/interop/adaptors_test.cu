@@ -292,6 +292,18 @@ TEST_P(Dlpack, OrdersTheConsumersStreamBetweenTheProducerAndTheFree) {
   with.free_in_use(1_MiB);
 }
 
+TEST_P(Dlpack, AConsumerThatNamedNoStreamMayDropTheTensorWhileItsKernelsRun) {
+  const WithPool with(device());
+  const Stream consumer = Stream::create(device());
+  auto buffer = with.ctx.allocate<std::int8_t>(1_MiB);
+  const Pattern pattern = fresh_pattern(buffer);
+  write(device(), with.ctx.stream(), pattern);
+  DlpackTensor tensor = to_dlpack(std::move(buffer));
+  check(device(), consumer, pattern, slowly);
+  tensor.reset();
+  with.free_in_use(1_MiB);
+}
+
 TEST_P(Dlpack, LeavesTheCallerABufferThatItCannotDescribe) {
   using Pair = std::complex<float>;
   const WithPool with(device());

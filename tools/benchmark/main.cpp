@@ -86,6 +86,7 @@ bool run(const Options& options) {
 }  // namespace quarry::bench
 
 int main(int argc, char** argv) try {
+  unsetenv("QUARRY_ALLOCATOR");  // Its `check` or `trace` would change the figures.
   using quarry::bench::names_of;
   quarry::bench::Options options;
   options.sections = names_of(quarry::bench::all_sections());

@@ -40,6 +40,10 @@ QUARRY_API void grow(Block& block, std::size_t bytes, std::size_t new_bytes, Nee
 [[nodiscard]] QUARRY_API Block allocate_replacement(const Block& block, std::size_t bytes,
                                                     std::size_t alignment, Need need);
 
+/// Calls `then(data)` once all the work that the allocator's device has now is done. It waits for
+/// that, except in a host function.
+QUARRY_API void after_device_work(Allocator& allocator, void* data, void (*then)(void*)) noexcept;
+
 /// Fills a buffer's region on its own stream.
 QUARRY_API void fill_in_place(const Region& target, const void* value, std::size_t value_bytes);
 

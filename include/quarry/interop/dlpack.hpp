@@ -43,6 +43,15 @@ template <class Owner>
 concept Exportable = !std::is_reference_v<Owner> && !std::copyable<std::remove_const_t<Owner>> &&
                      std::movable<Owner> && (Number<ElementOf<Owner>> || Complex<ElementOf<Owner>>);
 
+template <class Owner>
+Allocator& allocator_of(const Owner& owner) {
+  if constexpr (requires { owner.storage(); }) {
+    return *owner.storage().allocator();
+  } else {
+    return *owner.allocator();
+  }
+}
+
 template <class T>
 constexpr DLDataType dlpack_type() noexcept {
   DLDataTypeCode code = std::is_signed_v<T> ? kDLInt : kDLUInt;
@@ -91,6 +100,14 @@ std::unique_ptr<Tensor, DlpackDeleter> export_dlpack(Owner& owner, const Stream*
                               .byte_offset = 0};
   result->tensor.manager_ctx = result.get();
   result->tensor.deleter = [](Tensor* self) { delete static_cast<Export*>(self->manager_ctx); };
+  if (consumer == nullptr) {
+    // The consumer's streams are unknown, and it may drop the tensor while they still use it.
+    result->tensor.deleter = [](Tensor* self) {
+      auto* whole = static_cast<Export*>(self->manager_ctx);
+      after_device_work(allocator_of(whole->owner), whole,
+                        [](void* data) { delete static_cast<Export*>(data); });
+    };
+  }
   if constexpr (requires { result->tensor.version; }) result->tensor.version = {1, 0};
   if (consumer != nullptr) {
     consumer->wait(Event(*view.stream()));
@@ -107,8 +124,8 @@ std::unique_ptr<Tensor, DlpackDeleter> export_dlpack(Owner& owner, const Stream*
 /// Turns a buffer, a pitched buffer or a batch into a DLPack tensor, without a copy. Its shape
 /// lists the slowest dimension first. If this throws, the buffer is still the caller's.
 ///
-/// It waits for the buffer's stream, so the elements are ready for anyone. The consumer's work must
-/// have finished by the time that it calls the deleter.
+/// It waits for the buffer's stream, so the elements are ready for anyone. The deleter waits for
+/// the device, as `cudaFree` does.
 template <detail::Exportable Owner>
 [[nodiscard]] DlpackTensor to_dlpack(Owner&& buffer) {
   return detail::export_dlpack<DLManagedTensor>(buffer, nullptr);

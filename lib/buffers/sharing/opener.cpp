@@ -2,7 +2,6 @@
 
 #include <cstring>
 #include <mutex>
-#include <thread>
 #include <utility>
 #include <vector>
 
@@ -10,6 +9,7 @@
 #include "buffers/sharing/socket.hpp"
 #include "platform/capture.hpp"
 #include "platform/fence.hpp"
+#include "platform/host_functions.hpp"
 #include "platform/pages.hpp"
 #include "support/log.hpp"
 #include "support/rollback.hpp"
@@ -151,8 +151,7 @@ class Mapping : public OpenedBlock {
 };
 
 void close(const Mapping* mapping) noexcept {
-  if (!mapping->epoch().is_in_host_function()) return delete mapping;
-  attempt("close a shared block", [&] { std::thread([mapping] { delete mapping; }).detach(); });
+  outside_host_function(mapping->epoch(), [mapping] { delete mapping; });
 }
 
 }  // namespace

@@ -193,9 +193,8 @@ void Aliases::list_pending_work(std::vector<PendingWork>& pending) const {
 
 void Aliases::take_finished(std::vector<UnusedMapping>& unused) {
   unused.reserve(unused.size() + aliases_.size());
-  const Rollback forget([&] {
-    std::erase_if(aliases_, [](const Alias& alias) { return alias.addresses.empty(); });
-  });
+  const Rollback forget(
+      [&] { std::erase_if(aliases_, [](const Alias& alias) { return alias.addresses.empty(); }); });
   for (Alias& alias : aliases_) {
     if (!alias.has_unused_chunks() || !alias.is_finished()) continue;
     if (alias.block != 0) {

@@ -14,9 +14,8 @@ ChunkMover::~ChunkMover() {
 template <class Unmap>
 void ChunkMover::retire_finished(std::size_t most_bytes, std::size_t most_busy,
                                  const Unmap& unmap) {
-  const Rollback forget([&] {
-    std::erase_if(old_homes_, [](const OldHome& home) { return home.mapped.empty(); });
-  });
+  const Rollback forget(
+      [&] { std::erase_if(old_homes_, [](const OldHome& home) { return home.mapped.empty(); }); });
   std::size_t unmapped = 0;
   std::size_t busy = 0;
   for (OldHome& home : old_homes_) {

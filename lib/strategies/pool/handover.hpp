@@ -10,7 +10,8 @@ namespace quarry::detail {
 /// Passes free memory from one stream to another: out of a stream's cache, behind a fence, into the
 /// shared heap, and out of that as it is needed. So a freed range is not moved again and again.
 ///
-/// It never makes the host wait. It needs the pool's mutex. The `take` methods return a block's start, or 0.
+/// It never makes the host wait. It needs the pool's mutex. The `take` methods return a block's
+/// start, or 0.
 class Handover {
  public:
   Handover(const Epoch& epoch, StreamCaches& caches, AddressMap& addresses, NodeStore& store,

@@ -309,7 +309,8 @@ std::uintptr_t Pool::take_in_order_of_cost(Request& request) {
   return 0;
 }
 
-// A framework's stream 0 may be a green context's, which is out of reach. So the host waits instead.
+// A framework's stream 0 may be a green context's, which is out of reach. So the host waits
+// instead.
 Waiting Pool::waiting_in_a_shortage(const Request& request) noexcept {
   return request.cache.is_frameworks() ? Waiting::never : Waiting::allowed;
 }

@@ -37,8 +37,8 @@ class Pool final : public BuiltinAllocator {
   };
   [[nodiscard]] Work work() {
     const std::scoped_lock lock(mutex_);
-    return {slow_requests_, handover_.fences, handover_.ranges_moved, growth_.chunks_created,
-            mapper_.chunks_moved, handover_.stream_waits};
+    return {slow_requests_,         handover_.fences,     handover_.ranges_moved,
+            growth_.chunks_created, mapper_.chunks_moved, handover_.stream_waits};
   }
 
  private:

@@ -44,10 +44,10 @@ struct Policy {
   double allowed_other_thread_ns = 1;  ///< and on interrupts, which hold up every thread.
 
   // How far the pool grows past the peak of live bytes, as a share of that, rather than ...
-  double free_waste = 0.02;     ///< ... try anything else first,
-  double gap_waste = 0.24;      ///< ... take the gaps between other streams' small blocks,
-  double search_waste = 0.48;   ///< ... search all streams for memory that they are done with,
-  double debt_waste = 0.44;     ///< ... go on with handovers or moves that cost too much,
+  double free_waste = 0.02;    ///< ... try anything else first,
+  double gap_waste = 0.24;     ///< ... take the gaps between other streams' small blocks,
+  double search_waste = 0.48;  ///< ... search all streams for memory that they are done with,
+  double debt_waste = 0.44;    ///< ... go on with handovers or moves that cost too much,
   double most_waste = 1;  ///< ... or go on interrupting other threads, or join all free memory.
   std::size_t extra_bytes = 32 * mib;  ///< What a small pool may add to those.
 
@@ -81,8 +81,8 @@ struct Policy {
   std::size_t idle_remappings = 128;   ///< How long, in a program that is no loop.
   std::size_t idle_alias_factor = 32;  ///< Times the reserved bytes.
   std::size_t idle_alias_shares = 4;   ///< Of the `address_shares`.
-  std::size_t busy_alias_factor = 2;  ///< How far past those it goes while work still uses them.
-  std::size_t alias_room_factor = 4;  ///< An alias has the addresses to grow this many times.
+  std::size_t busy_alias_factor = 2;   ///< How far past those it goes while work still uses them.
+  std::size_t alias_room_factor = 4;   ///< An alias has the addresses to grow this many times.
 
   std::size_t addresses_per_limit = 8;
   std::size_t addresses_per_device = 2;

@@ -63,8 +63,8 @@ class WasteRules {
   /// Whether to grow rather than search all streams for memory that they are done with.
   [[nodiscard]] bool grows_before_searching(std::size_t reserved,
                                             std::size_t added) const noexcept {
-    return is_within(reserved + added, std::max<double>(policy.search_waste * peak_,
-                                                        2 * policy.extra_bytes));
+    return is_within(reserved + added,
+                     std::max<double>(policy.search_waste * peak_, 2 * policy.extra_bytes));
   }
 
   /// Whether to grow rather than join the idle memory of all streams. It is the last rule: past it,

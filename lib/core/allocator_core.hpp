@@ -56,8 +56,8 @@ struct AllocatorCore {
 
   alignas(thread_spacing) std::string spec = "custom";
   bool is_from_spec = false;
-  std::atomic<std::size_t> kept_when_unused{
-      0};  ///< What it keeps cached when its last context ends.
+  /// What it keeps cached when its last context ends.
+  std::atomic<std::size_t> kept_when_unused{0};
   std::atomic<bool> in_registry{false};
   std::atomic<bool> is_open_to_peers{false};
   std::atomic<bool> serves_frameworks{false};  ///< Whether C, PyTorch or CuPy has used it.

@@ -21,6 +21,7 @@ bool BatchedFrees::add(StrategyBlock block) noexcept {
 bool BatchedFrees::flush() noexcept {
   const Epoch& epoch = strategy_.epoch();
   if ((forked && !epoch.is_host()) || epoch.is_in_host_function()) return false;
+  const auto flushing = strategy_.flushes.begin();
   std::vector<StrategyBlock> blocks;
   {
     const BiasedLock::Guard guard(lock_);

@@ -14,11 +14,6 @@ namespace quarry::detail {
 /// them. Thread-safe.
 class BatchedFrees {
  public:
-  /// A wait leaves the device idle for some 10 µs. These bound the memory that is spent to avoid
-  /// it.
-  static constexpr std::size_t most_blocks = 512;
-  static constexpr std::size_t most_bytes = 64 * mib;
-
   explicit BatchedFrees(StrategyCalls& strategy) noexcept : strategy_(strategy) {}
 
   /// Adds a block to the batch, and frees the batch if it is full. False if it could not be added.
@@ -34,6 +29,11 @@ class BatchedFrees {
   void trim() noexcept;
 
  private:
+  /// A wait leaves the device idle for some 10 µs. These bound the memory that is spent to avoid
+  /// it.
+  static constexpr std::size_t most_blocks = 512;
+  static constexpr std::size_t most_bytes = 64 * mib;
+
   StrategyCalls& strategy_;
   BiasedLock lock_;
   std::vector<StrategyBlock> blocks_;

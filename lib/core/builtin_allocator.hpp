@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <limits>
 #include <string>
 #include <vector>
 
@@ -37,8 +38,8 @@ struct StrategyTraits {
   bool cache_survives_reset = false;
   /// It puts no work on a request's stream, except waits through `Fence::hold_back`.
   bool queues_only_waits = false;
-  /// Its frees wait, and it is meant to reuse no block soon. So it keeps none for a framework.
-  bool frees_wait = false;
+  /// The most freed bytes that the core may keep for frameworks. Past that, a free waits.
+  std::size_t most_kept_bytes = std::numeric_limits<std::size_t>::max();
   /// It overrides `allocate_for_texture`.
   bool aligns_for_textures = false;
   /// The allocator that it passes its requests on to, if any. Its limit is then on live bytes.

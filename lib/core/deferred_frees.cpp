@@ -17,17 +17,6 @@ bool is_fenced(const DeferredBlock& block) {
 
 bool lasts(const std::shared_ptr<const Hold>& hold) { return hold != nullptr && !hold->has_ended; }
 
-bool fill_a_batch(const std::list<DeferredBlock>& blocks) {
-  std::size_t count = 0;
-  std::size_t bytes = 0;
-  for (const DeferredBlock& block : blocks) {
-    if (!block.needs_device_wait) continue;
-    ++count;
-    bytes += block.record.underlying.bytes;
-  }
-  return count >= BatchedFrees::most_blocks || bytes >= BatchedFrees::most_bytes;
-}
-
 }  // namespace
 
 void DeferredFrees::free(BlockRecord record, StreamRef stream, bool on_every_stream) noexcept {
@@ -168,8 +157,9 @@ void DeferredFrees::free_behind_fences(DeferredBlock& block, std::optional<Strea
   std::erase_if(block.fences, [](const auto& fence) { return fence->passed(); });
   if (block.framework_stream) {
     if (!debug_.touches_blocks()) {
-      if (!block.fences.empty()) return recorded_.add(block);
-      return give_back(block.record, *block.framework_stream);
+      if (block.fences.empty()) return give_back(block.record, *block.framework_stream);
+      AllocatorCore::of(strategy_.allocator()).add_to_registry();  // For a budget's parent to find.
+      return recorded_.add(block);
     }
     wait_for_device(epoch);  // Guard bytes and poison are no work of the framework's stream.
   }
@@ -214,7 +204,8 @@ void DeferredFrees::return_temporary(const BlockRecord& record) noexcept {
 
 bool DeferredFrees::collect(bool may_wait) {
   std::shared_ptr<Allocator> keeps_this_alive;
-  std::list<DeferredBlock> ended = held_blocks_.take_ended();
+  const auto flushing = strategy_.flushes.begin();
+  std::list<DeferredBlock> ended = held_blocks_.take_ended(may_wait);
   const std::size_t count = ended.size();
   const Rollback put_back([&] { keeps_this_alive = held_blocks_.put_back(ended); });
   if (!strategy_.epoch().alive()) {
@@ -224,13 +215,17 @@ bool DeferredFrees::collect(bool may_wait) {
 
   for (DeferredBlock& block : ended) {
     while (!block.unfenced_streams.empty()) {
-      std::shared_ptr<const Fence> fence = block.unfenced_streams.back()->fence();
-      if (fence == nullptr) break;
+      StreamState& stream = *block.unfenced_streams.back();
+      std::shared_ptr<const Fence> fence = stream.fence();
+      if (fence == nullptr) {
+        block.needs_device_wait = block.needs_device_wait || stream.ended();
+        break;
+      }
       block.fences.push_back(std::move(fence));
       block.unfenced_streams.pop_back();
     }
   }
-  const bool waits = may_wait ? !std::ranges::all_of(ended, is_fenced) : fill_a_batch(ended);
+  const bool waits = may_wait && !std::ranges::all_of(ended, is_fenced);
   if (waits) wait_for_device(strategy_.epoch());
   bool had_frameworks = false;
   for (auto next = ended.begin(); next != ended.end();) {
@@ -267,6 +262,7 @@ void DeferredFrees::collect_recorded() {
 }
 
 bool DeferredFrees::flush_recorded() noexcept {
+  const auto flushing = strategy_.flushes.begin();
   const std::list<DeferredBlock> blocks = recorded_.take_all();
   for (const DeferredBlock& block : blocks) {
     if (!strategy_.epoch().alive()) {

@@ -11,13 +11,11 @@
 namespace quarry::detail {
 
 /// Gets a freed block back to its strategy when other streams, graphs or processes may still use
-/// it. It makes no stream of the program's wait. Thread-safe.
+/// it. The program's own streams are never made to wait. Thread-safe.
 ///
-/// | what may use it                | where it waits                                 |
-/// | ------------------------------ | ---------------------------------------------- |
-/// | other streams                  | in the strategy, freed on the `waiting_stream` |
-/// | other streams of a framework's | in `RecordedBlocks`                            |
-/// | anything else                  | in `HeldBlocks`                                |
+/// A block that only other streams may use is freed at once on the allocator's `waiting_stream`,
+/// which waits for them. If it is a framework's, it waits in `RecordedBlocks` instead. Any other
+/// block waits in `HeldBlocks`, as does one that is freed inside a host function.
 class DeferredFrees {
  public:
   DeferredFrees(StrategyCalls& strategy, LiveCounter& live, HeldBlocks& held_blocks,
@@ -46,8 +44,7 @@ class DeferredFrees {
   void return_temporary(const BlockRecord& record) noexcept;
 
   /// Frees the blocks whose holds have ended, and returns whether there were any. Those that no
-  /// fence can cover need a wait for the whole device, which is made if `may_wait`, or if there are
-  /// as many as fill a batch.
+  /// fence can cover need a wait for the whole device, and are left unless it `may_wait`.
   bool collect(bool may_wait);
 
   /// If a hold has ended since the last call, has every allocator collect without waiting.

@@ -24,7 +24,7 @@ struct DeferredBlock {
   std::vector<std::shared_ptr<const Hold>> holds{};
   std::vector<std::shared_ptr<const Fence>> fences{};
   std::vector<std::shared_ptr<StreamState>> unfenced_streams{};  ///< No fence could be had yet.
-  bool needs_device_wait = false;            ///< A bare stream could not be fenced.
+  bool needs_device_wait = false;            ///< Some stream can never be fenced.
   std::optional<Stream> framework_stream{};  ///< The one that it was freed on, and goes back to.
 };
 
@@ -45,8 +45,9 @@ class HeldBlocks {
   [[nodiscard]] std::optional<DeferredBlock> reuse(const Hold& capture, const StreamState& stream,
                                                    std::size_t bytes);
 
-  /// Removes the blocks whose holds have all ended.
-  [[nodiscard]] std::list<DeferredBlock> take_ended();
+  /// Removes the blocks whose holds have all ended. Those that it has got back because they need a
+  /// wait for the device are included only if the caller `may_wait`.
+  [[nodiscard]] std::list<DeferredBlock> take_ended(bool may_wait);
 
   /// Takes back the blocks from `take_ended` that could not be freed yet. If it then holds none, it
   /// returns the reference that kept the allocator alive.
@@ -62,6 +63,7 @@ class HeldBlocks {
   mutable Mutex mutex_;
   std::map<std::uint64_t, std::shared_ptr<const Hold>> captures_;
   std::list<DeferredBlock> blocks_;
+  std::list<DeferredBlock> awaiting_device_;  // Kept apart, so that each collection is short.
   std::multimap<ReuseKey, std::list<DeferredBlock>::iterator> reusable_;
   std::shared_ptr<Allocator> owner_;  // Set while there are blocks.
 };

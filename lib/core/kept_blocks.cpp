@@ -8,18 +8,22 @@ void* KeptBlocks::take(std::uint64_t stream_key, std::size_t bytes) {
   if (best == blocks_.end() || best->first > std::pair(stream_key, bytes + bytes / 4)) {
     return nullptr;
   }
-  if (const std::size_t size = best->first.second; size != bytes) true_sizes_[best->second] = size;
+  const std::size_t size = best->first.second;
+  if (size != bytes) true_sizes_[best->second] = size;
+  bytes_ -= size;
   return blocks_.extract(best).mapped();
 }
 
-void KeptBlocks::keep(std::uint64_t stream_key, StrategyBlock& block) {
+std::size_t KeptBlocks::keep(std::uint64_t stream_key, StrategyBlock& block) {
   const std::scoped_lock lock(mutex_);
   if (const auto known = true_sizes_.extract(block.pointer)) block.bytes = known.mapped();
   blocks_.emplace(std::pair(stream_key, block.bytes), block.pointer);
+  return bytes_ += block.bytes;
 }
 
 KeptBlocks::Blocks KeptBlocks::take_all() noexcept {
   const std::scoped_lock lock(mutex_);
+  bytes_ = 0;
   return std::exchange(blocks_, {});
 }
 

@@ -21,9 +21,9 @@ class KeptBlocks {
   /// A block of the stream's that has `bytes`, or up to a quarter more. Null if there is none.
   [[nodiscard]] void* take(std::uint64_t stream_key, std::size_t bytes);
 
-  /// Keeps a block that was freed with the size of its request. If it throws, it has set `block` to
-  /// the size that the strategy knows.
-  void keep(std::uint64_t stream_key, StrategyBlock& block);
+  /// Keeps a block that was freed with the size of its request. Returns the bytes that are kept
+  /// now. If it throws, it has set `block` to the size that the strategy knows.
+  std::size_t keep(std::uint64_t stream_key, StrategyBlock& block);
 
   /// Gives up all the blocks. They are idle after a wait for the device.
   [[nodiscard]] Blocks take_all() noexcept;
@@ -31,8 +31,9 @@ class KeptBlocks {
  private:
   Mutex mutex_;
   Blocks blocks_;
-  std::unordered_map<const void*, std::size_t>
-      true_sizes_;  // Of those that serve smaller requests.
+  std::size_t bytes_ = 0;
+  // The sizes of the live blocks that serve smaller requests.
+  std::unordered_map<const void*, std::size_t> true_sizes_;
 };
 
 }  // namespace quarry::detail

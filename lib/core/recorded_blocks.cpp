@@ -1,16 +1,13 @@
 #include "core/recorded_blocks.hpp"
 
-#include <algorithm>
-
 #include "support/log.hpp"
 
 namespace quarry::detail {
 
 void RecordedBlocks::add(DeferredBlock& block) {
-  // They are dropped here, since a borrowed one may be destroyed after the free.
-  const std::vector<Stream> streams = std::exchange(block.record.other_streams, {});
+  block.record.other_streams.clear();  // A borrowed one may be destroyed from now on.
   const std::scoped_lock lock(mutex_);
-  queues_[streams.empty() ? nullptr : streams.front().get()].push_back(std::move(block));
+  queues_[block.fences.back()->stream()].push_back(std::move(block));
   is_empty_ = false;
 }
 
@@ -19,8 +16,12 @@ std::list<DeferredBlock> RecordedBlocks::take_finished() {
   const std::scoped_lock lock(mutex_);
   attempt("look at a recorded stream", [&] {
     for (auto& [stream, queue] : queues_) {
-      while (!queue.empty() && std::ranges::all_of(queue.front().fences, &Fence::passed)) {
-        finished.splice(finished.end(), queue, queue.begin());
+      while (!queue.empty() && queue.front().fences.back()->passed()) {
+        auto& fences = queue.front().fences;
+        std::list<DeferredBlock>& next =
+            fences.size() == 1 ? finished : queues_[fences[fences.size() - 2]->stream()];
+        fences.pop_back();
+        next.splice(next.end(), queue, queue.begin());
       }
     }
   });

@@ -16,7 +16,7 @@ class RecordedBlocks {
   /// It takes no lock.
   [[nodiscard]] bool empty() const noexcept { return is_empty_.load(std::memory_order_relaxed); }
 
-  /// Moves `block` in, unless it throws.
+  /// Moves `block` in, unless it throws. It must have a fence.
   void add(DeferredBlock& block);
 
   /// Removes blocks whose fences have passed. It looks at one busy block for each recorded stream.
@@ -28,7 +28,8 @@ class RecordedBlocks {
  private:
   std::atomic<bool> is_empty_{true};
   Mutex mutex_;
-  // By the first recorded stream, from the oldest free on, so a busy stream delays no other's.
+  // A block is queued under the stream of its last fence. When that has passed, it is dropped, and
+  // the block moves on. So a busy stream delays only the blocks that were recorded on it.
   std::map<CUstream, std::list<DeferredBlock>> queues_;
 };
 

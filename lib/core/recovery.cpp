@@ -38,9 +38,10 @@ void* Recovery::retry_after_trimming(std::size_t bytes, const std::function<void
     return needed <= reserved_.limit().value_or(needed) &&
            bytes <= strategy_.memory_device().memory().total_bytes;
   };
-  // A budget's live bytes include the blocks that it holds back.
+  // What a budget holds back counts as live, both in the budget and in its parent.
+  const bool had_in_budgets = flush_budgets();
   if (!strategy_.is_budget() && !could_fit()) return nullptr;
-  if (take_back_freed_blocks()) {
+  if (take_back_freed_blocks() || had_in_budgets) {
     if (void* pointer = ask()) return pointer;
   }
   if (!could_fit()) return nullptr;
@@ -61,7 +62,18 @@ bool Recovery::take_back_freed_blocks() {
   if (request_is_optional) return false;
   AllocatorCore& core = AllocatorCore::of(strategy_.allocator());
   const bool had_held = core.deferred_frees.collect(true);
-  return core.flush() || had_held;
+  const bool had_others = core.flush();
+  return strategy_.flushes.wait() || had_held || had_others;
+}
+
+bool Recovery::flush_budgets() {
+  const AllocatorCore& core = AllocatorCore::of(strategy_.allocator());
+  bool found = false;
+  for (const auto& other : all_allocators()) {
+    AllocatorCore& each = AllocatorCore::of(*other);
+    if (&each != &core && &each.requests.root() == &core) found = each.flush() || found;
+  }
+  return found;
 }
 
 void Recovery::trim_other_allocators() const {

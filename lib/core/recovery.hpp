@@ -33,8 +33,8 @@ class Recovery {
   [[nodiscard]] void* retry(std::size_t bytes, std::size_t requested,
                             const std::function<void*()>& ask);
 
-  /// The first of those steps. True if it found any.
-  [[nodiscard]] bool take_back_freed_blocks();
+  /// The first of those steps. True if it found any. It waits for their work.
+  bool take_back_freed_blocks();
 
   /// The last of those steps. True if the user's handler wants the request tried again.
   [[nodiscard]] bool ask_handler(std::size_t requested);
@@ -43,6 +43,7 @@ class Recovery {
 
  private:
   void* retry_after_trimming(std::size_t bytes, const std::function<void*()>& ask);
+  bool flush_budgets();
   void trim_other_allocators() const;
 
   StrategyCalls& strategy_;

@@ -12,7 +12,6 @@
 
 namespace quarry::detail {
 
-// The allocator under any budgets.
 AllocatorCore& RequestPath::root() const noexcept {
   AllocatorCore* parent = parts_.strategy.traits().parent;
   return parent != nullptr ? parent->requests.root()
@@ -48,8 +47,17 @@ void* RequestPath::allocate_slowly(std::size_t bytes, StreamRef stream, std::siz
   const StreamMode mode = mode_of(epoch, stream);
   if (mode == StreamMode::running) require_servable(epoch, stream);
   record.is_frameworks = framework_of(stream) != nullptr;
-  // Guard bytes and poison are not written on a framework's stream, whose context may be another.
-  if (mode == StreamMode::running && !(record.is_frameworks && parts_.debug.touches_blocks())) {
+  if (mode == StreamMode::capturing) {
+    const ContextGuard guard(epoch);
+    const RelaxedCapture relaxed(epoch);
+    record.capture = parts_.held_blocks.capture_on(stream);
+    record.underlying =
+        parts_.deferred_frees.reuse_temporary(*record.capture, stream, bytes + padding)
+            .value_or(record.underlying);
+  }
+  // Nothing is queued on a framework's stream, so it serves in a capture too. Guard bytes and
+  // poison would have to be.
+  if (record.is_frameworks ? !parts_.debug.touches_blocks() : mode == StreamMode::running) {
     if (stream.get() == CU_STREAM_PER_THREAD && !record.is_frameworks) {
       record.per_thread_key = bare_stream_key(epoch, stream);
     }
@@ -58,12 +66,6 @@ void* RequestPath::allocate_slowly(std::size_t bytes, StreamRef stream, std::siz
     // A graph may be launched at any time and on any stream, so its memory must be idle from now.
     const ContextGuard guard(epoch);
     const RelaxedCapture relaxed(epoch);
-    if (mode == StreamMode::capturing) {
-      record.capture = parts_.held_blocks.capture_on(stream);
-      record.underlying =
-          parts_.deferred_frees.reuse_temporary(*record.capture, stream, bytes + padding)
-              .value_or(record.underlying);
-    }
     obtain_block(record, alignment, parts_.strategy.side_stream(), true);
   }
   if (tracer_ != nullptr)
@@ -233,7 +235,7 @@ void* RequestPath::allocate_for_every_stream(std::size_t bytes, std::size_t alig
 
 void RequestPath::deallocate_from_every_stream(StrategyBlock block, bool may_hold_back) noexcept {
   StrategyCalls& strategy = parts_.strategy;
-  const Stream& stream = strategy.side_stream();
+  const StreamRef stream = strategy.side_stream_or_legacy();
   const bool is_plain = !parts_.debug.any() && !parts_.blocks.may_have(block.pointer);
   if (AllocatorCore* parent = strategy.traits().parent; is_plain && parent != nullptr) {
     // Held back here, the block would be out of reach when the parent runs short.

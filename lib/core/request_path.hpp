@@ -42,8 +42,8 @@ class RequestPath {
   void* allocate(std::size_t bytes, const StreamRef& stream, std::size_t alignment,
                  Checked checked = Checked::no) {
     if (bytes - 1 < largest_request && alignment <= texture_alignment &&
-        is_power_of_two(alignment) && allows_fast_path(stream, checked) && fits_budget(bytes))
-        [[likely]] {
+        is_power_of_two(alignment) && allows_fast_path(stream, checked) && fits_budget(bytes) &&
+        (framework_of(stream) == nullptr || !parts_.deferred_frees.has_recorded())) [[likely]] {
       StrategyCalls& strategy = parts_.strategy;
       void* pointer = alignment == texture_alignment ? strategy.allocate_for_texture(bytes, stream)
                                                      : strategy.allocate(bytes, stream);
@@ -86,6 +86,9 @@ class RequestPath {
 
   void use_on(void* pointer, const Stream& stream);
 
+  /// The allocator under any budgets.
+  [[nodiscard]] AllocatorCore& root() const noexcept;
+
   /// Sends the next request down the slow path, which looks at the options again.
   void close_fast_path() noexcept {
     fast_path_open_ = false;
@@ -93,7 +96,8 @@ class RequestPath {
   }
 
  private:
-  /// Costs two driver calls, 32 ns: a capture or a reset can begin without Quarry's knowledge.
+  /// Costs two driver calls, 32 ns: a capture or a reset can begin without Quarry's knowledge. A
+  /// bare stream costs a third, since it may be another context's.
   [[nodiscard]] bool allows_fast_path(const StreamRef& stream, Checked checked) const noexcept {
     if (!fast_path_open_.load(std::memory_order_relaxed)) return false;
     if (checked == Checked::yes) return true;
@@ -101,9 +105,8 @@ class RequestPath {
     if (state != nullptr && state->device() != device_) return false;
     if (epoch_.is_host()) return true;
     if (a_hold_has_ended.load(std::memory_order_relaxed)) return false;
-    if (const FrameworkStream* framework = framework_of(stream); framework != nullptr) {
-      if (!framework->outlives_its_blocks || parts_.deferred_frees.has_recorded()) return false;
-    }
+    const FrameworkStream* framework = framework_of(stream);
+    if (framework != nullptr && !framework->outlives_its_blocks) return false;
     if (stream.get() == CU_STREAM_LEGACY) return legacy_stream_allows_fast_path(stream);
     if (state != nullptr ? !state->created_in(epoch_) : stream.get() == CU_STREAM_PER_THREAD) {
       return false;
@@ -118,7 +121,6 @@ class RequestPath {
     return !parts_.strategy.is_budget() || parts_.live.has_room_for(bytes);
   }
 
-  [[nodiscard]] AllocatorCore& root() const noexcept;
   [[nodiscard]] bool legacy_stream_allows_fast_path(const StreamRef& stream) const noexcept;
   void* allocate_slowly(std::size_t bytes, StreamRef stream, std::size_t alignment);
   void prepare(StreamRef stream);

@@ -69,13 +69,18 @@ void* StrategyCalls::allocate_for_framework(std::size_t bytes, std::uint64_t str
 
 void StrategyCalls::deallocate_for_framework(StrategyBlock block,
                                              std::uint64_t stream_key) noexcept {
-  const auto keep = [&] { kept_blocks_.keep(stream_key, block); };
-  if (!traits_.frees_wait && attempt("keep a block for its stream", keep)) return;
+  std::size_t kept_bytes = 0;
+  if (attempt("keep a block for its stream",
+              [&] { kept_bytes = kept_blocks_.keep(stream_key, block); })) {
+    if (kept_bytes > traits_.most_kept_bytes) release_kept_blocks();
+    return;
+  }
   attempt("wait for a block's users", [&] { wait_for_device(epoch_); });
   deallocate_idle(block);
 }
 
 bool StrategyCalls::release_kept_blocks() noexcept {
+  const auto flushing = flushes.begin();
   const KeptBlocks::Blocks blocks = kept_blocks_.take_all();
   if (blocks.empty()) return false;
   if (epoch_.alive()) attempt("wait for blocks' users", [&] { wait_for_device(epoch_); });
@@ -86,7 +91,7 @@ bool StrategyCalls::release_kept_blocks() noexcept {
 }
 
 void StrategyCalls::deallocate_idle(StrategyBlock block) noexcept {
-  epoch_.alive() ? deallocate(block, side_stream()) : deallocate_after_reset(block);
+  epoch_.alive() ? deallocate(block, side_stream_or_legacy()) : deallocate_after_reset(block);
 }
 
 void StrategyCalls::deallocate_after_reset(StrategyBlock block) noexcept {

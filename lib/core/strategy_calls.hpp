@@ -8,6 +8,7 @@
 #include <quarry/detail/alignment.hpp>
 
 #include "core/builtin_allocator.hpp"
+#include "core/flushes.hpp"
 #include "core/kept_blocks.hpp"
 #include "support/mutex.hpp"
 
@@ -53,8 +54,7 @@ class StrategyCalls {
   /// Returns whether there were any.
   bool release_kept_blocks() noexcept;
 
-  /// Frees a block that no work uses any more, or that a reset has left. It was allocated on the
-  /// side stream.
+  /// Frees a block that no work uses any more, or that a reset has left.
   void deallocate_idle(StrategyBlock block) noexcept;
 
   [[nodiscard]] bool can_trim() const noexcept;
@@ -64,6 +64,11 @@ class StrategyCalls {
   /// A stream of the allocator's own, with no kernels. It serves requests whose real stream is
   /// being captured, and those for every stream. A budget has its parent's.
   [[nodiscard]] const Stream& side_stream() { return own_stream(&StrategyCalls::side_stream_); }
+
+  /// The side stream if it has been made, or else the legacy one.
+  [[nodiscard]] StreamRef side_stream_or_legacy() const noexcept {
+    return side_stream_.exists ? StreamRef(*side_stream_.stream) : StreamRef(CU_STREAM_LEGACY);
+  }
 
   /// Another such stream, for the frees that have to wait for other streams. It does that waiting,
   /// so that no stream of the program's has to.
@@ -87,6 +92,8 @@ class StrategyCalls {
   [[nodiscard]] Device memory_device() const noexcept {
     return traits_.host_visible ? Device::host() : device_;
   }
+
+  Flushes flushes;
 
  private:
   /// A stream that is made on first use.

@@ -2,7 +2,6 @@
 
 #include "core/allocator_core.hpp"
 #include "core/registry.hpp"
-#include "platform/fence.hpp"
 
 namespace quarry::detail {
 
@@ -23,12 +22,7 @@ std::vector<std::shared_ptr<Allocator>> framework_allocators() {
 }
 
 void empty_framework_caches() {
-  for (const auto& allocator : framework_allocators()) {
-    const Epoch& epoch = AllocatorCore::of(*allocator).strategy.epoch();
-    const Stats stats = allocator->stats();
-    if (stats.reserved_bytes > stats.live_bytes && epoch.alive()) wait_for_device(epoch);
-    allocator->trim();
-  }
+  for (const auto& allocator : framework_allocators()) allocator->trim();
 }
 
 ReservationCounts reservation_counts(Allocator& allocator) noexcept {

@@ -14,7 +14,7 @@
 
 #include "buffers/raw.hpp"
 #include "interop/c_status.hpp"
-#include "support/log.hpp"
+#include "platform/stream_state.hpp"
 
 namespace quarry::detail {
 namespace {
@@ -88,9 +88,9 @@ QUARRY_API quarry_status quarry_python_open_stream(int device, cudaStream_t hand
 QUARRY_API bool quarry_python_close_stream(void* opened) {
   auto* stream = static_cast<CupyStream*>(opened);
   if (stream->blocks != 0) return false;
-  if (stream->is_kept_alive) {
-    attempt("pass a stream's blocks on",
-            [&] { end_framework_stream(Framework::cupy, *stream->stream); });
+  // A reset has destroyed the stream.
+  if (stream->is_kept_alive && StreamAccess::state(*stream->stream)->epoch().alive()) {
+    end_framework_stream(Framework::cupy, stream->stream->device(), stream->handle);
   }
   delete stream;
   return true;

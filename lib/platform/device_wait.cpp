@@ -93,7 +93,8 @@ bool PendingWork::is_finished() const {
 
 void PendingWork::wait() const {
   if (is_finished()) return;
-  fence_ != nullptr&& epoch_.alive() ? fence_->wait() : wait_for_device(epoch_);
+  if (fence_ == nullptr || !epoch_.alive()) return wait_for_device(epoch_);
+  fence_->wait();
 }
 
 // CUDA keeps the page that the byte is in, and takes the bytes of later waits from it.

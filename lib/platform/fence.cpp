@@ -34,6 +34,7 @@ std::shared_ptr<const Fence> Fence::none() noexcept {
 void Fence::record(CUstream stream) {
   if (event_ == nullptr) return;
   const ContextGuard guard(epoch_, stream);
+  stream_ = stream;
   has_passed_.store(false, std::memory_order_relaxed);
   check(driver.cuEventRecord(event_, stream), "recording an event");
 }

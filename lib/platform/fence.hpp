@@ -43,9 +43,13 @@ class Fence {
 
   [[nodiscard]] CUevent event() const noexcept { return event_; }
 
+  /// The handle that `record` was last given. That stream may be gone.
+  [[nodiscard]] CUstream stream() const noexcept { return stream_; }
+
  private:
   Epoch epoch_;
   CUevent event_ = nullptr;
+  CUstream stream_ = nullptr;
   mutable std::atomic<bool> has_passed_{false};  // Saves a second query.
 };
 

@@ -97,8 +97,8 @@ std::shared_ptr<Allocator> default_allocator(Device device) {
     return AllocatorCore::of(*allocator).strategy.epoch() == epoch ? allocator : nullptr;
   };
   if (auto allocator = known()) return allocator;
-  std::shared_ptr<Allocator>
-      idle;  // If it is of no use, its end waits, and must not hold the lock.
+  // If the idle pool is of no use, it ends with a wait, which must not hold the lock.
+  std::shared_ptr<Allocator> idle;
   const auto lock = detail::lock_for_creation();
   if (auto allocator = known()) return allocator;
   auto allocator = make_default(device, idle);

@@ -13,7 +13,7 @@ namespace {
 class Direct final : public BuiltinAllocator {
  public:
   explicit Direct(Device device)
-      : BuiltinAllocator(device, Accounting::per_block, {.frees_wait = true}) {}
+      : BuiltinAllocator(device, Accounting::per_block, {.most_kept_bytes = 0}) {}
 
  private:
   void* do_allocate(std::size_t bytes, StreamRef /*stream*/) override {

@@ -8,7 +8,8 @@ namespace {
 class Managed final : public BuiltinAllocator {
  public:
   Managed(Device device, bool prefetches)
-      : BuiltinAllocator(device, Accounting::per_block, {.host_visible = true, .frees_wait = true}),
+      : BuiltinAllocator(device, Accounting::per_block,
+                         {.host_visible = true, .most_kept_bytes = 0}),
         prefetches_(prefetches) {}
 
  private:

@@ -18,9 +18,9 @@ void* pointer_to(std::uintptr_t address) { return reinterpret_cast<void*>(addres
 }  // namespace
 
 SlabPool::SlabPool(Device device, std::unique_ptr<SlabSource> source)
-    : BuiltinAllocator(
-          device, Accounting::manual,
-          {.host_visible = source->is_host_memory(), .frees_wait = source->frees_wait()}),
+    : BuiltinAllocator(device, Accounting::manual,
+                       {.host_visible = source->is_host_memory(),
+                        .most_kept_bytes = source->frees_wait() ? 0 : SIZE_MAX}),
       source_(std::move(source)) {}
 
 SlabPool::~SlabPool() {

@@ -1,6 +1,7 @@
 // The rule of PyTorch's and CuPy's pools: a freed block is its own stream's at once, and anybody
 // else's only behind all the work that the device had at the free.
 
+#include <functional>
 #include <random>
 #include <thread>
 
@@ -146,22 +147,112 @@ TEST_P(FrameworkRule, AGraphsBlocksGoBackUnderTheSameRule) {
   }));
 }
 
-TEST(FrameworkStreams, ANewOneForEachBatchTakesOverFromOneThatHasFinished) {
+TEST_P(FrameworkRule, ALoopOfGraphsReusesTheirMemory) {
+  if (!keeps_blocks()) GTEST_SKIP() << "this strategy waits by design";
+  const Stream own = new_stream();
+  const Stream home = as_stream_of(Framework::cupy, own);
+  for (int round = 0; round < 20; ++round) {
+    Capture capture(own);
+    give(take(16_MiB, home), home);
+    std::ignore = capture.end();
+    // A real GPU lets go of a graph's memory on a thread of its own.
+    std::this_thread::sleep_for(std::chrono::milliseconds(simulated() ? 0 : 2));
+  }
+  EXPECT_LE(stats().reserved_bytes, 8 * 16_MiB);
+}
+
+TEST_P(FrameworkRule, AStalledRecordedStreamDelaysOnlyItsOwnBlocks) {
+  if (!keeps_blocks()) GTEST_SKIP() << "this strategy waits by design";
+  const Stream own = new_stream();
+  const Stream stalled = new_stream();
+  const Stream home = as_stream_of(Framework::pytorch, own);
+  const auto free_recorded = [&](const Pattern& block, std::initializer_list<Stream> readers) {
+    for (const Stream& reader : readers) allocator->use_on(block.pointer, reader);
+    write(0, stream(), {block.pointer, 1_KiB, 1}, std::chrono::microseconds(200));
+    give(block, home);
+    stream().synchronize();
+  };
+  use_briefly(16_MiB, home);
+  own.synchronize();
+  const Busy busy(stalled);
+  free_recorded(take(16_MiB, home), {stream(), stalled});
+  free_recorded(take(16_MiB, home), {stalled, stream()});
+  for (int round = 0; round < 20; ++round) free_recorded(take(16_MiB, home), {stream()});
+  EXPECT_LE(stats().reserved_bytes, 6 * 16_MiB);
+}
+
+TEST_P(FrameworkRule, AParentThatIsShortGetsABudgetsRecordedBlocks) {
+  remake("limit=64MiB");
+  const auto budget = make_budget(allocator, 64_MiB);
+  const Stream own = new_stream();
+  const Stream home = as_stream_of(Framework::pytorch, own);
+  const Pattern block = fresh_pattern(budget->allocate(40_MiB, home), 40_MiB);
+  budget->use_on(block.pointer, stream());
+  write(0, stream(), block, slowly);
+  budget->deallocate(block.pointer, block.bytes, home);
+  use_briefly(40_MiB, own);
+}
+
+TEST(FrameworkRuleOnCaching, KeepsNoMoreThanMaxCached) {
   QUARRY_NEEDS_GPUS(1);
-  in_child([] {
+  const auto caching = make_allocator(0, "caching:max_cached=16MiB");
+  const Stream home = as_stream_of(Framework::pytorch, nullptr);
+  caching->deallocate(caching->allocate(64_MiB, home), 64_MiB, home);
+  EXPECT_EQ(caching->stats().reserved_bytes, 0U);
+}
+
+/// Runs 100 batches of 16 MiB, each on a stream of its own, and expects memory to stay level.
+void expect_level(
+    std::size_t most_batches_reserved,
+    const std::function<void(const std::function<void(cudaStream_t)>&)>& on_new_stream) {
+  in_child([&] {
     const auto pool = make_allocator(0, "pool");
-    for (int batch = 0; batch < 40; ++batch) {
-      const RawStream own = raw_stream();
-      const Stream home = as_stream_of(Framework::cupy, own.get());
-      const Pattern block = fresh_pattern(pool->allocate(16_MiB, home), 16_MiB);
-      write(0, home, block);
-      check(0, home, block, std::chrono::microseconds(500));
-      pool->deallocate(block.pointer, block.bytes, home);
-      end_framework_stream(Framework::cupy, home);
+    for (int batch = 0; batch < 100; ++batch) {
+      on_new_stream([&](cudaStream_t stream) {
+        const Stream home = as_stream_of(Framework::cupy, stream, StreamLifetime::unknown);
+        const Pattern block = fresh_pattern(pool->allocate(16_MiB, home), 16_MiB);
+        write(0, stream, block);
+        check(0, stream, block, std::chrono::microseconds(500));
+        pool->deallocate(block.pointer, block.bytes, home);
+      });
       if (batch % 2 == 1) drain(0);
     }
     EXPECT_EQ(mismatches(0), 0U);
-    EXPECT_LE(pool->stats().reserved_bytes, 8 * 16_MiB);
+    EXPECT_LE(pool->stats().reserved_bytes, most_batches_reserved * 16_MiB);
+  });
+}
+
+TEST(FrameworkStreams, ANewOneTakesOverFromOneThatHasEndedAndFinished) {
+  QUARRY_NEEDS_GPUS(1);
+  expect_level(4, [](const auto& run) {
+    const RawStream stream = raw_stream();
+    run(stream.get());
+    end_framework_stream(Framework::cupy, 0, stream.get());
+  });
+}
+
+TEST(FrameworkStreams, ANewThreadsDefaultStreamTakesOverLikewise) {
+  QUARRY_NEEDS_GPUS(1);
+  expect_level(4, [](const auto& run) { std::jthread([&] { run(cudaStreamPerThread); }).join(); });
+}
+
+TEST(FrameworkStreams, ThoseThatAreDestroyedWithoutNoticeDoNotPileUp) {
+  if (!simulated()) GTEST_SKIP() << "CUDA does not promise to use a handle again";
+  expect_level(20, [](const auto& run) { run(raw_stream().get()); });
+}
+
+TEST(FrameworkStreams, OneThatIsOlderThanTheEndOfAnotherDoesNotTakeOver) {
+  QUARRY_NEEDS_GPUS(1);
+  in_child([] {
+    const auto pool = make_allocator(0, "pool");
+    const RawStream older = raw_stream();
+    const RawStream ending = raw_stream();
+    const Stream home = as_stream_of(Framework::cupy, ending.get());
+    void* const freed = pool->allocate(16_MiB, home);
+    pool->deallocate(freed, 16_MiB, home);
+    end_framework_stream(Framework::cupy, 0, ending.get());
+    drain(0);
+    EXPECT_NE(pool->allocate(16_MiB, as_stream_of(Framework::cupy, older.get())), freed);
   });
 }
 

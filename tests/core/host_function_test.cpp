@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include <quarry/detail/gpu_source.hpp>
 #include <quarry/raw.hpp>
 
 #include "harness/child.hpp"
@@ -55,6 +56,14 @@ TEST_P(EveryGpuStrategy, TakesBackBareAndRawBlocksThatAreFreedInAHostFunction) {
     EXPECT_THAT(QUARRY_MESSAGE(Unsupported, take(1_KiB)), HasSubstr("host function"));
   });
   use_briefly(1_MiB, stream());
+}
+
+TEST_P(EveryGpuStrategy, TakesBackAStreamOrderedBlockThatIsFreedThereAsByCudaFree) {
+  const Pattern block = take(1_MiB);
+  write(device(), stream(), block, slowly);
+  run_as_host_function(raw_stream().get(), [&] {
+    detail::deallocate_from_every_stream(*allocator, block.pointer, block.bytes);
+  });
 }
 
 TEST_P(EveryGpuStrategy, KeepsTheMemoryOfABusyStreamThatEndsInAHostFunction) {

@@ -21,4 +21,4 @@ tests_on_both += files(
   'trace_test.cpp',
   'two_devices_test.cpp',
 )
-tests_on_simulator += files('failure_test.cpp', 'missing_wait_test.cpp')
+tests_on_simulator += files('failure_test.cpp', 'missing_wait_test.cpp', 'shortage_test.cpp')

@@ -49,7 +49,7 @@ SCENARIOS = {
         "tensor_on_the_stream_of_a_dropped_array": [1],
         "signal_from_a_stream_that_allocates_a_tensor": [1],
     },
-    "numba": {
+    "numba_and_cupy": {
         "drop_while_a_stream_reads": [1],
         "drop_1_mib_while_a_stream_reads": [1],
     },

@@ -109,7 +109,9 @@ TEST(Pinned, StaysBoundedWhenItsRequestsKeepGrowing) {
     pinned->deallocate(pinned->allocate(bytes, stream), bytes, stream);
     stream.synchronize();
   }
-  EXPECT_LE(pinned->stats().peak_reserved_bytes, 6 * largest);
+  // A slab is a quarter of the pool. So the last one that is too small is added to under 4 times
+  // the largest request, and the one after it to under 5 times.
+  EXPECT_LE(pinned->stats().peak_reserved_bytes, 5 * largest * 5 / 4);
 }
 
 TEST(Pinned, WaitsForALaggingStreamOnlyAtAQuarterOfTheHostsMemory) {

@@ -25,14 +25,14 @@ enum class StreamLifetime : bool { unknown, outlives_its_blocks };
                                                  cudaStream_t handle, StreamLifetime lifetime);
 
 /// Call it just before such a stream is destroyed. Once its work has finished, its freed blocks go
-/// to the next stream that gets its handle, as in the framework's own pool.
-QUARRY_API void end_framework_stream(Framework framework, const Stream& stream);
+/// to a stream that is created later, as in the framework's own pool.
+QUARRY_API void end_framework_stream(Framework framework, Device device,
+                                     cudaStream_t handle) noexcept;
 
 /// The allocators that have served a framework and still exist, swapped out or not.
 [[nodiscard]] QUARRY_API std::vector<std::shared_ptr<Allocator>> framework_allocators();
 
-/// Trims those allocators. One that has something to give back first waits for all its device's
-/// work, as `cudaFree` would: programs rely on that for streams that they never declared.
+/// Trims those allocators.
 QUARRY_API void empty_framework_caches();
 
 /// What an allocator has asked of its device so far.

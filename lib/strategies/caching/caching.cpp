@@ -46,7 +46,7 @@ using Cub = quarry_cub::cub::CachingDeviceAllocator;
 class Caching final : public BuiltinAllocator {
  public:
   Caching(Device device, std::size_t max_cached_bytes)
-      : BuiltinAllocator(device, Accounting::manual),
+      : BuiltinAllocator(device, Accounting::manual, {.most_kept_bytes = max_cached_bytes}),
         calls_(reserved_counter()),
         cub_(2, std::countr_zero(default_alignment), Cub::INVALID_BIN, max_cached_bytes, true) {
     // CUB would add this entry halfway through an allocation, where a failure leaves it in pieces.

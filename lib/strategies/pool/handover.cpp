@@ -170,7 +170,8 @@ void Handover::merge_all(Request& request, Waiting waiting) {
 void Handover::await_the_rest(Request& request, Waiting waiting) {
   for (StreamCache& cache : caches_.queue()) {
     const bool is_own = &cache == &request.cache;
-    if (is_own && waiting == Waiting::allowed) continue;  // The idle memory has joined it.
+    // Its own memory is taken only to join the idle memory, which it has done in these two cases.
+    if (is_own && (waiting == Waiting::allowed || request.has_waited)) continue;
     std::unique_lock lock(cache.lock, std::defer_lock);
     if (!is_own) lock.lock();
     cache.heap.empty_stacks();
@@ -205,8 +206,13 @@ std::vector<PendingWork> Handover::fence_all() {
     if (collect(cache, true) == Found::busy) pending.emplace_back(epoch_, cache.fenced_by);
     if (!cache.heap.empty()) cache.heap.move_all_to(unfenced());
   }
-  if (!unfenced_.empty()) pending.push_back(unfenced_work_);
+  list_unfenced_work(pending);
   return pending;
+}
+
+void Handover::list_unfenced_work(std::vector<PendingWork>& pending) {
+  collect_unfenced();
+  if (!unfenced_.empty()) pending.push_back(unfenced_work_);
 }
 
 void Handover::collect_all() {

@@ -59,6 +59,9 @@ class Handover {
   /// Takes all free memory from the streams, and returns its work for the caller to wait for.
   [[nodiscard]] std::vector<PendingWork> fence_all();
 
+  /// Adds the work that the `unfenced` memory still waits for, if there is any.
+  void list_unfenced_work(std::vector<PendingWork>& pending);
+
   /// Moves the memory whose work has finished since then into the shared heap.
   void collect_all();
 

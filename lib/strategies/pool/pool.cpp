@@ -6,6 +6,7 @@
 
 #include <quarry/detail/alignment.hpp>
 
+#include "core/recovery.hpp"
 #include "platform/host_functions.hpp"
 #include "strategies/builtin.hpp"
 #include "strategies/sanitized.hpp"
@@ -193,6 +194,7 @@ void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
     std::optional<PendingWork> awaited;
     {
       Request request = begin_request(stream, size);
+      request.has_waited = waits != 0;
       if (const auto start = take_slowly(request)) return reinterpret_cast<void*>(start);
       awaited = std::move(request.awaited);
     }
@@ -220,7 +222,8 @@ std::uintptr_t Pool::take_slowly(Request& request) {
     if (start == 0) start = take_with_mapping(request);
   }
   if (handover_.takes_gaps && slow_requests_ % policy.report_period == 0) update_sharing();
-  request.cache.least_fast = handover_.is_sharing() ? policy.largest_block[0] + 1 : 0;
+  request.cache.least_fast =
+      handover_.is_sharing() && !request.cache.is_frameworks() ? policy.largest_block[0] + 1 : 0;
   if (start != 0) request.cache.count_allocation(size);
   return start;
 }
@@ -287,7 +290,8 @@ std::uintptr_t Pool::take_in_order_of_cost(Request& request) {
           take_rearranged(request, rules_.grows_before_sharing(reserved, site.missing)))
     return start;
 
-  if (request.size_class == 0 && streams > 1 && !handover_.takes_gaps) {
+  if (request.size_class == 0 && streams > 1 && !handover_.takes_gaps &&
+      !request.cache.is_frameworks()) {
     update_sharing();
     handover_.takes_gaps = true;
     reserved_at_gaps_ = reserved;
@@ -305,14 +309,14 @@ std::uintptr_t Pool::take_in_order_of_cost(Request& request) {
   if (waiting == Waiting::allowed) {
     if (const auto start = take_from_all_streams(request, waiting)) return start;
   }
-  handover_.await_the_rest(request, waiting);
+  if (!request_is_optional) handover_.await_the_rest(request, waiting);
   return 0;
 }
 
-// A framework's stream 0 may be a green context's, which is out of reach. So the host waits
-// instead.
+// A framework's stream 0 may be a green context's, which is out of reach, so the host waits
+// instead. Nothing waits for memory that the caller can do without.
 Waiting Pool::waiting_in_a_shortage(const Request& request) noexcept {
-  return request.cache.is_frameworks() ? Waiting::never : Waiting::allowed;
+  return request.cache.is_frameworks() || request_is_optional ? Waiting::never : Waiting::allowed;
 }
 
 std::uintptr_t Pool::take_from_all_streams(Request& request, Waiting waiting) {
@@ -402,8 +406,15 @@ void Pool::trim_to(std::size_t kept_bytes) {
   std::vector<PendingWork> pending = handover_.fence_all();
   aliases_.list_pending_work(pending);
   mover_.list_pending_work(pending);
+  // Memory that another thread sets aside meanwhile needs a later wait, and this trim's with it.
+  for (std::size_t waits = 0; waits < policy.shortage_waits; ++waits) {
+    lock.unlock();
+    for (const PendingWork& work : std::exchange(pending, {})) work.wait();
+    lock.lock();
+    handover_.list_unfenced_work(pending);
+    if (pending.empty()) break;
+  }
   lock.unlock();
-  for (const PendingWork& work : pending) work.wait();
 
   const std::scoped_lock mapping(mapping_mutex_);
   lock.lock();

@@ -148,6 +148,7 @@ class Request {
   const unsigned size_class = policy.class_of(size);
   /// If the request fails, it is worth trying again once this has finished.
   std::optional<PendingWork> awaited;
+  bool has_waited = false;  ///< Whether it is such a later try.
 
  private:
   std::unique_lock<Mutex> pool_lock_;

@@ -14,6 +14,7 @@
 #include "simulator/simulator.hpp"
 #include "strategies/pool/model.hpp"
 #include "strategies/pool/placement/policy.hpp"
+#include "strategies/pool/pool.hpp"
 
 namespace quarry::test {
 namespace {
@@ -51,6 +52,23 @@ TEST_F(PoolPolicy, MakesOneCudaCallARequestOnAFrameworksDefaultStream) {
   const std::size_t before = sim::calls();
   pool->deallocate(pool->allocate(4_KiB, stream), 4_KiB, stream);
   EXPECT_EQ(sim::calls(), before + 2);
+}
+
+TEST_F(PoolPolicy, KeepsAFrameworksSmallBlocksOnTheFastPathBesideAnotherStreamsIdleMemory) {
+  const auto pytorchs = [](const Stream& stream) {
+    return framework_stream(detail::Framework::pytorch, 0, stream,
+                            detail::StreamLifetime::outlives_its_blocks);
+  };
+  const std::array streams{pytorchs(first), pytorchs(second)};
+  use(*pool, 600_MiB, streams[0]);
+  std::vector<std::pair<void*, std::size_t>> live{{pool->allocate(1200_MiB, streams[1]), 1200_MiB}};
+  while (live.size() < 64) live.emplace_back(pool->allocate(512_KiB, streams[1]), 512_KiB);
+  for (int request = 0; request < 5000; ++request) {
+    const Stream& stream = streams.at(request / 100 % 2);
+    pool->deallocate(pool->allocate(1_KiB, stream), 1_KiB, stream);
+  }
+  EXPECT_LT(static_cast<detail::Pool&>(*pool).work().slow_requests, 100U);
+  for (const auto& [pointer, bytes] : live) pool->deallocate(pointer, bytes, streams[1]);
 }
 
 TEST_F(PoolPolicy, RecordsOneEventForEachFreeOnABareStream) {

@@ -52,7 +52,7 @@ struct Holder {
 class QUARRY_API Allocator : public std::enable_shared_from_this<Allocator> {
  public:
   /// Called with the size of a request that is about to fail. Returns true, after freeing
-  /// something, to have the request tried again.
+  /// something, to have the request tried again. It is not called about requests of its own.
   using OutOfMemoryHandler = std::function<bool(std::size_t bytes)>;
 
   /// Called with each mistake that the `check` option finds. It must not throw.
@@ -73,8 +73,8 @@ class QUARRY_API Allocator : public std::enable_shared_from_this<Allocator> {
   void deallocate(void* pointer, std::size_t bytes, StreamRef stream,
                   std::size_t alignment = default_alignment) noexcept;
 
-  /// Declares that a live block is also used on `stream`. Its free then comes after all the work
-  /// queued there by that time, too.
+  /// Declares that a live block is also used on `stream`. It is then reused only after all the work
+  /// queued there by the time of its free, too. No stream is held up for that.
   void use_on(void* pointer, const Stream& stream);
 
   /// Gives unused memory back to the device, after waiting for the work that last used it.

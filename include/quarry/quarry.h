@@ -1,8 +1,8 @@
 #pragma once
 
 // Quarry for C, and for any language that can call C. Every function is thread-safe, and acts on a
-// device's standard context, `quarry::Context::for_device`. A stream must be of the block's device,
-// and a null one is the legacy default stream, however the caller was compiled.
+// device's standard context, `quarry::Context::for_device`. A block is allocated on a stream of its
+// device. A null stream is the legacy default stream, however the caller was compiled.
 
 // NOLINTBEGIN(modernize-*): this is C.
 #include <driver_types.h>
@@ -56,7 +56,7 @@ QUARRY_API quarry_status quarry_allocate(int device, size_t bytes, cudaStream_t 
 /// other pointer that is not a live block is refused.
 QUARRY_API quarry_status quarry_free(void* pointer, cudaStream_t stream);
 
-/// Declares that a block is also used on `stream`, which is of the same device and must outlive the
+/// Declares that a block is also used on `stream`, which must outlive the
 /// block. Its free then comes after all the work queued there by that time, too.
 QUARRY_API quarry_status quarry_use_on(void* pointer, cudaStream_t stream);
 

@@ -4,8 +4,9 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <cstdio>
-#include <cstdlib>
+#include <atomic>
+#include <chrono>
+#include <thread>
 
 namespace quarry::detail {
 namespace {
@@ -15,9 +16,11 @@ bool membarrier(int command) noexcept { return syscall(SYS_membarrier, command, 
 // Registering takes microseconds before a process has threads, and up to 20 ms afterwards.
 const bool is_registered = membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
 
+std::atomic<bool> has_failed{false};
+
 }  // namespace
 
-bool can_fence_all_threads() noexcept { return is_registered; }
+bool can_fence_all_threads() noexcept { return is_registered && !has_failed; }
 
 void fence_all_threads() noexcept {
   if (!is_registered || membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) return;
@@ -26,11 +29,12 @@ void fence_all_threads() noexcept {
       membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) {
     return;
   }
-  // Going on could hand one block to two threads.
-  std::perror(
-      "quarry: stopping, because membarrier(2) worked at start-up and now fails; "
-      "a seccomp filter must allow it");
-  std::abort();
+  // A seccomp filter forbids it now. No lock gets a new bias, and for those that have one, time
+  // does the fence's job: a processor publishes its stores within microseconds, and at any
+  // interrupt.
+  has_failed = true;
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  std::this_thread::sleep_for(std::chrono::milliseconds(10));
 }
 
 }  // namespace quarry::detail

@@ -67,16 +67,19 @@ void filter_membarrier(unsigned action) {
   prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program);
 }
 
-TEST(Membarrier, ThatFailsAfterStartUpStopsTheProgramWithAMessage) {
+TEST(Membarrier, MayBeForbiddenAfterStartUp) {
   if (syscall(SYS_membarrier, 0, 0, 0) <= 0) GTEST_SKIP() << "needs membarrier(2)";
-  GTEST_FLAG_SET(death_test_style, "threadsafe");
-  const auto revoke_without_it = [] {
+  in_child([] {
     const Context ctx = Context::create(Device::host());
-    for (int i = 0; i < 1000; ++i) std::ignore = ctx.allocate<char>(100);
+    const auto use = [&](int value) {
+      for (int i = 0; i < 5000; ++i) ASSERT_EQ(ctx.upload(std::array{value}).element(0), value);
+    };
+    use(0);
     filter_membarrier(SECCOMP_RET_ERRNO | EPERM);
-    std::jthread([&] { std::ignore = ctx.allocate<char>(100); }).join();
-  };
-  EXPECT_DEATH(revoke_without_it(), "membarrier.*seccomp");
+    ASSERT_LT(syscall(SYS_membarrier, 0, 0, 0), 0);
+    const std::jthread other(use, 1);
+    use(2);
+  });
 }
 
 volatile std::sig_atomic_t is_registered = 0;

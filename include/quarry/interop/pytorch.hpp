@@ -9,6 +9,8 @@
 // The callbacks of PyTorch's `CUDAPluggableAllocator`, over each GPU's standard context. From
 // Python, `quarry.use_in_torch()` installs them. They have C names so that they can be looked up,
 // but they throw, because PyTorch has no other way to learn of a failure.
+//
+// As on PyTorch's own allocator, a freed block stays with its stream while there is room.
 extern "C" {
 
 /// The `alloc_fn`. Out of memory is `c10::OutOfMemoryError`, or `quarry::OutOfMemory` in a process

@@ -304,6 +304,8 @@ TEST_F(PoolPolicy, MakesTheLegacyStreamWaitForNoneWhileABlockingOneCaptures) {
   const RawStream blocking = raw_stream(cudaStreamDefault);
   const Capture capture(blocking.get());
   pool->deallocate(pool->allocate(64_MiB, cudaStreamLegacy), 64_MiB, cudaStreamLegacy);
+  pool->trim();
+  EXPECT_EQ(pool->stats().reserved_bytes, 0U);
   EXPECT_TRUE(capture.valid());
 }
 

@@ -16,7 +16,7 @@ import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import quarry
@@ -38,6 +38,8 @@ class Result:
     step_ms: list[float]
     peak_live_bytes: int
     peak_reserved_bytes: int
+    capped_step_ms: dict[float, float | None] = field(default_factory=dict)
+    """By the cap over the peak of live bytes. None if it ran out of memory."""
 
 
 class Contender:
@@ -82,6 +84,22 @@ class Contender:
         self.result.peak_reserved_bytes = torch.cuda.max_memory_reserved()
         return self.result
 
+    def time_capped(self, cap_bytes: float) -> float | None:
+        """The ms for a step of the second pass under a cap, or None if memory runs out."""
+        import torch
+
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(cap_bytes / torch.cuda.mem_get_info()[1])
+        try:
+            for _ in range(2):
+                start = time.perf_counter()
+                steps = len(list(self.workload.steps()))
+                self.synchronize()
+        except torch.OutOfMemoryError:
+            self.synchronize()
+            return None
+        return 1000 * (time.perf_counter() - start) / steps
+
 
 def start(workload: str, allocator: str, dry_run: bool) -> None:
     Contender.this = Contender(workload, allocator, dry_run)
@@ -91,7 +109,11 @@ def time_pass() -> Result:
     return Contender.this.time_pass()
 
 
-def measure(workload: str, passes: int, dry_run: bool) -> dict[str, Result]:
+def time_capped(cap_bytes: float) -> float | None:
+    return Contender.this.time_capped(cap_bytes)
+
+
+def measure(workload: str, passes: int, caps: list[float], dry_run: bool) -> dict[str, Result]:
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         processes = {
@@ -102,6 +124,10 @@ def measure(workload: str, passes: int, dry_run: bool) -> dict[str, Result]:
             started.result()
         for _ in range(passes):
             results = {name: each.submit(time_pass).result() for name, each in processes.items()}
+        for cap in caps:
+            cap_bytes = cap * results["pytorch"].peak_live_bytes
+            for name, each in processes.items():
+                results[name].capped_step_ms[cap] = each.submit(time_capped, cap_bytes).result()
         return results
 
 
@@ -142,6 +168,11 @@ def describe(results: dict[str, Result], verdict: Verdict) -> Iterator[str]:
     yield f"  results:                   {'the same' if verdict.same_results else 'DIFFERENT'}"
     yield f"  time over pytorch's:       {against(verdict.time_ratio, verdict.time_target)}"
     yield f"  memory over expandable's:  {against(verdict.memory_ratio, verdict.memory_target)}"
+    if caps := results["quarry"].capped_step_ms:
+        yield "  step ms under a cap, over live:" + "".join(f"{cap:8}" for cap in caps)
+        for name, result in results.items():
+            times = result.capped_step_ms.values()
+            yield f"  {name:<31}" + "".join(f"{ms:8.2f}" if ms else "   fails" for ms in times)
 
 
 def main() -> int:
@@ -150,6 +181,14 @@ def main() -> int:
     )
     parser.add_argument("--workload", choices=WORKLOADS, help="run only this one")
     parser.add_argument("--passes", type=int, default=5, help="timed passes of each allocator")
+    parser.add_argument(
+        "--caps",
+        type=float,
+        nargs="+",
+        default=[],
+        metavar="FACTOR",
+        help="then time each under these caps, as multiples of the peak of live bytes",
+    )
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     parser.add_argument(
         "--dry-run", action="store_true", help="try the script on the CPU; the figures mean nothing"
@@ -157,11 +196,13 @@ def main() -> int:
     arguments = parser.parse_args()
     if arguments.passes < 1:
         parser.error("--passes must be at least 1")
+    if arguments.caps and arguments.dry_run:
+        parser.error("--caps needs a GPU, so it does not go with --dry-run")
 
     report: dict[str, list[object]] = {"results": [], "verdicts": []}
     all_same = True
     for workload in [arguments.workload] if arguments.workload else WORKLOADS:
-        results = measure(workload, arguments.passes, arguments.dry_run)
+        results = measure(workload, arguments.passes, arguments.caps, arguments.dry_run)
         verdict = judge(workload, results)
         print(*describe(results, verdict), sep="\n", flush=True)
         all_same &= verdict.same_results

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include <quarry/compat/moderngpu.hpp>
+#include <quarry/interop/thrust.hpp>
 #include <quarry/quarry.hpp>
 #include <quarry/raw.hpp>
 
@@ -102,6 +103,21 @@ void measure_raw(const Bench& bench) {
     const auto [own, other] =
         race(500, [&] { free_raw(allocate_raw(bench.device, bytes)); }, plain);
     report(bench, raw_row(bytes).c_str(), 1e6 * own, 1e6 * other);
+  }
+}
+
+constexpr std::array vector_sizes{4 * kib, 4 * mib};
+
+std::string vector_row(std::size_t bytes) {
+  return "a ThrustVector of " + format_size(bytes) + ", us; a device_vector";
+}
+
+void measure_vectors(const Bench& bench) {
+  for (const std::size_t bytes : vector_sizes) {
+    const auto [own, other] = race(
+        100, [&] { const ThrustVector<char> vector(bytes); },
+        [&] { const thrust::device_vector<char> vector(bytes); });
+    report(bench, vector_row(bytes).c_str(), 1e6 * own, 1e6 * other);
   }
 }
 
@@ -253,6 +269,7 @@ void run(const Bench& bench) {
   const DeviceGuard guard(bench.device);
   measure_contexts(bench);
   measure_raw(bench);
+  measure_vectors(bench);
   measure_kernels(bench);
   const Context context = Context::create(bench.device);
   measure_download(bench, context);
@@ -274,9 +291,14 @@ std::vector<Goal> goals(const Results& results) {
   raw.reserve(raw_sizes.size());
   for (const std::size_t bytes : raw_sizes)
     raw.push_back(at_most(format_size(bytes).c_str(), raw_row(bytes).c_str(), 4));
+  std::vector<Goal> vectors;
+  vectors.reserve(vector_sizes.size());
+  for (const std::size_t bytes : vector_sizes)
+    vectors.push_back(within(format_size(bytes).c_str(), vector_row(bytes).c_str(), 1));
   return {
       within("a context for each request: time over that with another alive", context_row, 1.25),
       worst_of("allocate_raw and free_raw at the worst size: us", raw),
+      worst_of("a ThrustVector at the worst size: time over a device_vector's", vectors),
       within("a block for a texture: time over a plain one", texture_row, 1.25),
       within("MGPU_MEM temporaries: time over preallocated memory", kernels_row, 1.1),
       ratio_at_least("to_host: times faster than a copy into a new vector", other(download_row),

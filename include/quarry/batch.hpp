@@ -77,7 +77,7 @@ class Batch {
   [[nodiscard]] const ByteBuffer&& storage() const&& noexcept { return std::move(storage_); }
   /// \}
 
-  /// Declares that `stream` uses the memory too, so that its free waits for both streams.
+  /// Declares that `stream` uses the memory too, so that it is reused only behind both streams.
   void use_on(const Stream& stream) const { storage_.use_on(stream); }
 
   /// An uninitialised batch of the same shape on the host device. It needs context.hpp.

@@ -144,7 +144,8 @@ class Buffer {
   operator Span<U, detail::dynamic_extent>() const&& = delete;
   /// \}
 
-  /// Declares that `stream` uses the present memory too, so that its free waits for both streams.
+  /// Declares that `stream` uses the present memory too, so that it is reused only behind both
+  /// streams.
   void use_on(const Stream& stream) const {
     if (block_.pointer != nullptr) allocator()->use_on(block_.pointer, stream);
   }

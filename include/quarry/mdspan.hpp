@@ -43,6 +43,10 @@ template <Viewable Owner>
   requires requires(const Owner& owner) { owner.view(); }
 void to_mdspan(const Owner&& owner) = delete;
 
+/// And so would the memory of its view.
+template <class T, std::size_t N>
+void to_mdspan(const TemporaryView<T, N>& view) = delete;
+
 }  // namespace quarry
 
 #endif

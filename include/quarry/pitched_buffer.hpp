@@ -85,7 +85,7 @@ class PitchedBuffer {
   /// A temporary buffer converts only to read-only elements.
   operator View<T, N>() const&& = delete;
 
-  /// Declares that `stream` uses the memory too, so that its free waits for both streams.
+  /// Declares that `stream` uses the memory too, so that it is reused only behind both streams.
   void use_on(const Stream& stream) const { storage_.use_on(stream); }
 
   /// A new buffer with the same layout and elements.

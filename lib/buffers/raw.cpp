@@ -20,6 +20,7 @@ namespace {
 using detail::AllocatorCore;
 using detail::BiasedLock;
 using detail::Binding;
+using detail::DeviceWait;
 using detail::Epoch;
 
 struct Record {
@@ -34,10 +35,10 @@ struct Record {
   }
   [[nodiscard]] const Epoch& epoch() const noexcept { return core().strategy.epoch(); }
 
-  void free(std::optional<StreamRef> on, bool may_hold_back) const noexcept {
+  void free(std::optional<StreamRef> on, DeviceWait wait) const noexcept {
     if (!on) on = stream;
     if (on) return core().requests.deallocate(pointer, bytes, *on);
-    core().requests.deallocate_from_every_stream({pointer, bytes}, may_hold_back);
+    core().requests.deallocate_from_every_stream({pointer, bytes}, wait);
   }
 };
 
@@ -78,11 +79,11 @@ void free_blocks_lost_in_reset(Device device) {
         }
       }
     }
-    for (const Records::node_type& node : lost) node.mapped().free(std::nullopt, false);
+    for (const Records::node_type& node : lost) node.mapped().free(std::nullopt, DeviceWait::now);
   }
 }
 
-bool free(const void* pointer, std::optional<StreamRef> stream, bool may_hold_back) noexcept {
+bool free(const void* pointer, std::optional<StreamRef> stream, DeviceWait wait) noexcept {
   if (pointer == nullptr) return true;
   Records::node_type node;
   {
@@ -94,7 +95,7 @@ bool free(const void* pointer, std::optional<StreamRef> stream, bool may_hold_ba
     detail::log(detail::Level::warn, "ignored a free of ", pointer, ", which is no raw block");
     return false;
   }
-  node.mapped().free(stream, may_hold_back);
+  node.mapped().free(stream, wait);
   return true;
 }
 
@@ -122,7 +123,7 @@ void* detail::allocate_raw(std::shared_ptr<const Binding> binding, std::size_t b
   void* const pointer = record.pointer = stream
                                              ? requests.allocate(bytes, *stream, alignment)
                                              : requests.allocate_for_every_stream(bytes, alignment);
-  Rollback rollback([&] { record.free(std::nullopt, false); });
+  Rollback rollback([&] { record.free(std::nullopt, DeviceWait::now); });
   {
     Shard& shard = shard_of(pointer);
     const BiasedLock::Guard guard(shard.lock);
@@ -134,7 +135,11 @@ void* detail::allocate_raw(std::shared_ptr<const Binding> binding, std::size_t b
 }
 
 bool detail::free_raw_later(const void* pointer) noexcept {
-  return free(pointer, std::nullopt, true);
+  return free(pointer, std::nullopt, DeviceWait::if_batch_is_full);
+}
+
+bool detail::free_raw_without_waiting(const void* pointer) noexcept {
+  return free(pointer, std::nullopt, DeviceWait::later);
 }
 
 void* allocate_raw(const Context& context, std::size_t bytes, std::align_val_t alignment) {
@@ -154,10 +159,10 @@ void* allocate_raw(Device device, std::size_t bytes, StreamRef stream) {
   return allocate_raw(detail::standard_context(device), bytes, stream);
 }
 
-bool free_raw(const void* pointer) noexcept { return free(pointer, std::nullopt, false); }
+bool free_raw(const void* pointer) noexcept { return free(pointer, std::nullopt, DeviceWait::now); }
 
 bool free_raw(const void* pointer, StreamRef stream) noexcept {
-  return free(pointer, stream, false);
+  return free(pointer, stream, DeviceWait::now);
 }
 
 std::optional<RawBlock> find_raw(const void* pointer) noexcept {

@@ -2,6 +2,7 @@
 #include <quarry/error.hpp>
 
 #include "core/allocator_core.hpp"
+#include "platform/host_functions.hpp"
 #include "support/log.hpp"
 
 namespace quarry {
@@ -96,6 +97,13 @@ detail::BuiltinAllocator::BuiltinAllocator(Device device, Accounting accounting,
       epoch_(AllocatorCore::of(*this).strategy.epoch()),
       reserved_(AllocatorCore::of(*this).reserved) {
   AllocatorCore::of(*this).strategy.set_builtin(*this, traits);
+}
+
+void detail::destroy_builtin(BuiltinAllocator* allocator) noexcept {
+  outside_host_function(AllocatorCore::of(*allocator).strategy.epoch(), [allocator] {
+    AllocatorCore::of(*allocator).flush();
+    delete allocator;
+  });
 }
 
 }  // namespace quarry

@@ -67,6 +67,7 @@ void AllocatorCore::follow_environment() {
 void AllocatorCore::trim(std::size_t kept_bytes) {
   if (!strategy.can_trim()) strategy.epoch().require("allocator");
   DeferredFrees::collect_everywhere();
+  recovery.flush_budgets();
   recovery.take_back_freed_blocks();
   batched_frees.trim();
   strategy.trim(kept_bytes);

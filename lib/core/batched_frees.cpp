@@ -8,14 +8,15 @@
 namespace quarry::detail {
 
 bool BatchedFrees::add(StrategyBlock block) noexcept {
-  {
-    const BiasedLock::Guard guard(lock_);
-    if (!attempt("hold a block back", [&] { blocks_.push_back(block); })) return false;
-    bytes_ += block.bytes;
-    if (blocks_.size() < most_blocks && bytes_ < most_bytes) return true;
-  }
-  flush();
+  const BiasedLock::Guard guard(lock_);
+  if (!attempt("hold a block back", [&] { blocks_.push_back(block); })) return false;
+  bytes_ += block.bytes;
   return true;
+}
+
+void BatchedFrees::flush_if_full() noexcept {
+  if (const BiasedLock::Guard guard(lock_); !fill_a_batch(blocks_.size(), bytes_)) return;
+  flush();
 }
 
 bool BatchedFrees::flush() noexcept {

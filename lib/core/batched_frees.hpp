@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <vector>
 
@@ -10,14 +11,29 @@
 
 namespace quarry::detail {
 
+/// When the free of a block that any stream may use waits for the device.
+enum class DeviceWait : std::uint8_t {
+  now,
+  if_batch_is_full,
+  later,  ///< In the caller's next `flush_if_full`.
+};
+
 /// Frees blocks that work on any stream may still use, with one wait for the device for many of
 /// them. Thread-safe.
 class BatchedFrees {
  public:
   explicit BatchedFrees(StrategyCalls& strategy) noexcept : strategy_(strategy) {}
 
-  /// Adds a block to the batch, and frees the batch if it is full. False if it could not be added.
+  /// A wait leaves the device idle for some 10 µs. This bounds the memory that is spent to avoid
+  /// it.
+  [[nodiscard]] static bool fill_a_batch(std::size_t blocks, std::size_t bytes) noexcept {
+    return blocks >= 512 || bytes >= 64 * mib;
+  }
+
+  /// Adds a block to the batch. False if it could not be added.
   [[nodiscard]] bool add(StrategyBlock block) noexcept;
+
+  void flush_if_full() noexcept;
 
   /// Waits for the device, if the batch has any blocks, and frees them. Returns whether it had.
   bool flush() noexcept;
@@ -29,11 +45,6 @@ class BatchedFrees {
   void trim() noexcept;
 
  private:
-  /// A wait leaves the device idle for some 10 µs. These bound the memory that is spent to avoid
-  /// it.
-  static constexpr std::size_t most_blocks = 512;
-  static constexpr std::size_t most_bytes = 64 * mib;
-
   StrategyCalls& strategy_;
   BiasedLock lock_;
   std::vector<StrategyBlock> blocks_;

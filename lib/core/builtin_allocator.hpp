@@ -2,7 +2,9 @@
 
 #include <cstddef>
 #include <limits>
+#include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <quarry/allocator.hpp>
@@ -38,7 +40,8 @@ struct StrategyTraits {
   bool cache_survives_reset = false;
   /// It puts no work on a request's stream, except waits through `Fence::hold_back`.
   bool queues_only_waits = false;
-  /// The most freed bytes that the core may keep for frameworks. Past that, a free waits.
+  /// The most freed bytes that the core may keep for frameworks. Past that, a free waits. With 0,
+  /// it holds back no other block for a later wait either.
   std::size_t most_kept_bytes = std::numeric_limits<std::size_t>::max();
   /// It overrides `allocate_for_texture`.
   bool aligns_for_textures = false;
@@ -97,5 +100,15 @@ class BuiltinAllocator : public Allocator {
   const Epoch epoch_;
   ReservedCounter& reserved_;
 };
+
+/// Gives the strategy the blocks that its core still has, and deletes it, outside any host
+/// function.
+void destroy_builtin(BuiltinAllocator* allocator) noexcept;
+
+/// The way to make a built-in strategy.
+template <class Builtin, class... Arguments>
+[[nodiscard]] std::shared_ptr<Builtin> make_builtin(Arguments&&... arguments) {
+  return {new Builtin(std::forward<Arguments>(arguments)...), destroy_builtin};
+}
 
 }  // namespace quarry::detail

@@ -17,6 +17,20 @@ bool is_fenced(const DeferredBlock& block) {
 
 bool lasts(const std::shared_ptr<const Hold>& hold) { return hold != nullptr && !hold->has_ended; }
 
+/// Whether the blocks that only a wait for the device can free are piling up. A few never make an
+/// unrelated request wait, however large they are.
+bool are_piling_up(const std::list<DeferredBlock>& blocks) {
+  constexpr std::size_t few_blocks = 8;
+  std::size_t count = 0;
+  std::size_t bytes = 0;
+  for (const DeferredBlock& block : blocks) {
+    if (!block.needs_device_wait) continue;
+    ++count;
+    bytes += block.record.underlying.bytes;
+  }
+  return count > few_blocks && BatchedFrees::fill_a_batch(count, bytes);
+}
+
 }  // namespace
 
 void DeferredFrees::free(BlockRecord record, StreamRef stream, bool on_every_stream) noexcept {
@@ -154,19 +168,29 @@ void DeferredFrees::add_capture(DeferredBlock& block, const Epoch& epoch, Stream
 // `running` is the stream of the free, unless the block has a fence behind that one too.
 void DeferredFrees::free_behind_fences(DeferredBlock& block, std::optional<StreamRef> running) {
   const Epoch& epoch = strategy_.epoch();
-  std::erase_if(block.fences, [](const auto& fence) { return fence->passed(); });
-  if (block.framework_stream) {
-    if (!debug_.touches_blocks()) {
-      if (block.fences.empty()) return give_back(block.record, *block.framework_stream);
-      AllocatorCore::of(strategy_.allocator()).add_to_registry();  // For a budget's parent to find.
-      return recorded_.add(block);
-    }
-    wait_for_device(epoch);  // Guard bytes and poison are no work of the framework's stream.
+  AllocatorCore& core = AllocatorCore::of(strategy_.allocator());
+  std::erase_if(block.fences,
+                [](const auto& fence) { return fence->is_lost() || fence->passed(); });
+  // Guard bytes and poison are no work of a framework's stream, so they come behind all work.
+  const bool is_frameworks = block.framework_stream && !debug_.touches_blocks();
+  if (block.framework_stream && !is_frameworks) wait_for_device(epoch);
+
+  // A user's strategy can end with no flush, unless a context has it.
+  const bool will_be_flushed = strategy_.builtin() != nullptr || core.contexts != 0;
+  if (!block.fences.empty() && (is_frameworks || (will_be_flushed && !debug_.checker))) {
+    if (running) block.fences.push_back(Fence::behind(epoch, *running));
+    if (!is_frameworks) block.framework_stream.reset();
+    std::ignore = strategy_.side_stream();  // It will be freed there, which must not fail.
+    core.add_to_registry();                 // For a budget's parent to find.
+    const std::size_t counted = counted_bytes(block.record);
+    recorded_.add(block);
+    if (strategy_.is_budget()) live_.remove(counted);
+    return collect_recorded();
   }
-  if (running && !block.fences.empty()) block.fences.push_back(Fence::behind(epoch, *running));
-  const StreamRef stream = !block.fences.empty() ? strategy_.waiting_stream()
-                           : running             ? *running
-                                                 : strategy_.side_stream();
+
+  const StreamRef stream = is_frameworks ? *block.framework_stream
+                           : running     ? *running
+                                         : strategy_.side_stream();
   for (const auto& fence : block.fences) fence->hold_back(epoch, stream);
   if (debug_.checker) {
     attempt("check a block's guards", [&] { debug_.checker->inspect(block.record, stream); });
@@ -205,7 +229,7 @@ void DeferredFrees::return_temporary(const BlockRecord& record) noexcept {
 bool DeferredFrees::collect(bool may_wait) {
   std::shared_ptr<Allocator> keeps_this_alive;
   const auto flushing = strategy_.flushes.begin();
-  std::list<DeferredBlock> ended = held_blocks_.take_ended(may_wait);
+  std::list<DeferredBlock> ended = held_blocks_.take_ended();
   const std::size_t count = ended.size();
   const Rollback put_back([&] { keeps_this_alive = held_blocks_.put_back(ended); });
   if (!strategy_.epoch().alive()) {
@@ -225,7 +249,7 @@ bool DeferredFrees::collect(bool may_wait) {
       block.unfenced_streams.pop_back();
     }
   }
-  const bool waits = may_wait && !std::ranges::all_of(ended, is_fenced);
+  const bool waits = may_wait ? !std::ranges::all_of(ended, is_fenced) : are_piling_up(ended);
   if (waits) wait_for_device(strategy_.epoch());
   bool had_frameworks = false;
   for (auto next = ended.begin(); next != ended.end();) {
@@ -235,9 +259,9 @@ bool DeferredFrees::collect(bool may_wait) {
     free_behind_fences(*block, std::nullopt);
     ended.erase(block);
   }
-  // An allocator that no context uses may be about to end, with no trim to come.
+  // A user's strategy that no context has may be about to end, with no flush to come.
   AllocatorCore& core = AllocatorCore::of(strategy_.allocator());
-  if (had_frameworks && core.contexts == 0) core.flush();
+  if (had_frameworks && strategy_.builtin() == nullptr && core.contexts == 0) core.flush();
   return ended.size() != count;
 }
 
@@ -255,27 +279,29 @@ void DeferredFrees::collect_everywhere() noexcept {
   });
 }
 
-void DeferredFrees::collect_recorded() {
-  for (const DeferredBlock& block : recorded_.take_finished()) {
-    give_back(block.record, *block.framework_stream);
-  }
+void DeferredFrees::collect_recorded() noexcept {
+  for (const DeferredBlock& block : recorded_.take_finished()) give_back_recorded(block);
 }
 
 bool DeferredFrees::flush_recorded() noexcept {
   const auto flushing = strategy_.flushes.begin();
   const std::list<DeferredBlock> blocks = recorded_.take_all();
   for (const DeferredBlock& block : blocks) {
-    if (!strategy_.epoch().alive()) {
-      give_back_after_reset(block.record);
-      continue;
-    }
-    const auto wait = [&] { std::ranges::for_each(block.fences, &Fence::wait); };
-    if (!attempt("wait for a recorded stream", wait)) {
+    for (const auto& fence : block.fences) {
+      if (fence->is_lost() || attempt("wait for a block's user", [&] { fence->wait(); })) continue;
       attempt("wait for the device", [&] { wait_for_device(strategy_.epoch()); });
     }
-    give_back(block.record, *block.framework_stream);
+    give_back_recorded(block);
   }
   return !blocks.empty();
+}
+
+void DeferredFrees::give_back_recorded(const DeferredBlock& block) noexcept {
+  const StrategyBlock underlying = block.record.underlying;
+  if (!block.framework_stream || !strategy_.epoch().alive()) {
+    return strategy_.deallocate_idle(underlying);
+  }
+  strategy_.deallocate(underlying, *block.framework_stream);
 }
 
 void DeferredFrees::prepare_for(StreamRef stream) {

@@ -11,11 +11,10 @@
 namespace quarry::detail {
 
 /// Gets a freed block back to its strategy when other streams, graphs or processes may still use
-/// it. The program's own streams are never made to wait. Thread-safe.
+/// it. Thread-safe.
 ///
-/// A block that only other streams may use is freed at once on the allocator's `waiting_stream`,
-/// which waits for them. If it is a framework's, it waits in `RecordedBlocks` instead. Any other
-/// block waits in `HeldBlocks`, as does one that is freed inside a host function.
+/// A block that only other streams may use waits in `RecordedBlocks`. Any other waits in
+/// `HeldBlocks`, as does one that is freed inside a host function.
 class DeferredFrees {
  public:
   DeferredFrees(StrategyCalls& strategy, LiveCounter& live, HeldBlocks& held_blocks,
@@ -25,8 +24,8 @@ class DeferredFrees {
   /// Frees a block behind all its users. `on_every_stream` says that those may be on any stream;
   /// outside a host function, the caller has then waited for them.
   ///
-  /// A budget's block counts as live until it goes back to the parent, and is taken off the count
-  /// then. The caller takes off any other.
+  /// A budget's block counts as live while it is in `HeldBlocks`, so this class takes it off the
+  /// count. The caller takes off any other.
   void free(BlockRecord record, StreamRef stream, bool on_every_stream) noexcept;
 
   /// What a block adds to the live bytes. A graph holds all of a temporary that it has reused for a
@@ -44,7 +43,8 @@ class DeferredFrees {
   void return_temporary(const BlockRecord& record) noexcept;
 
   /// Frees the blocks whose holds have ended, and returns whether there were any. Those that no
-  /// fence can cover need a wait for the whole device, and are left unless it `may_wait`.
+  /// fence can cover need a wait for the whole device, which is made if it `may_wait`, or if they
+  /// pile up.
   bool collect(bool may_wait);
 
   /// If a hold has ended since the last call, has every allocator collect without waiting.
@@ -53,8 +53,8 @@ class DeferredFrees {
   /// Whether `collect_recorded` has anything to look at. It takes no lock.
   [[nodiscard]] bool has_recorded() const noexcept { return !recorded_.empty(); }
 
-  /// Gives a framework's streams those of their blocks that the recorded streams are done with.
-  void collect_recorded();
+  /// Frees the recorded blocks that their streams are done with.
+  void collect_recorded() noexcept;
 
   /// The same for all of them, after a wait for those streams. Returns whether there were any.
   bool flush_recorded() noexcept;
@@ -70,6 +70,7 @@ class DeferredFrees {
   void add_capture(DeferredBlock& block, const Epoch& epoch, StreamRef stream);
   void free_behind_fences(DeferredBlock& block, std::optional<StreamRef> running);
   void give_back(const BlockRecord& record, StreamRef stream) noexcept;
+  void give_back_recorded(const DeferredBlock& block) noexcept;
   void give_back_after_reset(const BlockRecord& record) noexcept;
 
   StrategyCalls& strategy_;

@@ -50,10 +50,9 @@ std::optional<DeferredBlock> HeldBlocks::reuse(const Hold& capture, const Stream
   return block;
 }
 
-std::list<DeferredBlock> HeldBlocks::take_ended(bool may_wait) {
+std::list<DeferredBlock> HeldBlocks::take_ended() {
   const std::scoped_lock lock(mutex_);
   std::list<DeferredBlock> ended;
-  if (may_wait) ended.swap(awaiting_device_);
   for (auto next = blocks_.begin(); next != blocks_.end();) {
     const auto block = next++;
     if (has_ended(*block)) ended.splice(ended.end(), blocks_, block);
@@ -65,11 +64,8 @@ std::list<DeferredBlock> HeldBlocks::take_ended(bool may_wait) {
 
 std::shared_ptr<Allocator> HeldBlocks::put_back(std::list<DeferredBlock>& blocks) noexcept {
   const std::scoped_lock lock(mutex_);
-  while (!blocks.empty()) {
-    std::list<DeferredBlock>& list = blocks.front().needs_device_wait ? awaiting_device_ : blocks_;
-    list.splice(list.end(), blocks, blocks.begin());
-  }
-  return blocks_.empty() && awaiting_device_.empty() ? std::move(owner_) : nullptr;
+  blocks_.splice(blocks_.end(), blocks);
+  return blocks_.empty() ? std::move(owner_) : nullptr;
 }
 
 std::size_t HeldBlocks::bytes(bool of_graphs) const {

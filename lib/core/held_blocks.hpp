@@ -45,9 +45,8 @@ class HeldBlocks {
   [[nodiscard]] std::optional<DeferredBlock> reuse(const Hold& capture, const StreamState& stream,
                                                    std::size_t bytes);
 
-  /// Removes the blocks whose holds have all ended. Those that it has got back because they need a
-  /// wait for the device are included only if the caller `may_wait`.
-  [[nodiscard]] std::list<DeferredBlock> take_ended(bool may_wait);
+  /// Removes the blocks whose holds have all ended.
+  [[nodiscard]] std::list<DeferredBlock> take_ended();
 
   /// Takes back the blocks from `take_ended` that could not be freed yet. If it then holds none, it
   /// returns the reference that kept the allocator alive.
@@ -63,7 +62,6 @@ class HeldBlocks {
   mutable Mutex mutex_;
   std::map<std::uint64_t, std::shared_ptr<const Hold>> captures_;
   std::list<DeferredBlock> blocks_;
-  std::list<DeferredBlock> awaiting_device_;  // Kept apart, so that each collection is short.
   std::multimap<ReuseKey, std::list<DeferredBlock>::iterator> reusable_;
   std::shared_ptr<Allocator> owner_;  // Set while there are blocks.
 };

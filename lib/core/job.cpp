@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <csignal>
 #include <fstream>
 #include <functional>
 #include <optional>
@@ -26,26 +27,27 @@ std::string contents_of(const std::string& path) {
 struct ProcessInfo {
   pid_t id = 0;
   pid_t parent = 0;
-  pid_t group = 0;
-  std::string program;
+  bool is_interactive_shell = false;
   std::string name;  ///< The ID, with a suffix that differs when the ID is used again.
 };
 
 /// Empty if the process has ended.
 std::optional<ProcessInfo> look_up(pid_t id) {
-  // See proc(5): "id (program) state parent group ...", and the start time is field 22.
+  // See proc(5): "id (program) state parent ...". Field 22 is the start time, and field 33 the
+  // signals that are ignored.
   const std::string line = contents_of("/proc/" + std::to_string(id) + "/stat");
-  const std::size_t open = line.find('(');
   const std::size_t close = line.rfind(')');
-  if (open == std::string::npos || close == std::string::npos) return std::nullopt;
-  std::array<std::string, 23> fields;
+  if (close == std::string::npos) return std::nullopt;
+  std::array<std::string, 34> fields;
   std::istringstream rest(line.substr(close + 1));
   for (std::size_t number = 3; number < fields.size(); ++number) rest >> fields.at(number);
   if (!rest || fields[3] == "Z") return std::nullopt;
   const std::string start = contents_of("/proc/sys/kernel/random/boot_id") + fields[22];
   const auto suffix = static_cast<std::uint32_t>(std::hash<std::string>()(start));
-  return ProcessInfo{id, std::stoi(fields[4]), std::stoi(fields[5]),
-                     line.substr(open + 1, close - open - 1),
+  // An interactive shell ignores Ctrl-Z, which is for its commands.
+  const bool is_interactive_shell = line.substr(0, close).ends_with("sh") &&
+                                    (std::stoull(fields[33]) >> (SIGTSTP - 1U) & 1U) != 0;
+  return ProcessInfo{id, std::stoi(fields[4]), is_interactive_shell,
                      std::to_string(id) + '-' + std::to_string(suffix)};
 }
 
@@ -59,8 +61,7 @@ std::string variable_of(const ProcessInfo& process, const std::string& name) {
 }
 
 bool are_one_job(const ProcessInfo& parent, const ProcessInfo& child) {
-  // An interactive shell gives each command a process group of its own.
-  if (parent.program.ends_with("sh") && parent.group != child.group) return false;
+  if (parent.is_interactive_shell) return false;
   const std::string spec = variable_of(child, "QUARRY_ALLOCATOR");
   if (!spec.empty() && spec == variable_of(parent, "QUARRY_ALLOCATOR")) return true;
   // torchrun, Open MPI, MPICH and srun give one of these to each rank.
@@ -81,6 +82,16 @@ std::string this_job() {
     parent = look_up(root->parent);
   }
   return root->name + '/' + (parent ? parent->name : "");
+}
+
+bool has_same_starter(std::string_view job) {
+  const std::string own_job = this_job();
+  const std::string_view starter = job.substr(job.find('/') + 1);
+  if (starter != own_job.substr(own_job.find('/') + 1)) return false;
+  pid_t id = 0;
+  std::from_chars(starter.begin(), starter.end(), id);
+  const std::optional<ProcessInfo> process = look_up(id);
+  return process && !process->is_interactive_shell;
 }
 
 bool is_earlier_run(std::string_view job) {

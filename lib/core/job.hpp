@@ -16,4 +16,8 @@ namespace quarry::detail {
 /// started by this job's root. Any other text counts as an earlier run too.
 [[nodiscard]] bool is_earlier_run(std::string_view job);
 
+/// Whether one script or program started both `job` and this one. The two may then be steps of one
+/// piece of work, or else a run and its repetition.
+[[nodiscard]] bool has_same_starter(std::string_view job);
+
 }  // namespace quarry::detail

@@ -11,13 +11,14 @@ void RecordedBlocks::add(DeferredBlock& block) {
   is_empty_ = false;
 }
 
-std::list<DeferredBlock> RecordedBlocks::take_finished() {
+std::list<DeferredBlock> RecordedBlocks::take_finished() noexcept {
   std::list<DeferredBlock> finished;
   const std::scoped_lock lock(mutex_);
   attempt("look at a recorded stream", [&] {
     for (auto& [stream, queue] : queues_) {
-      while (!queue.empty() && queue.front().fences.back()->passed()) {
+      while (!queue.empty()) {
         auto& fences = queue.front().fences;
+        if (!fences.back()->is_lost() && !fences.back()->passed()) break;
         std::list<DeferredBlock>& next =
             fences.size() == 1 ? finished : queues_[fences[fences.size() - 2]->stream()];
         fences.pop_back();

@@ -9,8 +9,8 @@
 
 namespace quarry::detail {
 
-/// A framework's freed blocks that wait for the fences of their `record_stream` before they go back
-/// to their own stream. Thread-safe.
+/// Freed blocks that wait for the fences of the streams named to `use_on` or `record_stream`, so
+/// that no stream has to. Thread-safe.
 class RecordedBlocks {
  public:
   /// It takes no lock.
@@ -20,9 +20,9 @@ class RecordedBlocks {
   void add(DeferredBlock& block);
 
   /// Removes blocks whose fences have passed. It looks at one busy block for each recorded stream.
-  [[nodiscard]] std::list<DeferredBlock> take_finished();
+  [[nodiscard]] std::list<DeferredBlock> take_finished() noexcept;
 
-  /// Removes all the blocks. They are idle after a wait for the device.
+  /// Removes all the blocks. They are idle once their fences have passed.
   [[nodiscard]] std::list<DeferredBlock> take_all() noexcept;
 
  private:

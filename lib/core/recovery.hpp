@@ -36,6 +36,9 @@ class Recovery {
   /// The first of those steps. True if it found any. It waits for their work.
   bool take_back_freed_blocks();
 
+  /// Has the budgets over this allocator return what they hold back. True if any had something.
+  bool flush_budgets();
+
   /// The last of those steps. True if the user's handler wants the request tried again.
   [[nodiscard]] bool ask_handler(std::size_t requested);
 
@@ -43,7 +46,6 @@ class Recovery {
 
  private:
   void* retry_after_trimming(std::size_t bytes, const std::function<void*()>& ask);
-  bool flush_budgets();
   void trim_other_allocators() const;
 
   StrategyCalls& strategy_;

@@ -185,7 +185,10 @@ void RequestPath::deallocate_slowly(void* pointer, std::size_t bytes, StreamRef 
                                     bool on_every_stream) noexcept {
   if (pointer == nullptr || (forked && !parts_.strategy.epoch().is_host())) return;
   std::optional<BlockRecord> known = parts_.blocks.remove(pointer);
-  if (known && bytes == 0) bytes = known->released.bytes;
+  // Without `check`, a wrong size would go unseen, and leak the rest of the block.
+  if (known && known->released.bytes != 0 && (bytes == 0 || !parts_.debug.checker)) {
+    bytes = known->released.bytes;
+  }
   if (auto& checker = parts_.debug.checker) {
     attempt("check a free", [&] {
       known ? checker->note_free(*known, bytes) : checker->reject_free(pointer, bytes);
@@ -233,17 +236,20 @@ void* RequestPath::allocate_for_every_stream(std::size_t bytes, std::size_t alig
   return pointer;
 }
 
-void RequestPath::deallocate_from_every_stream(StrategyBlock block, bool may_hold_back) noexcept {
+void RequestPath::deallocate_from_every_stream(StrategyBlock block, DeviceWait wait) noexcept {
   StrategyCalls& strategy = parts_.strategy;
   const StreamRef stream = strategy.side_stream_or_legacy();
   const bool is_plain = !parts_.debug.any() && !parts_.blocks.may_have(block.pointer);
   if (AllocatorCore* parent = strategy.traits().parent; is_plain && parent != nullptr) {
     // Held back here, the block would be out of reach when the parent runs short.
     parts_.live.remove(block.bytes);
-    return parent->requests.deallocate_from_every_stream(block, may_hold_back);
+    return parent->requests.deallocate_from_every_stream(block, wait);
   }
-  if (is_plain && may_hold_back && strategy.keeps_a_cache() && parts_.batched_frees.add(block)) {
-    return parts_.live.remove(block.bytes);
+  if (is_plain && wait != DeviceWait::now && strategy.traits().most_kept_bytes != 0 &&
+      parts_.batched_frees.add(block)) {
+    parts_.live.remove(block.bytes);
+    if (wait == DeviceWait::if_batch_is_full) parts_.batched_frees.flush_if_full();
+    return;
   }
   if (!strategy.epoch().alive()) return deallocate_slowly(block.pointer, block.bytes, stream, true);
   attempt("wait for a block's users", [&] { root().batched_frees.wait_for_device(); });

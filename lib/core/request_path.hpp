@@ -43,7 +43,7 @@ class RequestPath {
                  Checked checked = Checked::no) {
     if (bytes - 1 < largest_request && alignment <= texture_alignment &&
         is_power_of_two(alignment) && allows_fast_path(stream, checked) && fits_budget(bytes) &&
-        (framework_of(stream) == nullptr || !parts_.deferred_frees.has_recorded())) [[likely]] {
+        (bytes < least_collecting_bytes || !parts_.deferred_frees.has_recorded())) [[likely]] {
       StrategyCalls& strategy = parts_.strategy;
       void* pointer = alignment == texture_alignment ? strategy.allocate_for_texture(bytes, stream)
                                                      : strategy.allocate(bytes, stream);
@@ -73,9 +73,8 @@ class RequestPath {
   /// A block that is ready on every stream on return.
   [[nodiscard]] void* allocate_for_every_stream(std::size_t bytes, std::size_t alignment);
 
-  /// Frees such a block behind all the device's work so far. It waits for that work, unless it
-  /// `may_hold_back` the block until a later wait.
-  void deallocate_from_every_stream(StrategyBlock block, bool may_hold_back) noexcept;
+  /// Frees such a block behind all the device's work so far.
+  void deallocate_from_every_stream(StrategyBlock block, DeviceWait wait) noexcept;
 
   /// Whether `grow` works for a block. If not, it has to be copied.
   [[nodiscard]] bool can_grow(StrategyBlock block) const;
@@ -96,6 +95,10 @@ class RequestPath {
   }
 
  private:
+  /// A request of this size first looks whether recorded blocks have finished, which may save the
+  /// strategy from growing. Smaller ones leave that to the next free of such a block.
+  static constexpr std::size_t least_collecting_bytes = mib;
+
   /// Costs two driver calls, 32 ns: a capture or a reset can begin without Quarry's knowledge. A
   /// bare stream costs a third, since it may be another context's.
   [[nodiscard]] bool allows_fast_path(const StreamRef& stream, Checked checked) const noexcept {

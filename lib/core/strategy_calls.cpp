@@ -124,15 +124,14 @@ void StrategyCalls::enable_peer_access(Device peer) {
   strategy_.do_enable_peer_access(peer);
 }
 
-const Stream& StrategyCalls::make_own_stream(OwnStream StrategyCalls::* which) {
-  OwnStream& own = this->*which;
-  const std::scoped_lock lock(own_streams_mutex_);
-  if (!own.stream) {
-    own.stream = traits_.parent != nullptr ? traits_.parent->strategy.own_stream(which)
-                                           : Stream::create(device_);
+const Stream& StrategyCalls::make_side_stream() {
+  const std::scoped_lock lock(side_stream_mutex_);
+  if (!side_stream_) {
+    side_stream_ = traits_.parent != nullptr ? traits_.parent->strategy.side_stream()
+                                             : Stream::create(device_);
   }
-  own.exists = true;
-  return *own.stream;
+  has_side_stream_ = true;
+  return *side_stream_;
 }
 
 void StrategyCalls::wait_for_side_stream() {

@@ -63,17 +63,13 @@ class StrategyCalls {
 
   /// A stream of the allocator's own, with no kernels. It serves requests whose real stream is
   /// being captured, and those for every stream. A budget has its parent's.
-  [[nodiscard]] const Stream& side_stream() { return own_stream(&StrategyCalls::side_stream_); }
+  [[nodiscard]] const Stream& side_stream() {
+    return has_side_stream_.load(std::memory_order_acquire) ? *side_stream_ : make_side_stream();
+  }
 
   /// The side stream if it has been made, or else the legacy one.
   [[nodiscard]] StreamRef side_stream_or_legacy() const noexcept {
-    return side_stream_.exists ? StreamRef(*side_stream_.stream) : StreamRef(CU_STREAM_LEGACY);
-  }
-
-  /// Another such stream, for the frees that have to wait for other streams. It does that waiting,
-  /// so that no stream of the program's has to.
-  [[nodiscard]] const Stream& waiting_stream() {
-    return own_stream(&StrategyCalls::waiting_stream_);
+    return has_side_stream_ ? StreamRef(*side_stream_) : StreamRef(CU_STREAM_LEGACY);
   }
 
   /// Waits until the blocks that were allocated on the side stream are ready on every stream.
@@ -86,7 +82,6 @@ class StrategyCalls {
   [[nodiscard]] const Epoch& epoch() const noexcept { return epoch_; }
   [[nodiscard]] const StrategyTraits& traits() const noexcept { return traits_; }
   [[nodiscard]] bool is_budget() const noexcept { return traits_.parent != nullptr; }
-  [[nodiscard]] bool keeps_a_cache() const noexcept { return !counts_blocks_; }
 
   /// The device whose memory the strategy uses up.
   [[nodiscard]] Device memory_device() const noexcept {
@@ -96,23 +91,12 @@ class StrategyCalls {
   Flushes flushes;
 
  private:
-  /// A stream that is made on first use.
-  struct OwnStream {
-    std::atomic<bool> exists{false};
-    std::optional<Stream> stream;
-  };
-
-  const Stream& own_stream(OwnStream StrategyCalls::* which) {
-    const OwnStream& own = this->*which;
-    return own.exists.load(std::memory_order_acquire) ? *own.stream : make_own_stream(which);
-  }
-
   void* allocate_guarded(std::size_t bytes, StreamRef stream, std::string* cause);
   void* allocate_if_aligned(std::size_t bytes, StreamRef stream, std::string* cause);
   void deallocate_guarded(StrategyBlock block, StreamRef stream) noexcept;
   void* allocate_for_framework(std::size_t bytes, std::uint64_t stream_key, std::string* cause);
   void deallocate_for_framework(StrategyBlock block, std::uint64_t stream_key) noexcept;
-  const Stream& make_own_stream(OwnStream StrategyCalls::* which);
+  const Stream& make_side_stream();
 
   Allocator& strategy_;
   BuiltinAllocator* builtin_ = nullptr;
@@ -120,13 +104,13 @@ class StrategyCalls {
   const bool counts_blocks_;
   StrategyTraits traits_;
   std::atomic<bool> needs_padding_{false};
+  std::atomic<bool> has_side_stream_{false};
   const Epoch epoch_;
   ReservedCounter& reserved_;
 
   KeptBlocks kept_blocks_;
-  Mutex own_streams_mutex_;
-  OwnStream side_stream_;
-  OwnStream waiting_stream_;
+  Mutex side_stream_mutex_;
+  std::optional<Stream> side_stream_;
   std::atomic<std::uint64_t> waits_at_side_stream_sync_{0};
 };
 

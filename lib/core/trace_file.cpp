@@ -66,10 +66,21 @@ void lock_shared(int file) noexcept {
   }
 }
 
-bool is_of_earlier_run(int file) {
+std::string job_that_began(int file) {
   std::array<char, 512> start{};
   const ssize_t size = std::max<ssize_t>(pread(file, start.data(), start.size(), 0), 0);
-  return is_earlier_run(first_job_in({start.data(), static_cast<std::size_t>(size)}));
+  return std::string(first_job_in({start.data(), static_cast<std::size_t>(size)}));
+}
+
+/// Copies "run.csv" to the first of "run.1.csv", "run.2.csv" and so on that does not exist.
+bool keep_a_copy(const std::filesystem::path& path) {
+  std::error_code error;
+  for (unsigned number = 1;; ++number) {
+    std::filesystem::path copy = path;
+    copy.replace_extension(std::to_string(number) + path.extension().string());
+    if (std::filesystem::copy_file(path, copy, error)) return true;
+    if (error != std::errc::file_exists) return false;
+  }
 }
 
 /// Copies a row so that, wherever the program is killed, what is there is whole or starts with '#'.
@@ -159,8 +170,13 @@ bool TraceFile::begin_rows(bool is_first_use) {
     // exclusive one. A file system without locks counts as free.
     const bool is_alone = flock(file_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
     if (!is_alone) lock_shared(file_);
-    if (is_first_use) is_joined_ = !is_alone || !is_of_earlier_run(file_);
-    if (is_first_use && !is_joined_ && ftruncate(file_, 0) != 0) return false;
+    if (is_first_use) {
+      const std::string job = job_that_began(file_);
+      // Rows that should be kept, and cannot be kept in a copy, stay where they are.
+      is_joined_ =
+          !is_alone || !is_earlier_run(job) || (has_same_starter(job) && !keep_a_copy(path_));
+      if (!is_joined_ && ftruncate(file_, 0) != 0) return false;
+    }
   } else {
     is_joined_ = !is_per_process_;  // There is no telling who else writes to it.
   }

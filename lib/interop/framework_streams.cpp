@@ -1,9 +1,8 @@
 // Which requests of PyTorch or CuPy count as being on the same stream.
 //
 // Their own pools go by the handle. So a new stream that gets a destroyed one's handle takes over
-// its freed blocks, and a program with a stream for each batch stays level. Here a stream takes
-// over from any that was destroyed before it was created, but only once that one's work has
-// finished.
+// its freed blocks, and a program with a stream for each batch stays level. Here it does so too,
+// but only once the old stream's work has finished.
 
 #include <algorithm>
 #include <array>
@@ -23,11 +22,11 @@
 namespace quarry::detail {
 namespace {
 
-/// A stream that is destroyed without notice leaves no fence. After this many, a new stream waits
-/// for the device, or their memory would pile up until the device is full.
-constexpr std::size_t most_unfenced_streams = 16;
+/// When this many ended streams have memory that only a wait for the device would pass on, a new
+/// stream makes that wait. Otherwise their memory would pile up until the device is full.
+constexpr std::ptrdiff_t most_stranded_streams = 8;
 
-/// CUDA's stream IDs rise in the order of creation. Asking for one would ruin a capture.
+/// Empty for the legacy stream, and in a capture, which asking for it would ruin.
 using StreamId = std::optional<std::uint64_t>;
 
 /// Gives the keys of one framework's streams on one GPU. Thread-safe.
@@ -41,24 +40,23 @@ class StreamKeys {
 
   std::uint64_t key_of(const Epoch& epoch, const void* handle, StreamId id) {
     if (const std::optional<std::uint64_t> key = find(epoch, handle, id)) return *key;
-    if (id && has_too_many_unfenced()) wait_for_device(epoch);
+    if (id && is_worth_a_wait(handle)) wait_for_device(epoch);
     const std::scoped_lock lock(mutex_);
-    const auto can_follow = [&](const Ended& each) {
-      return id && *id >= each.next_id && each.work.is_finished();
-    };
-    const auto ended = std::ranges::find_if(ended_, can_follow);
+    const auto ended = std::ranges::find_if(
+        ended_, [&](const Ended& each) { return id && each.is_ready_for(handle); });
     const auto [live, is_new] =
         live_.try_emplace(handle, id, ended != ended_.end() ? ended->key : next_key++);
     if (is_new && ended != ended_.end()) ended_.erase(ended);
     return live->second.key;
   }
 
-  /// `next_id` is at most the ID of any stream that is created from now on.
-  void end(const void* handle, PendingWork work, std::uint64_t next_id) {
+  void end(const Epoch& epoch, const void* handle, std::shared_ptr<const Fence> fence,
+           bool may_have_live_blocks) {
     const std::scoped_lock lock(mutex_);
     const auto live = live_.find(handle);
     if (live == live_.end()) return;
-    ended_.push_back({live->second.key, std::move(work), next_id, true});
+    ended_.push_back({handle, live->second.key, PendingWork(epoch, std::move(fence)),
+                      PendingWork(epoch), may_have_live_blocks});
     live_.erase(live);
   }
 
@@ -69,10 +67,21 @@ class StreamKeys {
   };
 
   struct Ended {
+    /// A stream with another handle never gets the blocks natively. So it must come behind all the
+    /// device's work at each of their frees, which cannot be known while some may still be live.
+    [[nodiscard]] bool can_pass_to(const void* heir) const noexcept {
+      return heir == handle || !may_have_live_blocks;
+    }
+
+    [[nodiscard]] bool is_ready_for(const void* heir) const {
+      return can_pass_to(heir) && (heir == handle ? own_work : all_work).is_finished();
+    }
+
+    const void* handle;
     std::uint64_t key;
-    PendingWork work;
-    std::uint64_t next_id;
-    bool has_fence;
+    PendingWork own_work;
+    PendingWork all_work;
+    bool may_have_live_blocks;
   };
 
   /// Above CUDA's stream IDs, and below the keys of all other streams.
@@ -86,18 +95,17 @@ class StreamKeys {
     Live& live = found->second;
     if (!live.id) live.id = id;
     if (!id || id == live.id) return live.key;
-    ended_.push_back({live.key, PendingWork(epoch), *id, false});
+    ended_.push_back({handle, live.key, PendingWork(epoch), PendingWork(epoch), true});
     live_.erase(found);
     return std::nullopt;
   }
 
-  bool has_too_many_unfenced() {
+  bool is_worth_a_wait(const void* heir) {
     const std::scoped_lock lock(mutex_);
-    const auto is_unfenced = [](const Ended& each) {
-      return !each.has_fence && !each.work.is_finished();
-    };
-    return std::cmp_greater_equal(std::ranges::count_if(ended_, is_unfenced),
-                                  most_unfenced_streams);
+    const auto can_pass = [&](const Ended& each) { return each.can_pass_to(heir); };
+    const auto is_ready = [&](const Ended& each) { return each.is_ready_for(heir); };
+    return std::ranges::count_if(ended_, can_pass) >= most_stranded_streams &&
+           std::ranges::none_of(ended_, is_ready);
   }
 
   Mutex mutex_;
@@ -159,9 +167,10 @@ void end_framework_stream(Framework framework, Device device, cudaStream_t handl
   attempt("pass a stream's blocks on", [&] {
     const std::optional<Epoch> epoch = Epoch::running(device);
     if (!epoch || mode_of(*epoch, handle) != StreamMode::running) return;
-    const std::uint64_t next_id = bare_stream_key(*epoch, Stream::create(device));
+    // A thread's arrays may outlive it.
     StreamKeys::of(framework, device)
-        .end(identity_of(handle), PendingWork(*epoch, Fence::behind(*epoch, handle)), next_id);
+        .end(*epoch, identity_of(handle), Fence::behind(*epoch, handle),
+             handle == CU_STREAM_PER_THREAD);
   });
 }
 

@@ -2,6 +2,7 @@
 #include <quarry/detail/gpu_source.hpp>
 
 #include "core/allocator_core.hpp"
+#include "support/log.hpp"
 
 namespace quarry::detail {
 
@@ -10,9 +11,16 @@ void* allocate_for_every_stream(Allocator& allocator, std::size_t bytes, std::si
       bytes, alignment_like_cuda_malloc(allocator.device(), alignment));
 }
 
-void deallocate_from_every_stream(Allocator& allocator, void* pointer, std::size_t bytes) noexcept {
+void deallocate_from_every_stream(Allocator& allocator, void* pointer, std::size_t bytes,
+                                  const Stream& stream) noexcept {
   if (pointer == nullptr) return;
-  AllocatorCore::of(allocator).requests.deallocate_from_every_stream({pointer, bytes}, false);
+  AllocatorCore& core = AllocatorCore::of(allocator);
+  if (core.strategy.epoch().alive()) {
+    attempt("leave a block to a graph", [&] {
+      if (stream.capturing()) core.requests.use_on(pointer, stream);
+    });
+  }
+  core.requests.deallocate_from_every_stream({pointer, bytes}, DeviceWait::now);
 }
 
 }  // namespace quarry::detail

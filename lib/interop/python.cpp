@@ -13,8 +13,10 @@
 #include <quarry/raw.hpp>
 
 #include "buffers/raw.hpp"
+#include "core/allocator_core.hpp"
 #include "interop/c_status.hpp"
 #include "platform/stream_state.hpp"
+#include "support/log.hpp"
 
 namespace quarry::detail {
 namespace {
@@ -124,7 +126,17 @@ QUARRY_API quarry_status quarry_python_allocate_for_every_stream(int device, std
   });
 }
 
-QUARRY_API void quarry_python_free_later(void* pointer) { free_raw_later(pointer); }
+QUARRY_API void quarry_python_free_later(void* pointer) { free_raw_without_waiting(pointer); }
+
+/// Waits for the device, if enough has been freed that way.
+QUARRY_API void quarry_python_finish_frees(int device) {
+  attempt("finish frees", [&] {
+    for (const auto& allocator : framework_allocators()) {
+      if (allocator->device() != device) continue;
+      AllocatorCore::of(*allocator).requests.root().batched_frees.flush_if_full();
+    }
+  });
+}
 
 /// Unlike those that are pushed, these labels may end in any order, as a generator's does.
 QUARRY_API quarry_status quarry_python_begin_label(const char* name, void** label) {

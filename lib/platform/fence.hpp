@@ -29,6 +29,9 @@ class Fence {
   /// Whether that work has finished.
   [[nodiscard]] bool passed() const;
 
+  /// Whether a reset or a fork has taken its event, and the work with it. Touch it no more then.
+  [[nodiscard]] bool is_lost() const noexcept { return !epoch_.alive(); }
+
   /// Blocks until that work has finished.
   void wait() const;
 

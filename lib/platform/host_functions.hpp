@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 #include <utility>
 
 #include <quarry/detail/export.hpp>
@@ -28,15 +27,6 @@ void outside_host_function(const Epoch& epoch, Step step) noexcept {
   } catch (const std::exception& error) {
     log(Level::error, "could not end an object that a host function dropped: ", error.what());
   }
-}
-
-/// Like `std::make_shared`, for an object whose destructor calls CUDA.
-template <class T, class... Arguments>
-[[nodiscard]] std::shared_ptr<T> make_shared_on(Device device, Arguments&&... arguments) {
-  const auto destroy = [epoch = Epoch::current(device)](T* object) {
-    outside_host_function(epoch, [object] { delete object; });
-  };
-  return {new T(std::forward<Arguments>(arguments)...), destroy};
 }
 
 }  // namespace quarry::detail

@@ -7,7 +7,6 @@
 
 #include "core/builtin_allocator.hpp"
 #include "platform/capture.hpp"
-#include "platform/host_functions.hpp"
 #include "platform/stream_state.hpp"
 #include "strategies/builtin.hpp"
 #include "support/log.hpp"
@@ -207,8 +206,8 @@ class Async final : public BuiltinAllocator {
 std::shared_ptr<Allocator> make_async(Device device, const Spec& spec) {
   require_feature(device.properties().memory_pools, device, spec, "CUDA memory pools");
   const std::size_t initial = initial_bytes(spec);
-  auto async = make_shared_on<Async>(
-      device, device, spec.size("limit").value_or(std::numeric_limits<std::size_t>::max()));
+  auto async = make_builtin<Async>(
+      device, spec.size("limit").value_or(std::numeric_limits<std::size_t>::max()));
   if (initial != 0 && !async->reserve(initial)) fail_to_reserve(device, initial);
   return async;
 }

@@ -5,7 +5,6 @@
 #include <quarry/strategy.hpp>
 
 #include "core/allocator_core.hpp"
-#include "platform/host_functions.hpp"
 
 namespace quarry {
 namespace detail {
@@ -107,8 +106,7 @@ std::shared_ptr<Allocator> make_budget(std::shared_ptr<Allocator> parent, std::s
   if (parent == nullptr) throw InvalidArgument("a budget's parent cannot be null");
   detail::AllocatorCore& core = detail::AllocatorCore::of(*parent);
   core.strategy.epoch().require("allocator");
-  const Device device = parent->device();
-  auto budget = detail::make_shared_on<detail::Budget>(device, std::move(parent), core);
+  auto budget = detail::make_builtin<detail::Budget>(std::move(parent), core);
   detail::AllocatorCore::of(*budget).spec = "budget";
   budget->set_limit(limit);
   return budget;

@@ -51,7 +51,7 @@ Strategy direct_strategy() {
           .summary = "cudaMalloc and cudaFree for each block",
           .make = [](Device device, const Spec&) -> std::shared_ptr<Allocator> {
             if (device.is_host()) return std::make_shared<HostDirect>();
-            return std::make_shared<Direct>(device);
+            return make_builtin<Direct>(device);
           }};
 }
 

@@ -44,7 +44,7 @@ class Managed final : public BuiltinAllocator {
 std::shared_ptr<Allocator> make_managed(Device device, const Spec& spec) {
   require_feature(!device.is_host() && device.properties().managed_memory, device, spec,
                   "unified memory");
-  return std::make_shared<Managed>(device, spec.flag("prefetch").value_or(false));
+  return make_builtin<Managed>(device, spec.flag("prefetch").value_or(false));
 }
 
 }  // namespace

@@ -1,4 +1,3 @@
-#include "platform/host_functions.hpp"
 #include "strategies/builtin.hpp"
 #include "strategies/slab_pool.hpp"
 
@@ -31,7 +30,7 @@ class PinnedSlabs final : public SlabSource {
 
 std::shared_ptr<Allocator> make_pinned(Device device, const Spec& spec) {
   require_feature(!device.is_host(), device, spec, "CUDA");
-  return make_shared_on<SlabPool>(device, device, std::make_unique<PinnedSlabs>());
+  return make_builtin<SlabPool>(device, std::make_unique<PinnedSlabs>());
 }
 
 }  // namespace

@@ -9,7 +9,6 @@
 
 #include <cstdlib>
 
-#include "platform/host_functions.hpp"
 #include "strategies/builtin.hpp"
 #include "strategies/slab_pool.hpp"
 #include "support/log.hpp"
@@ -87,7 +86,7 @@ class DeclaredSlabs final : public SlabSource {
 }  // namespace
 
 std::shared_ptr<Allocator> make_sanitized(Device device, std::size_t initial) {
-  auto pool = make_shared_on<SlabPool>(device, device, std::make_unique<DeclaredSlabs>(device));
+  auto pool = make_builtin<SlabPool>(device, std::make_unique<DeclaredSlabs>(device));
   if (initial != 0 && !pool->reserve(initial)) fail_to_reserve(device, initial);
   return pool;
 }

@@ -57,7 +57,7 @@ static_assert(lends_only_when_named<PitchedBuffer<int, 2>, 2>);
 static_assert(lends_only_when_named<Batch<int>, 2>);
 static_assert(lends_only_when_named<SharedView<int>, 1>);
 static_assert(lends_only_when_named<Cuda::HostMemoryHeap2D<int>, 2>);
-static_assert(has_mdspan<View<int, 2>>);
+static_assert(has_mdspan<View<int, 2>> && !has_mdspan<TemporaryView<int, 2>>);
 
 static_assert(is_only_a_source<decltype(declval<Buffer<int>>().view(0, 1)), 1>);
 static_assert(is_only_a_source<decltype(declval<PitchedBuffer<int, 2>>().view({}, {})), 2>);

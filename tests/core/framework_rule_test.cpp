@@ -224,7 +224,7 @@ void expect_level(
 
 TEST(FrameworkStreams, ANewOneTakesOverFromOneThatHasEndedAndFinished) {
   QUARRY_NEEDS_GPUS(1);
-  expect_level(4, [](const auto& run) {
+  expect_level(simulated() ? 4 : 12, [](const auto& run) {
     const RawStream stream = raw_stream();
     run(stream.get());
     end_framework_stream(Framework::cupy, 0, stream.get());
@@ -238,21 +238,27 @@ TEST(FrameworkStreams, ANewThreadsDefaultStreamTakesOverLikewise) {
 
 TEST(FrameworkStreams, ThoseThatAreDestroyedWithoutNoticeDoNotPileUp) {
   if (!simulated()) GTEST_SKIP() << "CUDA does not promise to use a handle again";
-  expect_level(20, [](const auto& run) { run(raw_stream().get()); });
+  expect_level(12, [](const auto& run) { run(raw_stream().get()); });
 }
 
-TEST(FrameworkStreams, OneThatIsOlderThanTheEndOfAnotherDoesNotTakeOver) {
+TEST(FrameworkStreams, OneWithAnotherHandleTakesOverOnlyBehindAllTheDevicesWork) {
   QUARRY_NEEDS_GPUS(1);
   in_child([] {
     const auto pool = make_allocator(0, "pool");
-    const RawStream older = raw_stream();
-    const RawStream ending = raw_stream();
-    const Stream home = as_stream_of(Framework::cupy, ending.get());
-    void* const freed = pool->allocate(16_MiB, home);
-    pool->deallocate(freed, 16_MiB, home);
-    end_framework_stream(Framework::cupy, 0, ending.get());
-    drain(0);
-    EXPECT_NE(pool->allocate(16_MiB, as_stream_of(Framework::cupy, older.get())), freed);
+    const RawStream reader = raw_stream();
+    std::vector<RawStream> streams;  // While they are kept, no handle is used again.
+    for (int batch = 0; batch < 30; ++batch) {
+      cudaStream_t own = streams.emplace_back(raw_stream()).get();
+      const Stream home = as_stream_of(Framework::cupy, own);
+      const Pattern block = fresh_pattern(pool->allocate(16_MiB, home), 16_MiB);
+      write(0, own, block);
+      ok(cudaStreamSynchronize(own));
+      check(0, reader.get(), block, std::chrono::milliseconds(2));
+      pool->deallocate(block.pointer, block.bytes, home);
+      end_framework_stream(Framework::cupy, 0, own);
+    }
+    EXPECT_EQ(mismatches(0), 0U);
+    EXPECT_LE(pool->stats().reserved_bytes, 9 * 16_MiB);
   });
 }
 

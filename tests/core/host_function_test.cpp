@@ -62,8 +62,17 @@ TEST_P(EveryGpuStrategy, TakesBackAStreamOrderedBlockThatIsFreedThereAsByCudaFre
   const Pattern block = take(1_MiB);
   write(device(), stream(), block, slowly);
   run_as_host_function(raw_stream().get(), [&] {
-    detail::deallocate_from_every_stream(*allocator, block.pointer, block.bytes);
+    detail::deallocate_from_every_stream(*allocator, block.pointer, block.bytes, stream());
   });
+}
+
+TEST_P(EveryGpuStrategy, StaysLevelWhileAHostFunctionFreesOnABareStreamInALoop) {
+  const RawStream bare = raw_stream();
+  for (int round = 0; round < 40; ++round) {
+    const Pattern block = take(8_MiB, bare.get());
+    run_as_host_function(bare.get(), [&] { give(block, bare.get()); });
+  }
+  EXPECT_LE(stats().reserved_bytes, 20 * 8_MiB);
 }
 
 TEST_P(EveryGpuStrategy, KeepsTheMemoryOfABusyStreamThatEndsInAHostFunction) {

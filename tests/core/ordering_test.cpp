@@ -217,6 +217,36 @@ TEST_P(Ordering, ADeclaredStreamHoldsUpNeitherTheFreeingOneNorARawBlock) {
   free_raw(raw);
 }
 
+TEST_P(Ordering, AStalledDeclaredStreamDelaysOnlyItsOwnBlocks) {
+  if (!subject().asynchronous()) GTEST_SKIP() << "this strategy waits by design";
+  const Stream stalled = new_stream();
+  const Stream reader = new_stream();
+  const auto use_on = [&](std::size_t bytes, const Stream& other) {
+    const Pattern block = take(bytes);
+    allocator->use_on(block.pointer, other);
+    reader.wait(Event(stream()));
+    write(device(), reader, {block.pointer, 1_KiB, 1}, std::chrono::microseconds(200));
+    give(block);
+    reader.synchronize();
+    stream().synchronize();
+  };
+  use_on(16_MiB, reader);
+  const Busy busy(stalled);
+  use_on(1_KiB, stalled);
+  for (int round = 0; round < 20; ++round) use_on(16_MiB, reader);
+  EXPECT_LE(stats().reserved_bytes, 6 * 16_MiB);
+}
+
+TEST_P(Ordering, TheAllocatorsEndGivesBackABlockThatADeclaredStreamStillUses) {
+  const Stream reader = new_stream();
+  const Pattern block = take(1_MiB);
+  allocator->use_on(block.pointer, reader);
+  reader.wait(Event(stream()));
+  write(device(), reader, block, slowly);
+  give(block);
+  remake({});
+}
+
 TEST_P(Ordering, AWaitInAShortageHoldsUpNoLaterRequestThatHasRoom) {
   if (!subject().asynchronous() || subject().strategy != "pool") {
     GTEST_SKIP() << "only the pool passes busy memory on";

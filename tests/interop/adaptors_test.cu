@@ -122,6 +122,19 @@ TEST(Thrust, AVectorsMemoryIsReadyOnEveryStreamAndItsFreeWaitsForThemAll) {
   with.free_in_use(48_MiB);
 }
 
+TEST(Thrust, AVectorThatIsDroppedInACaptureStaysWithTheGraph) {
+  QUARRY_NEEDS_GPUS(1);
+  const WithPool with(0);
+  const ThrustAllocator<char> allocator(with.ctx);
+  const thrust::device_ptr<char> dropped = allocator.allocate(1_MiB);
+  Capture capture(with.ctx.stream());
+  allocator.deallocate(dropped, 1_MiB);
+  const Graph graph = capture.end();
+  const thrust::device_ptr<char> next = allocator.allocate(1_MiB);
+  EXPECT_NE(next.get(), dropped.get());
+  allocator.deallocate(next, 1_MiB);
+}
+
 TEST(Thrust, MakingAVectorHoldsUpNoStreamAndSuitsATexture) {
   QUARRY_NEEDS_GPUS(1);
   const WithPool with(0);

@@ -117,10 +117,28 @@ def test_quarry_run_makes_one_job_of_a_script():
     assert_each_process_replays(1, 2)
 
 
-def test_each_command_of_a_shell_with_job_control_is_a_fresh_run():
-    script = f"set -m; for size in 1 2; do {' '.join(PROGRAM)} use\\($size\\); done; true"
-    run("bash", "-c", script, start_new_session=True)
+def test_a_script_is_one_job_although_its_commands_have_groups_of_their_own():
+    script = f"for size in 1 2; do timeout 60 {' '.join(PROGRAM)} use\\($size\\); done; true"
+    run("bash", "-c", script)
+    assert_each_process_replays(1, 2)
+
+
+def test_a_script_that_sets_the_variable_itself_keeps_each_commands_trace():
+    loop = f"for size in 1 2 3; do {' '.join(PROGRAM)} use\\($size\\); done; true"
+    run("bash", "-c", f"export QUARRY_ALLOCATOR={TRACED}; {loop}", spec="")
+    assert_each_process_replays(3)
+    for size in (1, 2):
+        Path(f"run.{size}.csv").replace("run.csv")
+        assert_each_process_replays(size)
+
+
+def test_each_command_of_an_interactive_shell_is_a_fresh_run():
+    script = f"for size in 1 2; do {' '.join(PROGRAM)} use\\($size\\); done; true"
+    in_a_terminal = "import pty, sys; pty.spawn(sys.argv[1:])"
+    shell = ["bash", "--norc", "-i", "-c", script]
+    run(sys.executable, "-c", in_a_terminal, *shell, stdin=subprocess.DEVNULL)
     assert_each_process_replays(2)
+    assert not Path("run.1.csv").exists()
 
 
 def test_a_killed_program_is_reported_by_replay_and_report():

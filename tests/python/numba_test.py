@@ -35,6 +35,19 @@ def test_arrays_come_from_quarry_and_go_back_with_their_last_slice(cuda):
     assert quarry.stats().reserved_bytes == 0
 
 
+def test_a_drop_waits_for_the_device_only_when_numba_itself_would(cuda):
+    cuda.current_context().memory_manager.deallocations.clear()
+    with cuda.defer_cleanup():
+        for _ in range(20):
+            cuda.device_array(64 * MIB, numpy.uint8)
+        gc.collect()
+        assert quarry.stats().reserved_bytes >= 20 * 64 * MIB
+    for _ in range(60):
+        cuda.device_array(64 * MIB, numpy.uint8)
+        gc.collect()
+    assert quarry.stats().reserved_bytes <= 24 * 64 * MIB
+
+
 def test_out_of_memory_names_the_limit_and_other_memory_still_works(cuda):
     quarry.set_allocator("pool:limit=64MiB")
     with pytest.raises(MemoryError, match="a limit of 64"):

@@ -24,8 +24,8 @@ enum class StreamLifetime : bool { unknown, outlives_its_blocks };
 [[nodiscard]] QUARRY_API Stream framework_stream(Framework framework, Device device,
                                                  cudaStream_t handle, StreamLifetime lifetime);
 
-/// Call it just before such a stream is destroyed. Once its work has finished, its freed blocks go
-/// to a stream that is created later, as in the framework's own pool.
+/// Call it just before such a stream is destroyed, when all its blocks are freed. Once its work has
+/// finished, they go to the next stream that gets its handle, as in the framework's own pool.
 QUARRY_API void end_framework_stream(Framework framework, Device device,
                                      cudaStream_t handle) noexcept;
 

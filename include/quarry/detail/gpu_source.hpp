@@ -13,9 +13,10 @@ namespace quarry::detail {
 [[nodiscard]] QUARRY_API void* allocate_for_every_stream(Allocator& allocator, std::size_t bytes,
                                                          std::size_t alignment);
 
-/// Like `cudaFree`: it waits for all the device's work.
-QUARRY_API void deallocate_from_every_stream(Allocator& allocator, void* pointer,
-                                             std::size_t bytes) noexcept;
+/// Like `cudaFree`: it waits for all the device's work. If `stream` is being captured, the block
+/// also stays with that graph.
+QUARRY_API void deallocate_from_every_stream(Allocator& allocator, void* pointer, std::size_t bytes,
+                                             const Stream& stream) noexcept;
 
 /// A GPU context's stream and present allocator, so that an adaptor frees to the same allocator.
 struct GpuSource {

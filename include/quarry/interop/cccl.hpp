@@ -45,7 +45,7 @@ class CcclResource {
   /// Frees a block after a wait for all the device's work, as `cudaFree` does.
   void deallocate_sync(void* pointer, std::size_t bytes,
                        std::size_t /*alignment*/ = default_alignment) const noexcept {
-    detail::deallocate_from_every_stream(*source_.allocator, pointer, bytes);
+    detail::deallocate_from_every_stream(*source_.allocator, pointer, bytes, source_.stream);
   }
 
   /// \{

@@ -50,7 +50,8 @@ class ThrustAllocator {
 
   /// Frees what `allocate(count)` returned.
   void deallocate(pointer memory, std::size_t count) const noexcept {
-    detail::deallocate_from_every_stream(*source_.allocator, memory.get(), count * sizeof(T));
+    detail::deallocate_from_every_stream(*source_.allocator, memory.get(), count * sizeof(T),
+                                         source_.stream);
   }
 
   /// Whether each can free the other's memory.

@@ -28,6 +28,7 @@ _PARAMETERS: dict[str, list[type]] = {
     "quarry_python_close_stream": [c_void_p],
     "quarry_python_allocate_for_every_stream": [c_int, c_size_t, POINTER(c_void_p)],
     "quarry_python_free_later": [c_void_p],
+    "quarry_python_finish_frees": [c_int],
     "quarry_python_begin_label": [c_char_p, POINTER(c_void_p)],
     "quarry_python_end_label": [c_void_p],
 }

@@ -17,18 +17,20 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
     interface_version = 1
 
     def initialize(self) -> None:
-        # Numba still batches the frees of pinned and managed memory, by this size.
+        # Numba batches its frees by this size.
         self.deallocations.memory_capacity = self.get_memory_info().total
 
     def memalloc(self, size: int) -> object:
         pointer = ctypes.c_void_p()
         device = int(self.context.device.id)
         _abi.check(_abi.library().quarry_python_allocate_for_every_stream(device, size, pointer))
-        allocations, key = self.allocations, object()
+        allocations, deallocations, key = self.allocations, self.deallocations, object()
 
         def free() -> None:
             allocations.pop(key, None)
             _abi.library().quarry_python_free_later(pointer)
+            # Numba's own queue says when a free may wait for the device, as it does without Quarry.
+            deallocations.add_item(_abi.library().quarry_python_finish_frees, device, size)
 
         # Slices hold only weak references, so the block is kept here until the last has gone.
         memory = driver.AutoFreePointer(weakref.proxy(self.context), pointer, size, finalizer=free)

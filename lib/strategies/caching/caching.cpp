@@ -9,7 +9,6 @@
 
 #include "core/builtin_allocator.hpp"
 #include "platform/capture.hpp"
-#include "platform/host_functions.hpp"
 #include "platform/stream_state.hpp"
 #include "strategies/builtin.hpp"
 #include "strategies/caching/cub_calls.hpp"
@@ -189,8 +188,7 @@ class Caching final : public BuiltinAllocator {
 std::shared_ptr<Allocator> make_caching(Device device, const Spec& spec) {
   require_feature(!device.is_host(), device, spec, "a GPU's memory");
   if (wants_sanitizing(device, spec)) return make_sanitized(device, 0);
-  return make_shared_on<Caching>(device, device,
-                                 spec.size("max_cached").value_or(Cub::INVALID_SIZE));
+  return make_builtin<Caching>(device, spec.size("max_cached").value_or(Cub::INVALID_SIZE));
 }
 
 }  // namespace

@@ -7,7 +7,6 @@
 #include <quarry/detail/alignment.hpp>
 
 #include "core/recovery.hpp"
-#include "platform/host_functions.hpp"
 #include "strategies/builtin.hpp"
 #include "strategies/sanitized.hpp"
 
@@ -480,7 +479,7 @@ Strategy pool_strategy() {
     const std::size_t initial = initial_bytes(spec);
     const bool lasting_streams = spec.flag("lasting_streams").value_or(false);
     if (wants_sanitizing(device, spec)) return make_sanitized(device, initial);
-    auto pool = make_shared_on<Pool>(device, device, spec.size("limit"), lasting_streams);
+    auto pool = make_builtin<Pool>(device, spec.size("limit"), lasting_streams);
     if (initial != 0 && !pool->reserve(initial)) fail_to_reserve(device, initial);
     return pool;
   };

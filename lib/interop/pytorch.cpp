@@ -33,7 +33,7 @@ std::optional<Stream> find_own_stream(int device, cudaStream_t handle) {
   if (handle != nullptr && !detail::libtorch::owns_current_stream(device, handle)) {
     return std::nullopt;
   }
-  const Stream stream = framework_stream(detail::Framework::pytorch, device, handle,
+  Stream stream = framework_stream(detail::Framework::pytorch, device, handle,
                                          StreamLifetime::outlives_its_blocks);
   detail::get_or_make(LockedRegistry()->torch).own_streams.try_emplace({device, handle}, stream);
   return stream;

@@ -221,8 +221,11 @@ void Handover::collect_all() {
   for (std::size_t left = caches_.queue().size(); left != 0; --left) {
     const auto cache = next++;
     if (cache->has_fenced() && cache->fenced_by->passed()) cache->fenced->move_all_to(shared_);
-    if (cache->state != nullptr && !cache->has_ended()) continue;
     const std::scoped_lock cache_lock(cache->lock);
+    if (cache->state != nullptr && !cache->has_ended()) {
+      cache->event = nullptr;  // It is only a spare for the next fence.
+      continue;
+    }
     caches_.report(*cache);
     cache->was_used = false;  // If it is empty, it is retired, and its event with it.
     caches_.requeue(cache);

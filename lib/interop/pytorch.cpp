@@ -34,7 +34,7 @@ std::optional<Stream> find_own_stream(int device, cudaStream_t handle) {
     return std::nullopt;
   }
   Stream stream = framework_stream(detail::Framework::pytorch, device, handle,
-                                         StreamLifetime::outlives_its_blocks);
+                                   StreamLifetime::outlives_its_blocks);
   detail::get_or_make(LockedRegistry()->torch).own_streams.try_emplace({device, handle}, stream);
   return stream;
 }

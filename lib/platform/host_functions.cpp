@@ -5,6 +5,8 @@
 #include <list>
 #include <thread>
 
+#include <quarry/detail/cleanup.hpp>
+
 #include "support/mutex.hpp"
 
 namespace quarry::detail {

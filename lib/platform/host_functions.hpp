@@ -3,8 +3,6 @@
 #include <functional>
 #include <utility>
 
-#include <quarry/detail/export.hpp>
-
 #include "platform/epoch.hpp"
 #include "support/log.hpp"
 
@@ -14,9 +12,6 @@ namespace quarry::detail {
 
 /// Queues `step` for that thread. The process waits for it before it exits.
 void run_on_cleanup_thread(std::function<void()> step);
-
-/// Waits until that thread has nothing left to do.
-QUARRY_API void finish_cleanup() noexcept;
 
 /// Runs `step` now or, inside a host function, soon afterwards.
 template <class Step>

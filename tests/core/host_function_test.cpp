@@ -3,13 +3,13 @@
 
 #include <functional>
 
+#include <quarry/detail/cleanup.hpp>
 #include <quarry/detail/gpu_source.hpp>
 #include <quarry/raw.hpp>
 
 #include "harness/child.hpp"
 #include "harness/conformance.hpp"
 #include "harness/errors.hpp"
-#include "platform/host_functions.hpp"
 
 namespace quarry::test {
 namespace {

@@ -4,10 +4,10 @@
 #include <atomic>
 
 #include <quarry/context.hpp>
+#include <quarry/detail/cleanup.hpp>
 #include <quarry/staging.hpp>
 
 #include "harness/platform.hpp"
-#include "platform/host_functions.hpp"
 #include "simulator/raw_driver.hpp"
 #include "simulator/simulator.hpp"
 

@@ -211,10 +211,10 @@ void DeferredFrees::give_back_after_reset(const BlockRecord& record) noexcept {
 std::optional<StrategyBlock> DeferredFrees::reuse_temporary(const Hold& capture, StreamRef stream,
                                                             std::size_t bytes) {
   const StreamState* state = StreamAccess::state(stream);
-  const auto block = state != nullptr ? held_blocks_.reuse(capture, *state, bytes) : std::nullopt;
-  if (!block) return std::nullopt;
-  if (strategy_.is_budget()) live_.remove(counted_bytes(block->record));
-  return block->record.underlying;
+  const auto record = state != nullptr ? held_blocks_.reuse(capture, *state, bytes) : std::nullopt;
+  if (!record) return std::nullopt;
+  if (strategy_.is_budget()) live_.remove(counted_bytes(*record));
+  return record->underlying;
 }
 
 void DeferredFrees::return_temporary(const BlockRecord& record) noexcept {

@@ -36,18 +36,18 @@ void HeldBlocks::add(DeferredBlock& block, const StreamState* reusable_on) {
   attempt("keep a temporary for reuse", [&] { reusable_.emplace(key, added); });
 }
 
-std::optional<DeferredBlock> HeldBlocks::reuse(const Hold& capture, const StreamState& stream,
-                                               std::size_t bytes) {
+std::optional<BlockRecord> HeldBlocks::reuse(const Hold& capture, const StreamState& stream,
+                                             std::size_t bytes) {
   const std::scoped_lock lock(mutex_);
   const auto best = reusable_.lower_bound({capture.capture_id, stream.key(), bytes});
   if (best == reusable_.end() ||
       best->first > ReuseKey{capture.capture_id, stream.key(), 2 * bytes}) {
     return std::nullopt;
   }
-  DeferredBlock block = std::move(*best->second);
+  BlockRecord record = std::move(best->second->record);
   blocks_.erase(best->second);
   reusable_.erase(best);
-  return block;
+  return record;
 }
 
 std::list<DeferredBlock> HeldBlocks::take_ended() {

@@ -42,8 +42,8 @@ class HeldBlocks {
   void add(DeferredBlock& block, const StreamState* reusable_on);
 
   /// Takes back a reusable temporary, of `bytes` or up to twice that.
-  [[nodiscard]] std::optional<DeferredBlock> reuse(const Hold& capture, const StreamState& stream,
-                                                   std::size_t bytes);
+  [[nodiscard]] std::optional<BlockRecord> reuse(const Hold& capture, const StreamState& stream,
+                                                 std::size_t bytes);
 
   /// Removes the blocks whose holds have all ended.
   [[nodiscard]] std::list<DeferredBlock> take_ended();

@@ -1,5 +1,7 @@
 #include "core/recovery.hpp"
 
+#include <utility>
+
 #include "core/allocator_core.hpp"
 #include "core/registry.hpp"
 #include "support/log.hpp"
@@ -8,12 +10,27 @@ namespace quarry::detail {
 namespace {
 
 /// A handler that this thread is in. It is not asked again about its own requests.
-struct RunningHandler {
-  const Recovery* recovery;
-  const RunningHandler* outer;
-};
+class RunningHandler {
+ public:
+  explicit RunningHandler(const Recovery& recovery) noexcept
+      : recovery_(&recovery), outer_(std::exchange(innermost, this)) {}
+  ~RunningHandler() { innermost = outer_; }
 
-thread_local const RunningHandler* innermost_handler = nullptr;
+  RunningHandler(const RunningHandler&) = delete;
+  RunningHandler& operator=(const RunningHandler&) = delete;
+
+  [[nodiscard]] static bool exists_for(const Recovery& recovery) noexcept {
+    for (const RunningHandler* each = innermost; each != nullptr; each = each->outer_) {
+      if (each->recovery_ == &recovery) return true;
+    }
+    return false;
+  }
+
+ private:
+  static inline thread_local const RunningHandler* innermost = nullptr;
+  const Recovery* recovery_;
+  const RunningHandler* outer_;
+};
 
 }  // namespace
 
@@ -85,16 +102,11 @@ void Recovery::trim_other_allocators() const {
 }
 
 bool Recovery::ask_handler(std::size_t requested) {
-  if (request_is_optional) return false;
-  for (const RunningHandler* each = innermost_handler; each != nullptr; each = each->outer) {
-    if (each->recovery == this) return false;
-  }
+  if (request_is_optional || RunningHandler::exists_for(*this)) return false;
   std::unique_lock lock(mutex_);
   const Allocator::OutOfMemoryHandler handler = handler_;
   lock.unlock();
-  const RunningHandler running{this, innermost_handler};
-  innermost_handler = &running;
-  const Rollback leave([&] { innermost_handler = running.outer; });
+  const RunningHandler running(*this);
   return handler && handler(requested);
 }
 

@@ -27,7 +27,8 @@ LAYERS = [
     ("lib/core/", "allocator.hpp spec.hpp strategy.hpp"),
     (
         "lib/platform/",
-        "device.hpp event.hpp stream.hpp detail/alignment.hpp detail/memory_kind.hpp",
+        """device.hpp event.hpp stream.hpp detail/alignment.hpp detail/cleanup.hpp
+        detail/memory_kind.hpp""",
     ),
     (
         "lib/support/ lib/pch/",

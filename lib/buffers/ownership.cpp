@@ -8,9 +8,9 @@
 #include <quarry/event.hpp>
 
 #include "buffers/copy_engine.hpp"
-#include "core/allocator_core.hpp"
 #include "platform/capture.hpp"
 #include "platform/host_functions.hpp"
+#include "requests/allocator_core.hpp"
 #include "support/log.hpp"
 #include "support/rollback.hpp"
 

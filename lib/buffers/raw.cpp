@@ -8,8 +8,8 @@
 #include <quarry/raw.hpp>
 
 #include "buffers/raw.hpp"
-#include "core/allocator_core.hpp"
-#include "core/registry.hpp"
+#include "process/registry.hpp"
+#include "requests/allocator_core.hpp"
 #include "support/biased_lock.hpp"
 #include "support/log.hpp"
 #include "support/rollback.hpp"

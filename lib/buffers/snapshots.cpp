@@ -7,9 +7,9 @@
 
 #include "buffers/copy_engine.hpp"
 #include "buffers/host_rows.hpp"
-#include "core/registry.hpp"
 #include "platform/capture.hpp"
 #include "platform/fence.hpp"
+#include "process/registry.hpp"
 #include "support/arithmetic.hpp"
 #include "support/rollback.hpp"
 

@@ -18,9 +18,9 @@
 #include "buffers/copy_engine.hpp"
 #include "buffers/copy_threads.hpp"
 #include "buffers/snapshots.hpp"
-#include "core/registry.hpp"
 #include "platform/capture.hpp"
 #include "platform/stream_state.hpp"
+#include "process/registry.hpp"
 #include "support/arithmetic.hpp"
 #include "support/rollback.hpp"
 

@@ -6,7 +6,7 @@
 #include <quarry/error.hpp>
 
 #include "buffers/copy_engine.hpp"
-#include "core/allocator_core.hpp"
+#include "requests/allocator_core.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {

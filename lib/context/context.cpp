@@ -6,9 +6,9 @@
 #include <quarry/strategy.hpp>
 
 #include "context/seed_sequence.hpp"
-#include "core/allocator_core.hpp"
-#include "core/registry.hpp"
 #include "platform/host_functions.hpp"
+#include "process/registry.hpp"
+#include "requests/allocator_core.hpp"
 #include "support/biased_lock.hpp"
 #include "support/log.hpp"
 

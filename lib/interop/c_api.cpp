@@ -8,9 +8,9 @@
 #include <quarry/raw.hpp>
 
 #include "buffers/raw.hpp"
-#include "core/registry.hpp"
 #include "interop/c_status.hpp"
 #include "platform/other_contexts.hpp"
+#include "process/registry.hpp"
 
 namespace quarry {
 namespace {

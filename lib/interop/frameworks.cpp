@@ -1,7 +1,7 @@
 #include <quarry/detail/frameworks.hpp>
 
-#include "core/allocator_core.hpp"
-#include "core/registry.hpp"
+#include "process/registry.hpp"
+#include "requests/allocator_core.hpp"
 
 namespace quarry::detail {
 

@@ -1,7 +1,7 @@
 #include <quarry/detail/alignment.hpp>
 #include <quarry/detail/gpu_source.hpp>
 
-#include "core/allocator_core.hpp"
+#include "requests/allocator_core.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {

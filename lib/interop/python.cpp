@@ -13,9 +13,9 @@
 #include <quarry/raw.hpp>
 
 #include "buffers/raw.hpp"
-#include "core/allocator_core.hpp"
 #include "interop/c_status.hpp"
 #include "platform/stream_state.hpp"
+#include "requests/allocator_core.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {

@@ -9,9 +9,9 @@
 #include <quarry/raw.hpp>
 
 #include "buffers/raw.hpp"
-#include "core/registry.hpp"
 #include "interop/libtorch.hpp"
 #include "platform/other_contexts.hpp"
+#include "process/registry.hpp"
 
 namespace quarry {
 

@@ -5,9 +5,9 @@
 #include <unordered_map>
 #include <vector>
 
-#include "core/builtin_allocator.hpp"
 #include "platform/capture.hpp"
 #include "platform/stream_state.hpp"
+#include "requests/builtin_allocator.hpp"
 #include "strategies/builtin.hpp"
 #include "support/log.hpp"
 

@@ -4,7 +4,7 @@
 #include <quarry/error.hpp>
 #include <quarry/strategy.hpp>
 
-#include "core/allocator_core.hpp"
+#include "requests/allocator_core.hpp"
 
 namespace quarry {
 namespace detail {

@@ -7,9 +7,9 @@
 
 #include <quarry/strategy.hpp>
 
-#include "core/allocator_core.hpp"
-#include "core/environment_spec.hpp"
-#include "core/registry.hpp"
+#include "process/environment_spec.hpp"
+#include "process/registry.hpp"
+#include "requests/allocator_core.hpp"
 #include "strategies/builtin.hpp"
 #include "strategies/spec_checks.hpp"
 #include "support/log.hpp"

@@ -2,8 +2,8 @@
 
 #include <cstdlib>
 
-#include "core/builtin_allocator.hpp"
 #include "platform/driver.hpp"
+#include "requests/builtin_allocator.hpp"
 #include "strategies/builtin.hpp"
 #include "support/arithmetic.hpp"
 

@@ -1,4 +1,4 @@
-#include "core/builtin_allocator.hpp"
+#include "requests/builtin_allocator.hpp"
 #include "strategies/builtin.hpp"
 #include "support/log.hpp"
 

@@ -8,8 +8,8 @@ lib_sources += files(
   'make_allocator.cpp',
   'managed.cpp',
   'pinned.cpp',
+  'pool.cpp',
   'sanitized.cpp',
   'slab_pool.cpp',
   'spec_checks.cpp',
 )
-subdir('pool')

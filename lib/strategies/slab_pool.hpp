@@ -8,10 +8,10 @@
 #include <memory>
 #include <mutex>
 
-#include "core/builtin_allocator.hpp"
 #include "platform/fence.hpp"
+#include "pool/placement/free_set.hpp"
+#include "requests/builtin_allocator.hpp"
 #include "strategies/device_frees.hpp"
-#include "strategies/pool/placement/free_set.hpp"
 #include "support/mutex.hpp"
 
 namespace quarry::detail {

@@ -7,7 +7,7 @@
 
 #include <quarry/error.hpp>
 
-#include "core/tracer.hpp"
+#include "debug/tracer.hpp"
 #include "strategies/builtin.hpp"
 #include "support/arithmetic.hpp"
 #include "support/text.hpp"

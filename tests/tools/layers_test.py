@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 
 SCRIPT = Path(__file__).resolve().parents[2] / "tools/scripts/layers.py"
-PLACEMENT = "lib/strategies/pool/placement/fit.cpp"
+PLACEMENT = "lib/pool/placement/fit.cpp"
 HEADERS = [
     "include/quarry/allocator.hpp",
     "include/quarry/context.hpp",
     "include/quarry/detail/region.hpp",
     "lib/buffers/rows.hpp",
-    "lib/core/budget.hpp",
-    "lib/strategies/pool/placement/bins.hpp",
-    "lib/strategies/pool/pool.hpp",
+    "lib/requests/budget.hpp",
+    "lib/pool/placement/bins.hpp",
+    "lib/pool/pool.hpp",
     "lib/support/text.hpp",
 ]
 
@@ -34,10 +34,10 @@ def check(file, include):
     [
         ("tools/command/main.cpp", "<quarry/context.hpp>"),
         ("lib/factories/fill.cu", '"buffers/rows.hpp"'),
-        ("lib/core/budget.cpp", "<quarry/allocator.hpp>"),
+        ("lib/requests/budget.cpp", "<quarry/allocator.hpp>"),
         ("lib/platform/driver.cpp", "<cuda.h>"),
         ("lib/support/text.cpp", "<cuchar>"),
-        (PLACEMENT, '"strategies/pool/placement/bins.hpp"'),
+        (PLACEMENT, '"pool/placement/bins.hpp"'),
         (PLACEMENT, '"support/text.hpp"'),
     ],
 )
@@ -48,17 +48,17 @@ def test_an_include_along_the_layers_passes(file, include):
 @pytest.mark.parametrize(
     ("file", "include", "rule"),
     [
-        ("lib/core/budget.cpp", '"strategies/pool/pool.hpp"', "nor a lower one"),
-        ("lib/core/budget.cpp", '"../buffers/rows.hpp"', "nor a lower one"),
-        ("lib/core/budget.cpp", "<quarry/context.hpp>", "nor a lower one"),
+        ("lib/requests/budget.cpp", '"pool/pool.hpp"', "nor a lower one"),
+        ("lib/requests/budget.cpp", '"../buffers/rows.hpp"', "nor a lower one"),
+        ("lib/requests/budget.cpp", "<quarry/context.hpp>", "nor a lower one"),
         ("include/quarry/stream.hpp", "<quarry/allocator.hpp>", "nor a lower one"),
         ("include/quarry/buffer.hpp", '"support/text.hpp"', "a private one"),
         ("tools/command/main.cpp", "<quarry/detail/region.hpp>", "only the public headers"),
         ("tools/command/main.cpp", '"support/text.hpp"', "only the public headers"),
         ("lib/support/text.cpp", "<cuda_runtime_api.h>", "must not use CUDA"),
         (PLACEMENT, "<driver_types.h>", "must not use CUDA"),
-        (PLACEMENT, '"core/budget.hpp"', "only itself and support"),
-        (PLACEMENT, '"strategies/pool/pool.hpp"', "only itself and support"),
+        (PLACEMENT, '"requests/budget.hpp"', "only itself and support"),
+        (PLACEMENT, '"pool/pool.hpp"', "only itself and support"),
     ],
 )
 def test_an_include_against_the_layers_fails_with_its_line_and_the_rule(file, include, rule):

@@ -24,7 +24,11 @@ LAYERS = [
         detail/ownership.hpp detail/region.hpp detail/transfer.hpp""",
     ),
     ("lib/strategies/", ""),
-    ("lib/core/", "allocator.hpp spec.hpp strategy.hpp"),
+    ("lib/pool/", ""),
+    (
+        "lib/requests/ lib/debug/ lib/accounting/ lib/process/",
+        "allocator.hpp spec.hpp strategy.hpp",
+    ),
     (
         "lib/platform/",
         """device.hpp event.hpp stream.hpp detail/alignment.hpp detail/cleanup.hpp
@@ -36,7 +40,7 @@ LAYERS = [
     ),
 ]
 SUPPORT = len(LAYERS) - 1
-PLACEMENT = "lib/strategies/pool/placement/"
+PLACEMENT = "lib/pool/placement/"
 WITHOUT_CUDA = ("lib/support/", PLACEMENT)
 
 INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^>"]+)')

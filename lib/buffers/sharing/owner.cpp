@@ -12,8 +12,8 @@
 
 #include "buffers/sharing/protocol.hpp"
 #include "buffers/sharing/socket.hpp"
-#include "core/allocator_core.hpp"
-#include "core/registry.hpp"
+#include "process/registry.hpp"
+#include "requests/allocator_core.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {

@@ -12,8 +12,8 @@
 
 #include <quarry/error.hpp>
 
-#include "core/registry.hpp"
 #include "platform/epoch.hpp"
+#include "process/registry.hpp"
 #include "support/rollback.hpp"
 
 namespace quarry::detail {

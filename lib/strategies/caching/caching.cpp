@@ -7,9 +7,9 @@
 
 #include <quarry/error.hpp>
 
-#include "core/builtin_allocator.hpp"
 #include "platform/capture.hpp"
 #include "platform/stream_state.hpp"
+#include "requests/builtin_allocator.hpp"
 #include "strategies/builtin.hpp"
 #include "strategies/caching/cub_calls.hpp"
 #include "strategies/device_frees.hpp"

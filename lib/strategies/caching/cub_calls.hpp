@@ -6,7 +6,7 @@
 #include <map>
 #include <utility>
 
-#include "core/reserved_counter.hpp"
+#include "accounting/reserved_counter.hpp"
 #include "platform/driver.hpp"
 
 namespace quarry::detail {

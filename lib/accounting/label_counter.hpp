@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "accounting/live_counter.hpp"
+#include "support/biased_lock.hpp"
+
+namespace quarry::detail {
+
+/// Counts the live bytes of each label, now and at the peak. Thread-safe.
+///
+/// A new peak visits no label. Instead, a label that is about to change notes first that it has not
+/// changed since the latest peak.
+class LabelCounter {
+ public:
+  explicit LabelCounter(const LiveCounter& live) noexcept : live_(live) {}
+
+  /// Call it before `live` counts the block, which may set a peak.
+  void add(const std::string& label, std::size_t bytes);
+  void enlarge(const std::string& label, std::size_t added) noexcept;
+  void remove(const std::string& label, std::size_t bytes) noexcept;
+
+  /// As `Allocator::holders`.
+  [[nodiscard]] std::vector<Holder> holders() const;
+
+ private:
+  struct Counts {
+    std::size_t bytes = 0;
+    std::size_t blocks = 0;
+    std::size_t bytes_at_peak = 0;
+    std::uint64_t peak_version = 0;
+  };
+
+  [[nodiscard]] Counts updated(Counts counts) const noexcept;
+
+  const LiveCounter& live_;
+  mutable BiasedLock lock_;
+  std::map<std::string, Counts> by_label_;
+  std::size_t labels_after_sweep_ = 0;
+};
+
+}  // namespace quarry::detail

@@ -1,0 +1,6 @@
+lib_sources += files(
+  'checker.cpp',
+  'trace_file.cpp',
+  'trace_row.cpp',
+  'tracer.cpp',
+)

@@ -1,0 +1,149 @@
+#include "debug/trace_row.hpp"
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <chrono>
+
+#include "platform/epoch.hpp"
+
+namespace quarry::detail {
+namespace {
+
+constexpr std::string_view before_job = " in job ";
+
+/// At most `most` bytes of `text`, without cutting a character of UTF-8 in two.
+std::string_view first_bytes(std::string_view text, std::size_t most) noexcept {
+  while (most != 0 && most < text.size() && (text[most] & 0xC0) == 0x80) --most;
+  return text.substr(0, most);
+}
+
+/// Whether a spreadsheet takes `cell` for text, and not for a formula, a number, a date or a truth.
+bool stays_text(std::string_view cell) noexcept {
+  static constexpr std::array<std::string_view, 14> values{
+      "january", "february",  "march",   "april",    "may",      "june", "july",
+      "august",  "september", "october", "november", "december", "true", "false"};
+  const auto lower = [](char c) { return static_cast<char>(c | ('a' - 'A')); };
+  const auto is_letter = [&](char c) { return lower(c) >= 'a' && lower(c) <= 'z'; };
+  const std::string_view word(cell.begin(), std::ranges::find_if_not(cell, is_letter));
+  if (word.size() < 3) return !word.empty();
+  return std::ranges::none_of(values, [&](std::string_view value) {
+    // Comparing the first letter alone is quicker, and rules out most values.
+    return lower(word[0]) == value[0] &&
+           std::ranges::equal(word, value.substr(0, word.size()), {}, lower);
+  });
+}
+
+/// Builds a row, ten times quicker than `snprintf`.
+class Row {
+ public:
+  /// The characters are not a member, or `end_` would be read again after each one that is stored.
+  explicit Row(char* characters) noexcept : start_(characters), end_(characters) {}
+
+  Row& text(std::string_view text) noexcept {
+    end_ += text.copy(end_, text.size());
+    return *this;
+  }
+
+  Row& number(std::uint64_t value, int base = 10) noexcept {
+    constexpr int most_digits = 20;
+    end_ = std::to_chars(end_, end_ + most_digits, value, base).ptr;
+    return *this;
+  }
+
+  /// The last `count` decimal digits of `value`.
+  Row& digits(std::uint32_t value, int count) noexcept {
+    for (int at = count; at-- > 0; value /= 10) end_[at] = static_cast<char>('0' + value % 10);
+    end_ += count;
+    return *this;
+  }
+
+  /// A user's text as one quoted field on one line. Many spreadsheets start a new cell at each
+  /// semicolon, so each part gets an apostrophe in front unless it is sure to stay text.
+  Row& label(std::string_view label) noexcept {
+    if (label.empty()) return *this;
+    label = first_bytes(label, longest_label);
+    text("\"");
+    for (std::size_t at = 0; at < label.size(); ++at) {
+      if ((at == 0 || label[at - 1] == ';') && !stays_text(label.substr(at))) text("'");
+      if (label[at] == '"') text("\"");
+      *end_++ = static_cast<unsigned char>(label[at]) < ' ' ? ' ' : label[at];
+    }
+    return text("\"");
+  }
+
+  [[nodiscard]] std::string_view view() const noexcept { return {start_, end_}; }
+
+ private:
+  char* start_;
+  char* end_;
+};
+
+/// What all rows of a thread have in common for a second.
+struct Writer {
+  std::chrono::sys_seconds second{};
+  unsigned forks = 0;
+  pid_t process = 0;
+  std::array<char, 24> row_start{};  ///< Such as "4711,09:30:05."
+  std::size_t row_start_size = 0;
+};
+
+[[gnu::noinline]] Writer make_writer(std::chrono::sys_seconds second) noexcept {
+  const std::chrono::hh_mm_ss time(second - std::chrono::floor<std::chrono::days>(second));
+  Writer writer{second, fork_count, getpid()};
+  Row row(writer.row_start.data());
+  row.number(syscall(SYS_gettid)).text(",").digits(time.hours().count(), 2).text(":");
+  row.digits(time.minutes().count(), 2).text(":").digits(time.seconds().count(), 2).text(".");
+  writer.row_start_size = row.view().size();
+  return writer;
+}
+
+const Writer& this_writer(std::chrono::sys_seconds second) noexcept {
+  [[gnu::tls_model("initial-exec")]] static thread_local Writer writer;
+  if (writer.second != second || writer.forks != fork_count) writer = make_writer(second);
+  return writer;
+}
+
+std::string mark(std::string_view action, const std::string& label_end) {
+  const std::string label = "Quarry's trace of process " + std::to_string(getpid()) + label_end;
+  RowBuffer buffer;
+  return std::string(format_row({.action = action, .label = label}, buffer));
+}
+
+}  // namespace
+
+// Inlining lets each number's base be a constant. `make_writer` is rare, and stays out of line.
+[[gnu::flatten]] std::string_view format_row(const TraceRow& row, RowBuffer& buffer) noexcept {
+  const auto now = std::chrono::system_clock::now();
+  const auto second = std::chrono::floor<std::chrono::seconds>(now);
+  const Writer& writer = this_writer(second);
+  const auto address = reinterpret_cast<std::uintptr_t>(row.pointer);
+
+  Row line(buffer.data());
+  line.text({writer.row_start.data(), writer.row_start_size});
+  line.digits((now - second) / std::chrono::microseconds(1), 6).text(",");
+  line.text(row.action).text(",");
+  // Older versions of RMM cannot read "(nil)", so only a failure has it.
+  address != 0 || row.bytes == 0 ? line.text("0x").number(address, 16) : line.text("(nil)");
+  line.text(",").number(row.bytes).text(row.stream != 0 ? ",0x" : ",").number(row.stream, 16);
+  line.text(",").text(row.device);
+  if (row.names_process) line.text(" in ").number(writer.process);
+  return line.text(",").label(row.label).text("\n").view();
+}
+
+std::string begin_mark(std::string_view job) {
+  return mark("allocate", std::string(before_job).append(job));
+}
+
+std::string end_mark() { return mark("free", ""); }
+
+std::string_view first_job_in(std::string_view trace) noexcept {
+  const std::size_t at = trace.find(before_job);
+  if (at == std::string_view::npos) return {};
+  trace.remove_prefix(at + before_job.size());
+  return trace.substr(0, trace.find('"'));
+}
+
+}  // namespace quarry::detail

@@ -1,0 +1,86 @@
+#include "debug/tracer.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include <quarry/error.hpp>
+
+#include "debug/debug_options.hpp"
+#include "debug/trace_file.hpp"
+#include "debug/trace_row.hpp"
+#include "platform/stream_state.hpp"
+#include "support/log.hpp"
+#include "support/text.hpp"
+
+namespace quarry::detail {
+namespace {
+
+/// The handle, as RMM writes it. Streams of the host device have none, and go by their key, which
+/// must not be taken for the small handle of a default stream.
+std::uint64_t stream_column(StreamRef stream, const StreamState* host_legacy) noexcept {
+  const StreamState* state = StreamAccess::state(stream);
+  if (stream.get() == CU_STREAM_LEGACY || state == host_legacy) return 0;
+  if (stream.get() == nullptr) return 0x100 + (state->key() & 0xFFFFFFFFU);
+  return reinterpret_cast<std::uintptr_t>(stream.get());
+}
+
+}  // namespace
+
+std::optional<std::string> trace_path(const Spec& spec) {
+  std::optional<std::string> path = spec.text("trace");
+  if (!path) return path;
+  const auto bad = [&](const char* why) {
+    return InvalidArgument("the option trace: " + in_quotes(*path) + why);
+  };
+  const std::string lower = lower_case(*path);
+  for (const char* flag : {"on", "off", "true", "false", "yes", "no", "1", "0"}) {
+    if (lower == flag) throw bad(" is not a file; write trace=run.csv");
+  }
+  for (const std::string_view other : {"limit=", "initial=", "check", "poison"}) {
+    const std::size_t at = lower.rfind(other);
+    if (at != std::string::npos && at != 0 && std::strchr(";: ", lower[at - 1]) != nullptr &&
+        (other.ends_with('=') || lower.ends_with(other))) {
+      throw bad(" runs into the next option; separate them with a comma");
+    }
+  }
+  if (path->starts_with("~/")) throw bad(" has a ~ that the shell did not expand; write $HOME");
+  return path;
+}
+
+Tracer::Tracer() : host_legacy_(StreamAccess::state(Stream::legacy(Device::host()))) {}
+
+void Tracer::add_file(const std::string& path, Device device) {
+  std::shared_ptr<TraceFile> file = TraceFile::open(path);
+  outputs_.remove_if([&](const Output& output) { return output.file == file; });
+  Output& output = outputs_.emplace_back();
+  output.file = std::move(file);
+  output.device = device.is_host() ? "host" : std::to_string(device.ordinal());
+}
+
+bool Tracer::is_traced_by_wrapper(Output& output, const TraceRow& row) noexcept {
+  if (row.action == "free") return output.wrapped.remove(row.pointer);
+  const DebugOptions* wrapper = StrategyScope::current();
+  if (wrapper == nullptr || !wrapper->tracer ||
+      std::ranges::count(wrapper->tracer->outputs_, output.file, &Output::file) == 0) {
+    return false;
+  }
+  return row.pointer == nullptr ||
+         attempt("note a wrapper's block", [&] { output.wrapped.add(row.pointer); });
+}
+
+void Tracer::write(const char* action, const void* pointer, std::size_t bytes, StreamRef stream,
+                   const std::string* label) noexcept {
+  TraceRow row{action, pointer, bytes, stream_column(stream, host_legacy_)};
+  if (label != nullptr) row.label = *label;
+  for (Output& output : outputs_) {
+    if (is_traced_by_wrapper(output, row)) continue;
+    row.device = output.device;
+    // Two processes can have a block at the same address, so each counts as a device of its own.
+    row.names_process = output.file->is_joined();
+    RowBuffer buffer;
+    output.file->append(format_row(row, buffer));
+  }
+}
+
+}  // namespace quarry::detail

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstddef>
+#include <list>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include <quarry/spec.hpp>
+#include <quarry/stream.hpp>
+
+#include "debug/wrapped_blocks.hpp"
+
+namespace quarry::detail {
+
+class TraceFile;
+struct TraceRow;
+
+/// The value of `trace`. Throws `InvalidArgument` if it is more likely a slip than a file's name.
+[[nodiscard]] std::optional<std::string> trace_path(const Spec& spec);
+
+/// The `trace` option: writes each request as a row of RMM's log format, followed by its device and
+/// its label. Allocators that name the same file share it. Thread-safe.
+class Tracer {
+ public:
+  Tracer();
+
+  /// Writes to `path` too, with `device` in its rows. Call it before the first request. Throws
+  /// `InvalidArgument` if the file cannot be written.
+  void add_file(const std::string& path, Device device);
+
+  /// `label` is that of an allocation, or null.
+  void write(const char* action, const void* pointer, std::size_t bytes, StreamRef stream,
+             const std::string* label = nullptr) noexcept;
+
+ private:
+  struct Output {
+    std::shared_ptr<TraceFile> file;
+    std::string device;
+    WrappedBlocks wrapped;  ///< Their rows in this file are the wrapper's.
+  };
+
+  static bool is_traced_by_wrapper(Output& output, const TraceRow& row) noexcept;
+
+  const StreamState* host_legacy_;
+  std::list<Output> outputs_;
+};
+
+}  // namespace quarry::detail

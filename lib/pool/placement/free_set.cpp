@@ -1,0 +1,125 @@
+#include "pool/placement/free_set.hpp"
+
+#include <algorithm>
+
+namespace quarry::detail {
+
+FreeSet::~FreeSet() {
+  while (!empty()) extract(bins_.largest());
+  store_.give_back(spare_);
+}
+
+void FreeSet::add_spare_nodes() noexcept {
+  spare_ = store_.take_batch();
+  nodes_ += NodeStore::batch;
+  resize_indexes();
+}
+
+void FreeSet::return_spare_nodes() noexcept {
+  for (const Node* node = spare_; node != nullptr; node = node->next_in_bin) --nodes_;
+  store_.give_back(std::exchange(spare_, nullptr));
+  resize_indexes();
+}
+
+void FreeSet::resize_indexes() noexcept {
+  by_start_.resize(nodes_);
+  by_end_.resize(nodes_);
+}
+
+Range FreeSet::extract(Node* node) noexcept {
+  if (node == nullptr) return {};
+  bins_.remove(node);
+  by_start_.remove(node);
+  by_end_.remove(node);
+  recycle(node);
+  bytes_ -= size_of(node);
+  return {node->start, size_of(node)};
+}
+
+Node* FreeSet::best_fit(std::size_t least, std::size_t tries) const noexcept {
+  Node* node = bins_.first_from(SizeBins::bin_of(least));
+  while (node != nullptr && size_of(node) < least) {
+    node = --tries != 0 ? after(node) : bins_.first_from(node->bin + 1);
+  }
+  return node;
+}
+
+Range FreeSet::cut(std::size_t least, std::size_t most, std::size_t tries) noexcept {
+  const Range range = extract(best_fit(least, tries));
+  if (range.size <= most) return range;
+  put(range.after(most));
+  return {range.start, most};
+}
+
+void FreeSet::carve(std::uintptr_t start, Range part) noexcept {
+  const Range whole = extract(by_start_.find(start));
+  if (whole.start < part.start) put({whole.start, part.start - whole.start});
+  if (part.end() < whole.end()) put({part.end(), whole.end() - part.end()});
+}
+
+std::size_t FreeSet::size_starting_at(std::uintptr_t address) const noexcept {
+  return size_of(by_start_.find(address));
+}
+
+std::size_t FreeSet::size_ending_at(std::uintptr_t address) const noexcept {
+  return size_of(by_end_.find(address));
+}
+
+std::size_t FreeSet::move_to(FreeSet& other, std::size_t least, std::size_t count) noexcept {
+  std::size_t moved = 0;
+  for (Node* node = nullptr; moved < count && (node = bins_.largest()) != nullptr; ++moved) {
+    if (node->bin < SizeBins::bin_of(least)) break;
+    // Its node goes along, so a move never needs one from the store.
+    const Range range = extract(node);
+    spare_ = node->next_in_bin;
+    other.recycle(node);
+    --nodes_;
+    ++other.nodes_;
+    if (is_power_of_two(other.nodes_)) other.resize_indexes();
+    other.put(range);
+  }
+  if (moved == 0) return 0;
+  for (FreeSet* set : {this, &other}) {
+    if (set->nodes_ > 2 * NodeStore::batch) set->return_spare_nodes();
+  }
+  return moved;
+}
+
+std::size_t FreeSet::move_all_to(FreeSet& other) noexcept {
+  constexpr std::size_t moves_per_swap = 256;  // A swap touches every bin.
+  if (nodes_ > other.nodes_ + moves_per_swap) {
+    std::swap(bytes_, other.bytes_);
+    std::swap(spare_, other.spare_);
+    std::swap(nodes_, other.nodes_);
+    by_start_.swap(other.by_start_);
+    by_end_.swap(other.by_end_);
+    bins_.swap(other.bins_);
+  }
+  return move_to(other, 0);
+}
+
+std::vector<Range> FreeSet::ranges(std::size_t least) const {
+  std::vector<Range> found;
+  const Node* node = bins_.first_from(SizeBins::bin_of(least));
+  for (; node != nullptr; node = after(node)) found.push_back({node->start, size_of(node)});
+  return found;
+}
+
+bool FreeSet::valid() const {
+  std::vector<Range> all = ranges();
+  std::ranges::sort(all, {}, &Range::start);
+  std::size_t total = 0;
+  std::uintptr_t previous_end = 0;
+  for (const Range& range : all) {
+    const Node* node = by_start_.find(range.start);
+    if (range.start <= previous_end || node == nullptr || node != by_end_.find(range.end()) ||
+        node->bin != SizeBins::bin_of(range.size) || *node->link_in_bin != node) {
+      return false;
+    }
+    total += range.size;
+    previous_end = range.end();
+  }
+  return total == bytes_;
+}
+
+}  // namespace quarry::detail

@@ -1,0 +1,164 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "pool/placement/edge_index.hpp"
+#include "pool/placement/node_store.hpp"
+#include "pool/placement/range.hpp"
+#include "pool/placement/size_bins.hpp"
+
+namespace quarry::detail {
+
+/// Free address ranges, with constant-time best fit and immediate coalescing.
+///
+/// It keeps nothing about the blocks it has handed out, so a block can be put into any set. That
+/// is what lets each stream have its own and still free a block that another stream allocated.
+class FreeSet {
+ public:
+  static constexpr std::size_t all = ~std::size_t{0};
+
+  explicit FreeSet(NodeStore& store) noexcept : store_(store) {}
+  ~FreeSet();
+
+  FreeSet(const FreeSet&) = delete;
+  FreeSet& operator=(const FreeSet&) = delete;
+
+  /// Adds a range that overlaps none in the set, and joins it to those it touches.
+  void put(Range range) noexcept;
+
+  /// Cuts `size` bytes from the front of a range that fits within 3% of best. Returns 0 if there is
+  /// none, or if only a search would find one.
+  [[nodiscard]] std::uintptr_t take(std::size_t size) noexcept;
+
+  /// Cuts up to `most` bytes from the front of a range of at least `least`. It looks at up to
+  /// `tries` ranges of nearly that size before it turns to a larger one.
+  [[nodiscard]] Range cut(std::size_t least, std::size_t most, std::size_t tries = all) noexcept;
+
+  /// The size of the range that `cut` would use, or 0.
+  [[nodiscard]] std::size_t fit(std::size_t least, std::size_t tries) const noexcept {
+    return size_of(best_fit(least, tries));
+  }
+
+  /// Removes `part` from the range that starts at `start`.
+  void carve(std::uintptr_t start, Range part) noexcept;
+
+  /// The size of the range that starts, or ends, at `address`; 0 if there is none.
+  [[nodiscard]] std::size_t size_starting_at(std::uintptr_t address) const noexcept;
+  [[nodiscard]] std::size_t size_ending_at(std::uintptr_t address) const noexcept;
+
+  /// Moves up to `count` ranges of about `least` bytes or more into `other`, from the largest down.
+  /// Returns how many it moved.
+  std::size_t move_to(FreeSet& other, std::size_t least, std::size_t count = all) noexcept;
+
+  /// Moves every range into `other`, in time that follows the smaller of the two sets. Returns how
+  /// many it had to move one by one.
+  std::size_t move_all_to(FreeSet& other) noexcept;
+
+  /// Every range of about `least` bytes or more, from small to large.
+  [[nodiscard]] std::vector<Range> ranges(std::size_t least = 0) const;
+
+  /// The size of the largest range, to within 3%.
+  [[nodiscard]] std::size_t largest() const noexcept { return size_of(bins_.largest()); }
+
+  [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
+  [[nodiscard]] bool empty() const noexcept { return bytes_ == 0; }
+
+  /// Whether the ranges are apart from each other, and the bins, indexes and total agree.
+  [[nodiscard]] bool valid() const;
+
+ private:
+  static std::size_t size_of(const Node* node) noexcept {
+    return node != nullptr ? node->end - node->start : 0;
+  }
+
+  [[nodiscard]] Node* after(const Node* node) const noexcept {
+    return node->next_in_bin != nullptr ? node->next_in_bin : bins_.first_from(node->bin + 1);
+  }
+
+  Range extract(Node* node) noexcept;
+  [[nodiscard]] Node* best_fit(std::size_t least, std::size_t tries) const noexcept;
+  void resize_indexes() noexcept;
+  void add_spare_nodes() noexcept;
+  void return_spare_nodes() noexcept;
+
+  void recycle(Node* node) noexcept {
+    node->next_in_bin = spare_;
+    spare_ = node;
+  }
+
+  std::size_t bytes_ = 0;
+  Node* spare_ = nullptr;
+  EdgeIndex<&Node::start, &Node::next_by_start> by_start_;
+  EdgeIndex<&Node::end, &Node::next_by_end> by_end_;
+  SizeBins bins_;
+  std::size_t nodes_ = 0;  // In use or spare.
+  NodeStore& store_;
+};
+
+inline void FreeSet::put(Range range) noexcept {
+  // A large set does not fit the cache, and these misses can overlap with the first.
+  by_start_.prefetch(range.end());
+  by_start_.prefetch(range.start);
+  by_end_.prefetch(range.end());
+  Node* left = by_end_.extract(range.start);
+  Node* right = by_start_.extract(range.end());
+  Node* node = left;
+  if (left != nullptr) {
+    bins_.remove(left);
+    left->end = range.end();
+    if (right != nullptr) {
+      bins_.remove(right);
+      by_end_.remove(right);
+      left->end = right->end;
+      recycle(right);
+    }
+    by_end_.add(left);
+  } else if (right != nullptr) {
+    node = right;
+    bins_.remove(right);
+    right->start = range.start;
+    by_start_.add(right);
+  } else {
+    if (spare_ == nullptr) [[unlikely]] {
+      add_spare_nodes();
+    }
+    node = std::exchange(spare_, spare_->next_in_bin);
+    node->start = range.start;
+    node->end = range.end();
+    by_start_.add(node);
+    by_end_.add(node);
+  }
+  bins_.add(node);
+  bytes_ += range.size;
+}
+
+inline std::uintptr_t FreeSet::take(std::size_t size) noexcept {
+  // A bin spans several sizes, so only the ranges in later bins are sure to fit. But programs
+  // repeat their sizes, and the latest range in the request's own bin is often exactly right.
+  const unsigned bin = SizeBins::bin_of(size);
+  Node* node = bins_.first_from(bin);
+  if (node != nullptr && size_of(node) < size) [[unlikely]] {
+    node = bins_.first_from(bin + 1);
+  }
+  if (node == nullptr) [[unlikely]]
+    return 0;
+
+  const std::uintptr_t start = node->start;
+  by_start_.prefetch(start + size);
+  bins_.remove(node);
+  by_start_.remove(node);
+  node->start += size;
+  if (node->start == node->end) {
+    by_end_.remove(node);
+    recycle(node);
+  } else {
+    by_start_.add(node);
+    bins_.add(node);
+  }
+  bytes_ -= size;
+  return start;
+}
+
+}  // namespace quarry::detail

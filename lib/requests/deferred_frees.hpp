@@ -1,0 +1,84 @@
+#pragma once
+
+#include <atomic>
+
+#include "accounting/live_counter.hpp"
+#include "debug/debug_options.hpp"
+#include "requests/held_blocks.hpp"
+#include "requests/recorded_blocks.hpp"
+#include "requests/strategy_calls.hpp"
+
+namespace quarry::detail {
+
+/// Gets a freed block back to its strategy when other streams, graphs or processes may still use
+/// it. Thread-safe.
+///
+/// A block that only other streams may use waits in `RecordedBlocks`. Any other waits in
+/// `HeldBlocks`, as does one that is freed inside a host function.
+class DeferredFrees {
+ public:
+  DeferredFrees(StrategyCalls& strategy, LiveCounter& live, HeldBlocks& held_blocks,
+                const DebugOptions& debug)
+      : strategy_(strategy), live_(live), held_blocks_(held_blocks), debug_(debug) {}
+
+  /// Frees a block behind all its users. `on_every_stream` says that those may be on any stream;
+  /// outside a host function, the caller has then waited for them.
+  ///
+  /// A budget's block counts as live while it is in `HeldBlocks`, so this class takes it off the
+  /// count. The caller takes off any other.
+  void free(BlockRecord record, StreamRef stream, bool on_every_stream) noexcept;
+
+  /// What a block adds to the live bytes. A graph holds all of a temporary that it has reused for a
+  /// smaller request, so a budget counts all of it.
+  [[nodiscard]] std::size_t counted_bytes(const BlockRecord& record) const noexcept {
+    const bool counts_all = record.capture != nullptr && strategy_.is_budget();
+    return counts_all ? record.underlying.bytes : record.bytes;
+  }
+
+  /// A temporary of `bytes` or more that was freed on `stream` in this capture, if there is one.
+  [[nodiscard]] std::optional<StrategyBlock> reuse_temporary(const Hold& capture, StreamRef stream,
+                                                             std::size_t bytes);
+
+  /// Takes back such a temporary, if its request has failed.
+  void return_temporary(const BlockRecord& record) noexcept;
+
+  /// Frees the blocks whose holds have ended, and returns whether there were any. Those that no
+  /// fence can cover need a wait for the whole device, which is made if it `may_wait`, or if they
+  /// pile up.
+  bool collect(bool may_wait);
+
+  /// If a hold has ended since the last call, has every allocator collect without waiting.
+  static void collect_everywhere() noexcept;
+
+  /// Whether `collect_recorded` has anything to look at. It takes no lock.
+  [[nodiscard]] bool has_recorded() const noexcept { return !recorded_.empty(); }
+
+  /// Frees the recorded blocks that their streams are done with.
+  void collect_recorded() noexcept;
+
+  /// The same for all of them, after a wait for those streams. Returns whether there were any.
+  bool flush_recorded() noexcept;
+
+  /// Call it before using `stream`. See `start_callback_thread` for what a per-thread one needs.
+  void prepare_for(StreamRef stream);
+
+ private:
+  void free_in_order(DeferredBlock& block, StreamRef stream);
+  void free_later(DeferredBlock& block, StreamRef stream);
+  void hold(DeferredBlock& block, const StreamState* reusable_on);
+  void add_dependency(DeferredBlock& block, StreamRef stream);
+  void add_capture(DeferredBlock& block, const Epoch& epoch, StreamRef stream);
+  void free_behind_fences(DeferredBlock& block, std::optional<StreamRef> running);
+  void give_back(const BlockRecord& record, StreamRef stream) noexcept;
+  void give_back_recorded(const DeferredBlock& block) noexcept;
+  void give_back_after_reset(const BlockRecord& record) noexcept;
+
+  StrategyCalls& strategy_;
+  LiveCounter& live_;
+  HeldBlocks& held_blocks_;
+  const DebugOptions& debug_;
+  RecordedBlocks recorded_;
+  std::atomic<bool> callback_thread_started_{false};
+};
+
+}  // namespace quarry::detail

@@ -1,0 +1,324 @@
+#include "requests/request_path.hpp"
+
+#include <algorithm>
+#include <limits>
+
+#include <quarry/error.hpp>
+
+#include "platform/capture.hpp"
+#include "requests/allocator_core.hpp"
+#include "requests/out_of_memory_message.hpp"
+#include "support/log.hpp"
+
+namespace quarry::detail {
+
+AllocatorCore& RequestPath::root() const noexcept {
+  AllocatorCore* parent = parts_.strategy.traits().parent;
+  return parent != nullptr ? parent->requests.root()
+                           : AllocatorCore::of(parts_.strategy.allocator());
+}
+
+bool RequestPath::legacy_stream_allows_fast_path(const StreamRef& stream) const noexcept {
+  const bool is_current = epoch_.is_current();
+  if (!is_current && !(epoch_.alive() && runs_in(epoch_, stream))) return false;
+  if (framework_of(stream) != nullptr) return true;  // Nothing is queued on such a stream.
+  const ContextGuard guard(is_current ? nullptr : epoch_.context());
+  CUstreamCaptureStatus status{};
+  return driver.cuStreamIsCapturing(CU_STREAM_LEGACY, &status) == CUDA_SUCCESS;
+}
+
+void* RequestPath::allocate_slowly(std::size_t bytes, StreamRef stream, std::size_t alignment) {
+  if (!is_power_of_two(alignment)) {
+    throw InvalidArgument("the alignment " + std::to_string(alignment) + " is not a power of two");
+  }
+  if (bytes == 0) return nullptr;
+  alignment = std::max(alignment, default_alignment);
+  const std::size_t padding =
+      alignment - default_alignment + (parts_.debug.checker ? 2 * Checker::guard_bytes : 0);
+  if (bytes > std::numeric_limits<std::size_t>::max() - padding - default_alignment) {
+    throw InvalidArgument("a size of " + std::to_string(bytes) +
+                          " bytes overflows when aligned to " + std::to_string(alignment));
+  }
+  prepare(stream);
+
+  const Epoch& epoch = parts_.strategy.epoch();
+  BlockRecord record{.bytes = bytes, .underlying = {nullptr, bytes + padding}};
+  record.label = current_label();
+  const StreamMode mode = mode_of(epoch, stream);
+  if (mode == StreamMode::running) require_servable(epoch, stream);
+  record.is_frameworks = framework_of(stream) != nullptr;
+  if (mode == StreamMode::capturing) {
+    const ContextGuard guard(epoch);
+    const RelaxedCapture relaxed(epoch);
+    record.capture = parts_.held_blocks.capture_on(stream);
+    record.underlying =
+        parts_.deferred_frees.reuse_temporary(*record.capture, stream, bytes + padding)
+            .value_or(record.underlying);
+  }
+  // Nothing is queued on a framework's stream, so it serves in a capture too. Guard bytes and
+  // poison would have to be.
+  if (record.is_frameworks ? !parts_.debug.touches_blocks() : mode == StreamMode::running) {
+    if (stream.get() == CU_STREAM_PER_THREAD && !record.is_frameworks) {
+      record.per_thread_key = bare_stream_key(epoch, stream);
+    }
+    obtain_block(record, alignment, stream, false);
+  } else {
+    // A graph may be launched at any time and on any stream, so its memory must be idle from now.
+    const ContextGuard guard(epoch);
+    const RelaxedCapture relaxed(epoch);
+    obtain_block(record, alignment, parts_.strategy.side_stream(), true);
+  }
+  if (tracer_ != nullptr)
+    tracer_->write("allocate", record.pointer, bytes, stream, record.label.get());
+  return record.pointer;
+}
+
+void RequestPath::prepare(StreamRef stream) {
+  const StrategyCalls& strategy = parts_.strategy;
+  strategy.epoch().require("allocator");
+  if (const StreamState* state = StreamAccess::state(stream)) {
+    if (state->device() != strategy.device()) {
+      throw InvalidArgument("a stream of " + state->device().to_string() + " cannot allocate on " +
+                            strategy.device().to_string());
+    }
+    state->epoch().require("stream");
+  }
+  if (!fast_path_open_) {
+    // This cannot be done in the constructor, when no `shared_ptr` owns the allocator yet. A budget
+    // has no cache for others to trim.
+    if (!strategy.is_budget()) root().add_to_registry();
+    if (!root().debug.touches_blocks()) fast_path_open_ = true;
+  }
+  parts_.deferred_frees.prepare_for(stream);
+  DeferredFrees::collect_everywhere();
+  if (parts_.deferred_frees.has_recorded()) parts_.deferred_frees.collect_recorded();
+}
+
+void RequestPath::ask_strategy(BlockRecord& record, std::size_t alignment, StreamRef stream) {
+  StrategyCalls& strategy = parts_.strategy;
+  const std::size_t padded = record.underlying.bytes;
+  const bool may_skip_padding = alignment == texture_alignment && !parts_.debug.checker;
+  std::string cause;
+  const auto ask = [&]() -> void* {
+    if (!fits_budget(record.bytes)) return nullptr;
+    if (may_skip_padding) {
+      record.underlying.bytes = record.bytes;
+      void* pointer = strategy.allocate_for_texture(record.bytes, stream, &cause);
+      if (!strategy.needs_padding() || pointer != nullptr) return pointer;
+    }
+    record.underlying.bytes = padded;
+    return strategy.allocate(padded, stream, &cause);
+  };
+  if (padded > largest_request) refuse(record, stream, cause);
+  void* pointer = ask();
+  if (pointer == nullptr)
+    pointer = parts_.recovery.retry(record.underlying.bytes, record.bytes, ask);
+  if (pointer == nullptr) refuse(record, stream, cause);
+  record.underlying.pointer = pointer;
+}
+
+void RequestPath::refuse(const BlockRecord& record, StreamRef stream,
+                         const std::string& cause) const {
+  if (request_is_optional) throw OutOfMemory(record.bytes, "there is no memory to spare");
+  if (tracer_ != nullptr) {
+    tracer_->write("allocate failure", nullptr, record.bytes, stream, record.label.get());
+  }
+  throw OutOfMemory(record.bytes,
+                    out_of_memory_message(parts_.strategy.allocator(), record.bytes, cause));
+}
+
+void RequestPath::obtain_block(BlockRecord& record, std::size_t alignment, StreamRef stream,
+                               bool must_be_idle) {
+  StrategyCalls& strategy = parts_.strategy;
+  DebugOptions& debug = parts_.debug;
+  const StrategyBlock& underlying = record.underlying;
+  const bool is_reused = underlying.pointer != nullptr;
+  if (!is_reused) ask_strategy(record, alignment, stream);
+  Rollback rollback([&] {
+    is_reused ? parts_.deferred_frees.return_temporary(record)
+              : strategy.deallocate(underlying, stream);
+  });
+
+  const auto start = reinterpret_cast<std::uintptr_t>(underlying.pointer);
+  const std::size_t offset =
+      round_up(start + (debug.checker ? Checker::guard_bytes : 0), alignment) - start;
+  if (offset + record.bytes > underlying.bytes) {
+    throw Error("the strategy " + strategy.allocator().spec() +
+                " returned a block that is not aligned to 256 bytes");
+  }
+  record.pointer = static_cast<std::byte*>(underlying.pointer) + offset;
+  if (debug.checker) debug.checker->guard(record, stream);
+  if (debug.poisons) poison(strategy.epoch(), record, stream);
+  if (must_be_idle ||
+      (debug.poisons && !strategy.epoch().is_host() && is_host_visible(record.pointer))) {
+    wait_for_stream(strategy.epoch(), stream);
+  }
+  count(record, stream);
+  rollback.commit();
+}
+
+void* RequestPath::count_with_label(StrategyBlock block, StreamRef stream) {
+  Rollback rollback([&] { parts_.strategy.deallocate(block, stream); });
+  const BlockRecord record{block.pointer, block.bytes, block, current_label()};
+  count(record, stream);
+  rollback.commit();
+  if (tracer_ != nullptr)
+    tracer_->write("allocate", block.pointer, block.bytes, stream, record.label.get());
+  return block.pointer;
+}
+
+void RequestPath::count(const BlockRecord& record, StreamRef stream) {
+  Rollback forget_record([&] { std::ignore = parts_.blocks.remove(record.pointer); });
+  if (record.is_special() || record.label != nullptr) {
+    parts_.blocks.edit(record.pointer, [&](BlockRecord& added) { added = record; });
+  }
+  if (record.label != nullptr) parts_.labels.add(*record.label, record.bytes);
+  if (!parts_.live.add(parts_.deferred_frees.counted_bytes(record))) {
+    // Other threads have used up the budget meanwhile.
+    if (record.label != nullptr) parts_.labels.remove(*record.label, record.bytes);
+    refuse(record, stream, "");
+  }
+  forget_record.commit();
+}
+
+void RequestPath::deallocate_slowly(void* pointer, std::size_t bytes, StreamRef stream,
+                                    bool on_every_stream) noexcept {
+  if (pointer == nullptr || (forked && !parts_.strategy.epoch().is_host())) return;
+  std::optional<BlockRecord> known = parts_.blocks.remove(pointer);
+  // Without `check`, a wrong size would go unseen, and leak the rest of the block.
+  if (known && known->released.bytes != 0 && (bytes == 0 || !parts_.debug.checker)) {
+    bytes = known->released.bytes;
+  }
+  if (auto& checker = parts_.debug.checker) {
+    attempt("check a free", [&] {
+      known ? checker->note_free(*known, bytes) : checker->reject_free(pointer, bytes);
+    });
+    if (!known) return;
+  }
+  BlockRecord& record = known ? *known : known.emplace(BlockRecord{.pointer = pointer});
+  if (record.bytes == 0) {
+    if (bytes == 0) {
+      // The block's streams stay declared, in case it is freed again with its size.
+      if (record.is_special()) {
+        attempt("keep a block's record",
+                [&] { parts_.blocks.edit(pointer, [&](BlockRecord& kept) { kept = record; }); });
+      }
+      return log(Level::error, "could not free the block at ", pointer,
+                 ": its size was given as 0");
+    }
+    record.bytes = bytes;
+    record.underlying = {pointer, bytes};
+    if (root().debug.checker) {
+      // This is a budget. Its parent reports a wrong free, and knows what is really freed.
+      attempt("look a block up",
+              [&] { record.bytes = root().blocks.find(pointer).value_or(BlockRecord{}).bytes; });
+      if (record.bytes == 0) return parts_.strategy.deallocate(record.underlying, stream);
+    }
+  }
+  const bool is_plain =
+      !on_every_stream && !record.is_special() && allows_fast_path(stream, Checked::no);
+  if (is_plain || !parts_.strategy.is_budget()) parts_.live.remove(record.bytes);
+  if (record.label != nullptr) parts_.labels.remove(*record.label, record.bytes);
+  if (tracer_ != nullptr) tracer_->write("free", pointer, record.bytes, stream);
+  if (is_plain) return parts_.strategy.deallocate(record.underlying, stream);
+  parts_.deferred_frees.free(std::move(record), stream, on_every_stream);
+  DeferredFrees::collect_everywhere();
+}
+
+void* RequestPath::allocate_for_every_stream(std::size_t bytes, std::size_t alignment) {
+  StrategyCalls& strategy = parts_.strategy;
+  const Stream& stream = strategy.side_stream();
+  root().open_to_peers();
+  void* pointer = allocate(bytes, stream, alignment);
+  Rollback rollback([&] { deallocate(pointer, bytes, stream); });
+  parts_.debug.touches_blocks() ? stream.synchronize() : strategy.wait_for_side_stream();
+  rollback.commit();
+  return pointer;
+}
+
+void RequestPath::deallocate_from_every_stream(StrategyBlock block, DeviceWait wait) noexcept {
+  StrategyCalls& strategy = parts_.strategy;
+  const StreamRef stream = strategy.side_stream_or_legacy();
+  const bool is_plain = !parts_.debug.any() && !parts_.blocks.may_have(block.pointer);
+  if (AllocatorCore* parent = strategy.traits().parent; is_plain && parent != nullptr) {
+    // Held back here, the block would be out of reach when the parent runs short.
+    parts_.live.remove(block.bytes);
+    return parent->requests.deallocate_from_every_stream(block, wait);
+  }
+  if (is_plain && wait != DeviceWait::now && strategy.traits().most_kept_bytes != 0 &&
+      parts_.batched_frees.add(block)) {
+    parts_.live.remove(block.bytes);
+    if (wait == DeviceWait::if_batch_is_full) parts_.batched_frees.flush_if_full();
+    return;
+  }
+  if (!strategy.epoch().alive()) return deallocate_slowly(block.pointer, block.bytes, stream, true);
+  attempt("wait for a block's users", [&] { root().batched_frees.wait_for_device(); });
+  deallocate(block.pointer, block.bytes, stream);
+}
+
+bool RequestPath::can_grow(StrategyBlock block) const {
+  BuiltinAllocator* builtin = parts_.strategy.builtin();
+  if (builtin == nullptr || !builtin->can_grow(block) || parts_.debug.touches_blocks())
+    return false;
+  const std::optional<BlockRecord> record = parts_.blocks.find(block.pointer);
+  return !(record && record->is_special());
+}
+
+// To the counters and the trace, it is a free and then an allocation.
+void* RequestPath::grow(StrategyBlock block, std::size_t bytes, const Stream& stream) {
+  prepare(stream);
+  require_servable(epoch_, stream);
+  const std::size_t added = bytes - block.bytes;
+  if (bytes > largest_request) refuse({.bytes = bytes}, stream, "");
+  // The old address may be another thread's as soon as the strategy has moved the block.
+  const LabelText label = parts_.blocks.remove(block.pointer).value_or(BlockRecord{}).label;
+  if (tracer_ != nullptr) tracer_->write("free", block.pointer, block.bytes, stream);
+  const Rollback record_the_result([&] {
+    if (tracer_ != nullptr)
+      tracer_->write("allocate", block.pointer, block.bytes, stream, label.get());
+    if (label == nullptr) return;
+    const bool keeps_label = attempt("keep a block's label", [&] {
+      parts_.blocks.edit(block.pointer, [&](BlockRecord& record) {
+        record = {
+            .pointer = block.pointer, .bytes = block.bytes, .underlying = block, .label = label};
+      });
+    });
+    if (!keeps_label) parts_.labels.remove(*label, block.bytes);
+  });
+
+  // Counting is a budget's check.
+  const bool counts_first = parts_.strategy.is_budget();
+  const auto ask = [&]() -> void* {
+    if (counts_first && !parts_.live.add(added)) return nullptr;
+    Rollback uncount([&] { counts_first ? parts_.live.remove(added) : void(); });
+    void* pointer = parts_.strategy.builtin()->grow(block, bytes, stream);
+    if (pointer != nullptr) uncount.commit();
+    return pointer;
+  };
+  if (label != nullptr) parts_.labels.enlarge(*label, added);
+  Rollback shrink_label([&] { label != nullptr ? parts_.labels.enlarge(*label, -added) : void(); });
+  void* pointer = ask();
+  if (pointer == nullptr) pointer = parts_.recovery.retry(added, bytes, ask);
+  if (pointer == nullptr) refuse({.bytes = bytes, .label = label}, stream, "");
+  shrink_label.commit();
+  if (!counts_first) parts_.live.add_past_limit(added);
+  parts_.live.remove(0);
+  block = {pointer, bytes};
+  return pointer;
+}
+
+void RequestPath::use_on(void* pointer, const Stream& stream) {
+  if (pointer == nullptr || stream.device().is_host()) return;
+  parts_.strategy.epoch().require("allocator");
+  if (parts_.debug.checker && !parts_.blocks.find(pointer)) {
+    throw InvalidArgument("use_on was given a pointer that is not a live block of this allocator");
+  }
+  // The freeing thread cannot name this thread's default stream, but the legacy one waits for it.
+  const Stream user =
+      stream.get() == CU_STREAM_PER_THREAD ? Stream::legacy(stream.device()) : stream;
+  parts_.blocks.edit(pointer, [&](BlockRecord& record) {
+    if (std::ranges::count(record.other_streams, user) == 0) record.other_streams.push_back(user);
+  });
+}
+
+}  // namespace quarry::detail

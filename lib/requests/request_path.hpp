@@ -1,0 +1,148 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+
+#include "accounting/label_counter.hpp"
+#include "accounting/live_counter.hpp"
+#include "platform/other_contexts.hpp"
+#include "requests/batched_frees.hpp"
+#include "requests/deferred_frees.hpp"
+#include "requests/recovery.hpp"
+#include "support/arithmetic.hpp"
+
+namespace quarry::detail {
+
+/// Takes each allocation and free from the user to the strategy.
+///
+/// A request on a running stream, with nothing to remember about its block, takes the fast path: it
+/// is counted and passed on. A label only adds a record to that. All the others take one slow path.
+class RequestPath {
+ public:
+  /// The other parts of the allocator's core that a request passes through.
+  struct Parts {
+    StrategyCalls& strategy;
+    LiveCounter& live;
+    LabelCounter& labels;
+    BlockTable& blocks;
+    HeldBlocks& held_blocks;
+    DeferredFrees& deferred_frees;
+    BatchedFrees& batched_frees;
+    Recovery& recovery;
+    DebugOptions& debug;
+  };
+
+  /// Whether a budget has just found the request's stream to be running, on this device.
+  enum class Checked : bool { no, yes };
+
+  explicit RequestPath(const Parts& parts) noexcept
+      : epoch_(parts.strategy.epoch()), device_(parts.strategy.device()), parts_(parts) {}
+
+  // These take the stream by reference, as GCC copies it in a way that stalls for 4 ns.
+  void* allocate(std::size_t bytes, const StreamRef& stream, std::size_t alignment,
+                 Checked checked = Checked::no) {
+    if (bytes - 1 < largest_request && alignment <= texture_alignment &&
+        is_power_of_two(alignment) && allows_fast_path(stream, checked) && fits_budget(bytes) &&
+        (bytes < least_collecting_bytes || !parts_.deferred_frees.has_recorded())) [[likely]] {
+      StrategyCalls& strategy = parts_.strategy;
+      void* pointer = alignment == texture_alignment ? strategy.allocate_for_texture(bytes, stream)
+                                                     : strategy.allocate(bytes, stream);
+      if (innermost_label != nullptr && pointer != nullptr) [[unlikely]] {
+        return count_with_label({pointer, bytes}, stream);
+      }
+      if (pointer != nullptr && parts_.live.add(bytes)) [[likely]] {
+        if (tracer_ != nullptr) tracer_->write("allocate", pointer, bytes, stream);
+        return pointer;
+      }
+      if (pointer != nullptr) strategy.deallocate({pointer, bytes}, stream);
+    }
+    return allocate_slowly(bytes, stream, alignment);
+  }
+
+  void deallocate(void* pointer, std::size_t bytes, const StreamRef& stream,
+                  Checked checked = Checked::no) noexcept {
+    if (pointer != nullptr && bytes != 0 && !parts_.blocks.may_have(pointer) &&
+        allows_fast_path(stream, checked)) [[likely]] {
+      parts_.live.remove(bytes);
+      if (tracer_ != nullptr) tracer_->write("free", pointer, bytes, stream);
+      return parts_.strategy.deallocate({pointer, bytes}, stream);
+    }
+    deallocate_slowly(pointer, bytes, stream, false);
+  }
+
+  /// A block that is ready on every stream on return.
+  [[nodiscard]] void* allocate_for_every_stream(std::size_t bytes, std::size_t alignment);
+
+  /// Frees such a block behind all the device's work so far.
+  void deallocate_from_every_stream(StrategyBlock block, DeviceWait wait) noexcept;
+
+  /// Whether `grow` works for a block. If not, it has to be copied.
+  [[nodiscard]] bool can_grow(StrategyBlock block) const;
+
+  /// Enlarges a block to `bytes` on a running stream, and returns its address from now on. Throws
+  /// `OutOfMemory`.
+  [[nodiscard]] void* grow(StrategyBlock block, std::size_t bytes, const Stream& stream);
+
+  void use_on(void* pointer, const Stream& stream);
+
+  /// The allocator under any budgets.
+  [[nodiscard]] AllocatorCore& root() const noexcept;
+
+  /// Sends the next request down the slow path, which looks at the options again.
+  void close_fast_path() noexcept {
+    fast_path_open_ = false;
+    tracer_ = parts_.debug.tracer ? &*parts_.debug.tracer : nullptr;
+  }
+
+ private:
+  /// A request of this size first looks whether recorded blocks have finished, which may save the
+  /// strategy from growing. Smaller ones leave that to the next free of such a block.
+  static constexpr std::size_t least_collecting_bytes = mib;
+
+  /// Costs two driver calls, 32 ns: a capture or a reset can begin without Quarry's knowledge. A
+  /// bare stream costs a third, since it may be another context's.
+  [[nodiscard]] bool allows_fast_path(const StreamRef& stream, Checked checked) const noexcept {
+    if (!fast_path_open_.load(std::memory_order_relaxed)) return false;
+    if (checked == Checked::yes) return true;
+    const StreamState* state = StreamAccess::state(stream);
+    if (state != nullptr && state->device() != device_) return false;
+    if (epoch_.is_host()) return true;
+    if (a_hold_has_ended.load(std::memory_order_relaxed)) return false;
+    const FrameworkStream* framework = framework_of(stream);
+    if (framework != nullptr && !framework->outlives_its_blocks) return false;
+    if (stream.get() == CU_STREAM_LEGACY) return legacy_stream_allows_fast_path(stream);
+    if (state != nullptr ? !state->created_in(epoch_) : stream.get() == CU_STREAM_PER_THREAD) {
+      return false;
+    }
+    CUstreamCaptureStatus status{};
+    return epoch_.alive() && driver.cuStreamIsCapturing(stream, &status) == CUDA_SUCCESS &&
+           status == CU_STREAM_CAPTURE_STATUS_NONE && (state != nullptr || runs_in(epoch_, stream));
+  }
+
+  /// Keeps a request that a budget will refuse from costing its parent anything.
+  [[nodiscard]] bool fits_budget(std::size_t bytes) const noexcept {
+    return !parts_.strategy.is_budget() || parts_.live.has_room_for(bytes);
+  }
+
+  [[nodiscard]] bool legacy_stream_allows_fast_path(const StreamRef& stream) const noexcept;
+  void* allocate_slowly(std::size_t bytes, StreamRef stream, std::size_t alignment);
+  void prepare(StreamRef stream);
+  void ask_strategy(BlockRecord& record, std::size_t alignment, StreamRef stream);
+  void obtain_block(BlockRecord& record, std::size_t alignment, StreamRef stream,
+                    bool must_be_idle);
+  void* count_with_label(StrategyBlock block, StreamRef stream);
+  void count(const BlockRecord& record, StreamRef stream);
+  [[noreturn]] void refuse(const BlockRecord& record, StreamRef stream,
+                           const std::string& cause) const;
+  void deallocate_slowly(void* pointer, std::size_t bytes, StreamRef stream,
+                         bool on_every_stream) noexcept;
+
+  std::atomic<bool> fast_path_open_{false};
+  Tracer* tracer_ = nullptr;
+  // The strategy's, kept here to save the fast path a load.
+  const Epoch epoch_;
+  const Device device_;
+  const Parts parts_;
+};
+
+}  // namespace quarry::detail

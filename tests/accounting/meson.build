@@ -1,0 +1,1 @@
+tests_on_both += files('holders_test.cpp')

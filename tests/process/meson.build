@@ -1,0 +1,1 @@
+tests_on_both += files('environment_test.cpp', 'process_test.cpp', 'spec_test.cpp')

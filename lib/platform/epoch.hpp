@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <optional>
 
 #include <quarry/device.hpp>
@@ -18,6 +19,13 @@ inline std::atomic<unsigned> fork_count{0};
 /// Set once this process has used CUDA.
 inline std::atomic<bool> cuda_started{false};
 
+/// What a thread can do with an epoch's streams and events.
+enum class Access : std::uint8_t {
+  usable,
+  not_now,  ///< The thread is in one of CUDA's host functions. The device's work goes on.
+  ended,    ///< They are gone, and their work with them.
+};
+
 /// One life of a device's primary context. A reset, a fork or the driver's shutdown ends it, and
 /// every stream and event made in it must then never be touched again. The host's never ends.
 class Epoch {
@@ -33,13 +41,20 @@ class Epoch {
 
   [[nodiscard]] bool is_host() const noexcept { return context_ == nullptr; }
 
-  /// Whether it has not ended. Costs one driver call, about 13 ns.
-  [[nodiscard]] bool alive() const noexcept {
-    if (is_host()) return true;
+  /// Costs one driver call, about 13 ns.
+  [[nodiscard]] Access access() const noexcept {
+    if (is_host()) return Access::usable;
+    if (forked.load(std::memory_order_relaxed)) return Access::ended;
     unsigned long long id = 0;
-    return !forked.load(std::memory_order_relaxed) &&
-           driver.cuCtxGetId(context_, &id) == CUDA_SUCCESS && id == id_;
+    const CUresult status = driver.cuCtxGetId(context_, &id);
+    if (status == CUDA_SUCCESS && id == id_) return Access::usable;
+    return status == CUDA_ERROR_NOT_PERMITTED ? Access::not_now : Access::ended;
   }
+
+  /// Whether CUDA may be called in it. False does not mean that its work is over: see `has_ended`.
+  [[nodiscard]] bool alive() const noexcept { return access() == Access::usable; }
+
+  [[nodiscard]] bool has_ended() const noexcept { return access() == Access::ended; }
 
   /// Whether it is alive, and its context is this thread's current one. Costs as much as `alive`.
   [[nodiscard]] bool is_current() const noexcept {
@@ -48,10 +63,11 @@ class Epoch {
            driver.cuCtxGetId(nullptr, &id) == CUDA_SUCCESS && id == id_;
   }
 
-  /// Whether this thread is running one of CUDA's host functions, where no epoch seems alive.
-  [[nodiscard]] bool is_in_host_function() const noexcept {
-    unsigned long long id = 0;
-    return !is_host() && !forked && driver.cuCtxGetId(context_, &id) == CUDA_ERROR_NOT_PERMITTED;
+  [[nodiscard]] bool is_in_host_function() const noexcept { return access() == Access::not_now; }
+
+  /// Whether no CUDA call at all works here: in a host function, or in a forked child.
+  [[nodiscard]] bool forbids_calls() const noexcept {
+    return !is_host() && (forked || is_in_host_function());
   }
 
   /// Throws a `DeviceLost` that names `thing`, such as "stream", if the epoch has ended.

@@ -30,7 +30,7 @@ class Fence {
   [[nodiscard]] bool passed() const;
 
   /// Whether a reset or a fork has taken its event, and the work with it. Touch it no more then.
-  [[nodiscard]] bool is_lost() const noexcept { return !epoch_.alive(); }
+  [[nodiscard]] bool is_lost() const noexcept { return epoch_.has_ended(); }
 
   /// Blocks until that work has finished.
   void wait() const;
@@ -44,6 +44,7 @@ class Fence {
   /// How often any fence has held a stream back.
   static inline std::atomic<std::uint64_t> waits_queued{0};
 
+  [[nodiscard]] const Epoch& epoch() const noexcept { return epoch_; }
   [[nodiscard]] CUevent event() const noexcept { return event_; }
 
   /// The handle that `record` was last given. That stream may be gone.
@@ -75,6 +76,12 @@ class PendingWork {
   explicit PendingWork(const Epoch& epoch, std::shared_ptr<const Fence> fence = nullptr) noexcept;
 
   [[nodiscard]] bool is_finished() const;
+
+  /// Whether a reset or a fork has ended it. It then never counts as finished by itself.
+  [[nodiscard]] bool is_lost() const noexcept { return epoch_.has_ended(); }
+
+  /// Null if it is all the device's work.
+  [[nodiscard]] const Fence* fence() const noexcept { return fence_.get(); }
 
   /// Blocks until it is finished. Hold no lock meanwhile: a host function may need it.
   void wait() const;

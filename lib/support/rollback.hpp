@@ -24,4 +24,18 @@ class Rollback {
   bool committed_ = false;
 };
 
+/// Runs a step at the end of the scope, however that is left.
+template <class Step>
+class AtScopeEnd {
+ public:
+  explicit AtScopeEnd(Step step) noexcept : step_(std::move(step)) {}
+  ~AtScopeEnd() { step_(); }
+
+  AtScopeEnd(const AtScopeEnd&) = delete;
+  AtScopeEnd& operator=(const AtScopeEnd&) = delete;
+
+ private:
+  Step step_;
+};
+
 }  // namespace quarry::detail

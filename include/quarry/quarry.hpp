@@ -13,6 +13,7 @@
 #include <quarry/element.hpp>
 #include <quarry/error.hpp>
 #include <quarry/event.hpp>
+#include <quarry/graph_pool.hpp>
 #include <quarry/layout.hpp>
 #include <quarry/pitched_buffer.hpp>
 #include <quarry/sharing.hpp>

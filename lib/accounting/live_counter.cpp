@@ -1,6 +1,7 @@
 #include "accounting/live_counter.hpp"
 
 #include <algorithm>
+#include <cassert>
 #include <new>
 #include <utility>
 
@@ -42,6 +43,7 @@ void LiveCounter::for_each_thread(const Visit& visit) const {
 
 template <class Visit>
 void LiveCounter::for_each_active(const Visit& visit) const {
+  assert(mutex_.is_held());
   for (ThreadCounts* counts = first_active_; counts != nullptr; counts = counts->next_active) {
     visit(*counts);
   }
@@ -58,6 +60,7 @@ std::unique_lock<Mutex> LiveCounter::lock() const noexcept {
 }
 
 LiveCounter::ThreadCounts& LiveCounter::activate_mine() noexcept {
+  assert(mutex_.is_held());
   if (const ThreadSlot* slot = ThreadSlot::mine(); slot != nullptr && find_mine() == nullptr) {
     groups_[slot->index / group_size] = new (std::nothrow) Group{};
   }
@@ -126,21 +129,15 @@ bool LiveCounter::add_slowly(std::int64_t bytes) noexcept {
   return true;
 }
 
-void LiveCounter::add_past_limit(std::size_t bytes) noexcept {
-  if (add(bytes)) return;
-  const auto locked = lock();
-  ThreadCounts& mine = activate_mine();
-  increase(mine.allocations, 1);
-  increase(mine.live, static_cast<std::int64_t>(bytes));
-}
-
-void LiveCounter::remove_slowly(std::int64_t bytes) noexcept {
+void LiveCounter::change(Change change) noexcept {
   const auto locked = lock();
   ThreadCounts& mine = activate_mine();
   // The ceiling may have been lowered just as the last block was added, which may have set a peak.
   if (!fits(mine, 0)) rebalance(mine);
-  increase(mine.deallocations, 1);
-  increase(mine.live, -bytes);
+  increase(mine.allocations, change.allocations);
+  increase(mine.deallocations, change.frees);
+  increase(mine.live, change.bytes);
+  if (!fits(mine, 0)) rebalance(mine);
 }
 
 void LiveCounter::lower_other_ceilings(const ThreadCounts* mine, double share_kept) noexcept {
@@ -160,6 +157,7 @@ void LiveCounter::lower_other_ceilings(const ThreadCounts* mine, double share_ke
 }
 
 void LiveCounter::rebalance(ThreadCounts& mine) noexcept {
+  assert(mutex_.is_held());
   if (active_count_ > threads_before_parking && ++rebalances_ % parking_period == 0 &&
       can_fence_all_threads()) {
     park_idle_threads(mine);

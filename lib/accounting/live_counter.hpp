@@ -49,12 +49,20 @@ class LiveCounter {
     return add_slowly(amount);
   }
 
-  void add_past_limit(std::size_t bytes) noexcept;
+  /// Anything but one block that comes or goes.
+  struct Change {
+    std::int64_t bytes = 0;  ///< Negative if fewer are live.
+    std::int64_t allocations = 0;
+    std::int64_t frees = 0;
+  };
+
+  /// Counts a change, even if it passes the limit. It takes the lock.
+  void change(Change change) noexcept;
 
   void remove(std::size_t bytes) noexcept {
     ThreadCounts* const mine = find_mine();
     if (mine == nullptr || !fits(*mine, 0)) [[unlikely]] {
-      return remove_slowly(static_cast<std::int64_t>(bytes));
+      return change({.bytes = -static_cast<std::int64_t>(bytes), .frees = 1});
     }
     increase(mine->deallocations, 1);
     increase(mine->live, -static_cast<std::int64_t>(bytes));
@@ -152,7 +160,6 @@ class LiveCounter {
   [[nodiscard]] Sums sum(const ThreadCounts* mine) const noexcept;
   [[nodiscard]] bool has_room_in_total(std::int64_t bytes) const noexcept;
   bool add_slowly(std::int64_t bytes) noexcept;
-  void remove_slowly(std::int64_t bytes) noexcept;
   void lower_other_ceilings(const ThreadCounts* mine, double share_kept) noexcept;
   void rebalance(ThreadCounts& mine) noexcept;
   void count_conflict() noexcept;

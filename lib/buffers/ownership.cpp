@@ -10,7 +10,8 @@
 #include "buffers/copy_engine.hpp"
 #include "platform/capture.hpp"
 #include "platform/host_functions.hpp"
-#include "requests/allocator_core.hpp"
+#include "requests/allocator_access.hpp"
+#include "requests/request_path.hpp"
 #include "support/log.hpp"
 #include "support/rollback.hpp"
 
@@ -25,11 +26,6 @@ const Stream* stream_to_order(const Region& target, const Stream& stream) {
   return stream.capturing() || own->capturing() ? nullptr : own;
 }
 
-template <class T>
-[[nodiscard]] auto set_for_scope(T& variable, T value) noexcept {
-  return Rollback([&variable, before = std::exchange(variable, value)] { variable = before; });
-}
-
 }  // namespace
 
 Adopted adopt_block(void* pointer, std::size_t count, std::size_t element_bytes,
@@ -40,7 +36,7 @@ Adopted adopt_block(void* pointer, std::size_t count, std::size_t element_bytes,
                           ", but the stream is of " + stream.device().to_string());
   }
   std::size_t capacity = count;
-  const std::optional<BlockRecord> record = AllocatorCore::of(*allocator).blocks.find(pointer);
+  const std::optional<BlockRecord> record = blocks_of(*allocator).find(pointer);
   if (record && record->released.bytes != 0) {
     check_whole_elements(record->released.bytes, element_bytes);
     capacity = record->released.bytes / element_bytes;
@@ -55,7 +51,7 @@ Adopted adopt_block(void* pointer, std::size_t count, std::size_t element_bytes,
 
 void note_release(const Block& block, std::size_t bytes, std::size_t used_bytes) noexcept {
   if (block.pointer == nullptr) return;
-  BlockTable& blocks = AllocatorCore::of(*block.binding->allocator).blocks;
+  BlockTable& blocks = blocks_of(*block.binding->allocator);
   attempt("remember a released block's size", [&] {
     blocks.edit(block.pointer, [&](BlockRecord& record) { record.released = {bytes, used_bytes}; });
   });
@@ -63,20 +59,20 @@ void note_release(const Block& block, std::size_t bytes, std::size_t used_bytes)
 
 bool can_grow(const Block& block, std::size_t bytes) {
   return block.pointer != nullptr &&
-         AllocatorCore::of(*block.binding->allocator).requests.can_grow({block.pointer, bytes}) &&
+         requests_of(*block.binding->allocator).can_grow({block.pointer, bytes}) &&
          mode_of(live_epoch(block.binding->stream), block.binding->stream) == StreamMode::running;
 }
 
 void grow(Block& block, std::size_t bytes, std::size_t new_bytes, Need need) {
   const auto is_optional = set_for_scope(request_is_optional, need == Need::optional);
-  RequestPath& requests = AllocatorCore::of(*block.binding->allocator).requests;
+  RequestPath& requests = requests_of(*block.binding->allocator);
   block.pointer = requests.grow({block.pointer, bytes}, new_bytes, block.binding->stream);
 }
 
 Block allocate_replacement(const Block& block, std::size_t bytes, std::size_t alignment,
                            Need need) try {
   Allocator& allocator = *block.binding->allocator;
-  const BlockTable& blocks = AllocatorCore::of(allocator).blocks;
+  const BlockTable& blocks = blocks_of(allocator);
   LabelNode label{.text = blocks.find(block.pointer).value_or(BlockRecord{}).label};
   const auto is_optional = set_for_scope(request_is_optional, need == Need::optional);
   const auto allocate = [&] {
@@ -94,7 +90,7 @@ Block allocate_replacement(const Block& block, std::size_t bytes, std::size_t al
 }
 
 void after_device_work(Allocator& allocator, void* data, void (*then)(void*)) noexcept {
-  const Epoch epoch = AllocatorCore::of(allocator).strategy.epoch();
+  const Epoch epoch = epoch_of(allocator);
   outside_host_function(epoch, [epoch, data, then] {
     if (epoch.alive()) attempt("wait for a block's users", [&] { wait_for_device(epoch); });
     then(data);

@@ -1,6 +1,5 @@
 #include <array>
 #include <optional>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -9,7 +8,9 @@
 
 #include "buffers/raw.hpp"
 #include "process/registry.hpp"
-#include "requests/allocator_core.hpp"
+#include "requests/allocator_access.hpp"
+#include "requests/request_path.hpp"
+#include "support/address_table.hpp"
 #include "support/biased_lock.hpp"
 #include "support/log.hpp"
 #include "support/rollback.hpp"
@@ -17,38 +18,33 @@
 namespace quarry {
 namespace {
 
-using detail::AllocatorCore;
 using detail::BiasedLock;
 using detail::Binding;
 using detail::DeviceWait;
-using detail::Epoch;
 
 struct Record {
   void* pointer = nullptr;
   std::size_t bytes = 0;
   std::shared_ptr<const Binding> binding;
-  std::optional<StreamRef> stream;  // Empty if the block is for every stream.
+  detail::RequestPath* requests = nullptr;  // Those of the binding's allocator.
+  std::optional<StreamRef> stream;          // Empty if the block is for every stream.
   std::shared_ptr<const void> keeps_stream_open;
 
-  [[nodiscard]] AllocatorCore& core() const noexcept {
-    return AllocatorCore::of(*binding->allocator);
-  }
-  [[nodiscard]] const Epoch& epoch() const noexcept { return core().strategy.epoch(); }
+  /// Whether a reset has taken the block.
+  [[nodiscard]] bool is_lost() const noexcept { return requests->epoch().has_ended(); }
 
   void free(std::optional<StreamRef> on, DeviceWait wait) const noexcept {
     if (!on) on = stream;
-    if (on) return core().requests.deallocate(pointer, bytes, *on);
-    core().requests.deallocate_from_every_stream({pointer, bytes}, wait);
+    if (on) return requests->deallocate(pointer, bytes, *on);
+    requests->deallocate_from_every_stream({pointer, bytes}, wait);
   }
 };
-
-using Records = std::unordered_map<const void*, Record>;
 
 /// Part of the table of all raw blocks. Threads take their blocks from different pages, and so
 /// mostly use different parts. A record must be dropped outside the lock.
 struct alignas(detail::thread_spacing) Shard {
   BiasedLock lock;
-  Records records;
+  detail::AddressTable<Record> records;
 };
 
 constexpr unsigned shard_bits = 6;
@@ -68,34 +64,33 @@ Shard& shard_of(const void* pointer) noexcept {
 
 void free_blocks_lost_in_reset(Device device) {
   for (Shard& shard : shards()) {
-    std::vector<Records::node_type> lost;
+    std::vector<Record> lost;
     {
       const std::scoped_lock lock(shard.lock);
-      lost.reserve(shard.records.size());
-      for (auto next = shard.records.begin(); next != shard.records.end();) {
-        const auto known = next++;
-        if (known->second.binding->stream.device() == device && !known->second.epoch().alive()) {
-          lost.push_back(shard.records.extract(known));
-        }
+      for (std::size_t index = 0; index < shard.records.size(); ++index) {
+        const Record& record = shard.records[index];
+        if (record.binding->stream.device() == device && record.is_lost()) lost.push_back(record);
       }
+      for (const Record& record : lost) std::ignore = shard.records.remove(record.pointer);
     }
-    for (const Records::node_type& node : lost) node.mapped().free(std::nullopt, DeviceWait::now);
+    for (const Record& record : lost) record.free(std::nullopt, DeviceWait::now);
   }
+}
+
+std::optional<Record> take_record(const void* pointer) noexcept {
+  Shard& shard = shard_of(pointer);
+  const BiasedLock::Guard guard(shard.lock);
+  return shard.records.remove(pointer);
 }
 
 bool free(const void* pointer, std::optional<StreamRef> stream, DeviceWait wait) noexcept {
   if (pointer == nullptr) return true;
-  Records::node_type node;
-  {
-    Shard& shard = shard_of(pointer);
-    const BiasedLock::Guard guard(shard.lock);
-    node = shard.records.extract(pointer);
-  }
-  if (!node) {
+  const std::optional<Record> record = take_record(pointer);
+  if (!record) {
     detail::log(detail::Level::warn, "ignored a free of ", pointer, ", which is no raw block");
     return false;
   }
-  node.mapped().free(stream, wait);
+  record->free(stream, wait);
   return true;
 }
 
@@ -105,18 +100,19 @@ void* detail::allocate_raw(std::shared_ptr<const Binding> binding, std::size_t b
                            std::size_t alignment, std::optional<StreamRef> stream) {
   if (bytes == 0) return nullptr;
   const Device device = binding->stream.device();
+  RequestPath& requests = requests_of(*binding->allocator);
   Record record{.bytes = bytes,
                 .binding = std::move(binding),
+                .requests = &requests,
                 .stream = stream,
                 .keeps_stream_open = nullptr};
   auto& known_epoch = unlocked_state(device).epoch_of_raw_blocks;
-  if (known_epoch.load(std::memory_order_relaxed) != record.epoch().id()) {
+  if (known_epoch.load(std::memory_order_relaxed) != requests.epoch().id()) {
     free_blocks_lost_in_reset(device);
-    known_epoch = record.epoch().id();
+    known_epoch = requests.epoch().id();
   }
 
   alignment = alignment_like_cuda_malloc(device, alignment);
-  RequestPath& requests = record.core().requests;
   if (const auto* state = stream ? StreamAccess::state(*stream) : nullptr) {
     record.keeps_stream_open = state->keep_open();
   }
@@ -127,10 +123,16 @@ void* detail::allocate_raw(std::shared_ptr<const Binding> binding, std::size_t b
   {
     Shard& shard = shard_of(pointer);
     const BiasedLock::Guard guard(shard.lock);
-    std::swap(shard.records[pointer], record);
+    Record* old = shard.records.find(pointer);
+    if (old == nullptr) {
+      shard.records.add(pointer, std::move(record));
+      rollback.commit();
+      return pointer;
+    }
+    std::swap(*old, record);
   }
-  // Another device's reset may have left a record at this very address.
-  if (record.pointer == nullptr || record.epoch().alive()) rollback.commit();
+  // Another device's reset may have left a record at this very address. Its block is freed now.
+  if (!record.is_lost()) rollback.commit();
   return pointer;
 }
 
@@ -168,9 +170,9 @@ bool free_raw(const void* pointer, StreamRef stream) noexcept {
 std::optional<RawBlock> find_raw(const void* pointer) noexcept {
   Shard& shard = shard_of(pointer);
   const BiasedLock::Guard guard(shard.lock);
-  const auto known = shard.records.find(pointer);
-  if (known == shard.records.end() || !known->second.epoch().alive()) return std::nullopt;
-  return RawBlock{known->second.bytes, known->second.binding->allocator};
+  const Record* known = shard.records.find(pointer);
+  if (known == nullptr || known->is_lost()) return std::nullopt;
+  return RawBlock{known->bytes, known->binding->allocator};
 }
 
 }  // namespace quarry

@@ -12,7 +12,7 @@ namespace quarry::detail {
 [[nodiscard]] void* allocate_raw(std::shared_ptr<const Binding> binding, std::size_t bytes,
                                  std::size_t alignment, std::optional<StreamRef> stream);
 
-/// Like `free_raw_later`, but leaves even a full batch for `BatchedFrees::flush_if_full`.
+/// Like `free_raw_later`, but leaves even a full batch for `RequestPath::flush_full_batch`.
 bool free_raw_without_waiting(const void* pointer) noexcept;
 
 }  // namespace quarry::detail

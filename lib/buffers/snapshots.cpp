@@ -1,14 +1,14 @@
 #include "buffers/snapshots.hpp"
 
-#include <list>
 #include <memory>
+#include <utility>
 
 #include <quarry/detail/transfer.hpp>
 
 #include "buffers/copy_engine.hpp"
 #include "buffers/host_rows.hpp"
 #include "platform/capture.hpp"
-#include "platform/fence.hpp"
+#include "platform/waiting.hpp"
 #include "process/registry.hpp"
 #include "support/arithmetic.hpp"
 #include "support/rollback.hpp"
@@ -21,13 +21,7 @@ constexpr std::size_t cheap_snapshot = 64 * kib;
 constexpr std::size_t largest_snapshot = 4 * mib;
 constexpr std::size_t most_snapshot_bytes = 64 * mib;
 
-struct Snapshot {
-  Snapshot(const Epoch& epoch, std::size_t size) : epoch(epoch), read(epoch), bytes(size) {}
-
-  Epoch epoch;
-  Fence read;
-  HostArray<std::byte> bytes;
-};
+using Snapshot = std::unique_ptr<HostArray<std::byte>>;
 
 bool is_busy(const Epoch& epoch, CUstream stream) {
   const RelaxedCapture relaxed(epoch);
@@ -41,25 +35,13 @@ struct Snapshots {
   /// Frees ones that have been read, and says whether there is room for `size` bytes.
   bool make_room(std::size_t size) {
     const std::scoped_lock lock(mutex);
-    const auto has_room = [&] { return bytes + size <= most_snapshot_bytes; };
-    // They are mostly read in order. But when room is short, one stream that lags must not keep the
-    // other streams' snapshots, and so make their uploads wait.
-    const bool looks_at_all = !has_room();
-    for (auto next = pending.begin(); next != pending.end();) {
-      if (!next->epoch.alive() || next->read.passed()) {
-        bytes -= next->bytes.region().width;
-        next = pending.erase(next);
-      } else if (looks_at_all) {
-        ++next;
-      } else {
-        break;
-      }
-    }
-    return has_room();
+    unread.take_finished(Waiting<Snapshot>::all,
+                         [&](const Snapshot& read) { bytes -= read->region().width; });
+    return bytes + size <= most_snapshot_bytes;
   }
 
   Mutex mutex;
-  std::list<Snapshot> pending;
+  Waiting<Snapshot> unread;
   std::size_t bytes = 0;
 };
 
@@ -74,32 +56,28 @@ void upload_pageable(const Region& target, const Region& source, Device device, 
     return wait_for_stream(epoch, stream);
   }
 
-  std::list<Snapshot> added;
-  Snapshot& snapshot = added.emplace_back(epoch, size);
-  HostRows(source).exchange(0, size, snapshot.bytes.begin(), Direction::from_host);
+  Snapshot snapshot = std::make_unique<HostArray<std::byte>>(size);
+  const auto read = std::make_shared<Fence>(epoch);
+  HostRows(source).exchange(0, size, snapshot->begin(), Direction::from_host);
   Rollback wait([&] {
     const RelaxedCapture relaxed(epoch);
     driver.cuStreamSynchronize(stream);
   });
-  enqueue_copy(target, source.packed_at(snapshot.bytes.begin()), stream);
-  snapshot.read.record(stream);
-  wait.commit();
+  enqueue_copy(target, source.packed_at(snapshot->begin()), stream);
+  read->record(stream);
   const std::scoped_lock lock(snapshots.mutex);
+  snapshots.unread.add(std::move(snapshot), PendingWork(epoch, read));
   snapshots.bytes += size;
-  snapshots.pending.splice(snapshots.pending.end(), added);
+  wait.commit();
 }
 
 void drop_snapshots(Device device) {
   Snapshots& snapshots = get_or_make(LockedRegistry()->on(device).snapshots);
-  std::list<Snapshot> dropped;
-  {
-    const std::scoped_lock lock(snapshots.mutex);
-    dropped.swap(snapshots.pending);
-    snapshots.bytes = 0;
-  }
-  for (const Snapshot& snapshot : dropped) {
-    if (snapshot.epoch.alive()) snapshot.read.wait();
-  }
+  std::unique_lock lock(snapshots.mutex);
+  Waiting<Snapshot> dropped = std::exchange(snapshots.unread, {});
+  snapshots.bytes = 0;
+  lock.unlock();
+  dropped.take_all([](const PendingWork& work) { work.wait(); }, [](const Snapshot& /*read*/) {});
 }
 
 }  // namespace quarry::detail

@@ -6,7 +6,8 @@
 #include <quarry/error.hpp>
 
 #include "buffers/copy_engine.hpp"
-#include "requests/allocator_core.hpp"
+#include "platform/stream_state.hpp"
+#include "requests/allocator_access.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {
@@ -77,7 +78,7 @@ RawDeleter::RawDeleter(const void* pointer) noexcept
 
 bool RawDeleter::is_outdated(const void* pointer) const noexcept {
   const std::shared_ptr<Allocator> own = allocator_.lock();
-  if (own != nullptr && AllocatorCore::of(*own).strategy.epoch().alive()) return false;
+  if (own != nullptr && !epoch_of(*own).has_ended()) return false;
   const bool knows_its_block = std::weak_ptr<Allocator>().owner_before(allocator_);
   const std::optional<RawBlock> block = find_raw(pointer);
   return knows_its_block && block && block->allocator != own;

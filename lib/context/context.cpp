@@ -8,6 +8,7 @@
 #include "context/seed_sequence.hpp"
 #include "platform/host_functions.hpp"
 #include "process/registry.hpp"
+#include "requests/allocator_access.hpp"
 #include "requests/allocator_core.hpp"
 #include "support/biased_lock.hpp"
 #include "support/log.hpp"
@@ -66,7 +67,7 @@ class alignas(detail::thread_spacing) Context::State {
   /// The binding, but first replaces an allocator that a device reset has ended.
   [[nodiscard]] std::shared_ptr<const Binding> live_binding() {
     std::shared_ptr<const Binding> current = binding();
-    if (AllocatorCore::of(*current->allocator).strategy.epoch().alive()) return current;
+    if (detail::epoch_of(*current->allocator).alive()) return current;
     std::ignore = detail::live_epoch(stream_);  // Only a default stream outlasts a reset.
     const AllocatorCore& old = AllocatorCore::of(*current->allocator);
     bind(old.is_from_spec && has_own_allocator_ ? make_allocator(stream_.device(), old.spec)
@@ -140,7 +141,7 @@ void Context::set_allocator(std::shared_ptr<Allocator> allocator) const {
     throw InvalidArgument("an allocator of " + allocator->device().to_string() +
                           " cannot serve a context of " + device().to_string());
   }
-  AllocatorCore::of(*allocator).strategy.epoch().require("allocator");
+  detail::epoch_of(*allocator).require("allocator");
   state_->choose(std::move(allocator));
 }
 

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <sstream>
 #include <utility>
 
 #include "debug/debug_options.hpp"
 #include "platform/capture.hpp"
 #include "platform/fence.hpp"
 #include "process/exit_status.hpp"
+#include "support/format.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {
@@ -29,9 +29,9 @@ void set_bytes(const Epoch& epoch, void* pointer, unsigned char value, std::size
 }
 
 /// The guard before the block, and the one after it.
-std::array<std::byte*, 2> guards_of(const BlockRecord& record) {
-  auto* block = static_cast<std::byte*>(record.pointer);
-  return {block - Checker::guard_bytes, block + record.bytes};
+std::array<std::byte*, 2> guards_of(const CheckedBlock& block) {
+  auto* start = static_cast<std::byte*>(block.pointer);
+  return {start - Checker::guard_bytes, start + block.bytes};
 }
 
 bool is_intact(const Epoch& epoch, const std::byte* guard, CUstream stream) {
@@ -50,8 +50,8 @@ bool is_intact(const Epoch& epoch, const std::byte* guard, CUstream stream) {
 
 }  // namespace
 
-void poison(const Epoch& epoch, const BlockRecord& record, CUstream stream) {
-  set_bytes(epoch, record.pointer, 0xFF, record.bytes, stream);
+void poison(const Epoch& epoch, const CheckedBlock& block, CUstream stream) {
+  set_bytes(epoch, block.pointer, 0xFF, block.bytes, stream);
 }
 
 void Checker::set_handler(Allocator::MisuseHandler handler) {
@@ -59,37 +59,37 @@ void Checker::set_handler(Allocator::MisuseHandler handler) {
   handler_.swap(handler);
 }
 
-void Checker::guard(const BlockRecord& record, CUstream stream) {
+void Checker::guard(const CheckedBlock& block, CUstream stream) {
   const DebugOptions* wrapper = StrategyScope::current();
-  wrapper != nullptr && wrapper->checker ? wrapped_.add(record.pointer)
-                                         : void(wrapped_.remove(record.pointer));
-  for (std::byte* guard : guards_of(record)) {
+  wrapper != nullptr && wrapper->checker ? wrapped_.add(block.pointer)
+                                         : void(wrapped_.remove(block.pointer));
+  for (std::byte* guard : guards_of(block)) {
     set_bytes(epoch_, guard, guard_value, guard_bytes, stream);
   }
 }
 
-void Checker::inspect(const BlockRecord& record, CUstream stream) const {
-  const auto [before, after] = guards_of(record);
+void Checker::inspect(const CheckedBlock& block, CUstream stream) const {
+  const auto [before, after] = guards_of(block);
   for (const auto& [guard, what] : {std::pair(before, "overrun: a write before the start of"),
                                     std::pair(after, "overrun: a write past the end of")}) {
     if (is_intact(epoch_, guard, stream)) continue;
-    report(Misuse::Kind::overrun, record.pointer, record.bytes, record.label, what);
+    report(Misuse::Kind::overrun, block, what);
   }
 }
 
-void Checker::note_free(const BlockRecord& record, std::size_t named_bytes) {
-  if (named_bytes != record.bytes) {
-    report(Misuse::Kind::wrong_size, record.pointer, record.bytes, record.label,
-           "wrong size: a free of " + std::to_string(named_bytes) + " bytes for");
+void Checker::note_free(const CheckedBlock& block, std::size_t named_bytes) {
+  if (named_bytes != block.bytes) {
+    report(Misuse::Kind::wrong_size, block,
+           fmt::format("wrong size: a free of {} bytes for", named_bytes));
   }
-  wrapped_.remove(record.pointer);
+  wrapped_.remove(block.pointer);
   const std::scoped_lock lock(mutex_);
   if (freed_.size() == frees_remembered) freed_earlier_ = std::exchange(freed_, {});
-  freed_[record.pointer] = {record.bytes, record.label};
+  freed_[block.pointer] = block;
 }
 
-void Checker::reject_free(const void* pointer, std::size_t named_bytes) const {
-  std::optional<Freed> freed;
+void Checker::reject_free(void* pointer, std::size_t named_bytes) const {
+  std::optional<CheckedBlock> freed;
   {
     const std::scoped_lock lock(mutex_);
     for (const auto* generation : {&freed_earlier_, &freed_}) {
@@ -97,40 +97,34 @@ void Checker::reject_free(const void* pointer, std::size_t named_bytes) const {
     }
   }
   if (freed) {
-    report(Misuse::Kind::double_free, pointer, freed->bytes, freed->label, "double free of");
+    report(Misuse::Kind::double_free, *freed, "double free of");
   } else {
-    report(Misuse::Kind::foreign_pointer, pointer, named_bytes, nullptr,
+    report(Misuse::Kind::foreign_pointer, {pointer, named_bytes},
            "foreign pointer: this allocator never handed out");
   }
 }
 
-void Checker::report_leaks(const BlockTable& blocks) const {
+void Checker::report_leaks(std::vector<CheckedBlock> live) const {
   if (made_after_forks_ != fork_count) return;  // The parent's blocks are for the parent to free.
-  std::vector<BlockRecord> leaks = blocks.records();
-  // Python does not free all its objects at exit, and PyTorch keeps its workspaces for good.
-  std::erase_if(leaks, [&](const BlockRecord& each) {
-    return each.is_frameworks || wrapped_.contains(each.pointer);
-  });
-  std::ranges::sort(leaks, std::greater(), &BlockRecord::bytes);
-  for (const BlockRecord& record : leaks) {
-    report(Misuse::Kind::leak, record.pointer, record.bytes, record.label, "leak of");
+  std::ranges::sort(live, std::greater(), &CheckedBlock::bytes);
+  for (const CheckedBlock& block : live) {
+    if (!wrapped_.contains(block.pointer)) report(Misuse::Kind::leak, block, "leak of");
   }
 }
 
-void Checker::report(Misuse::Kind kind, const void* pointer, std::size_t bytes,
-                     const LabelText& label, const std::string& what) const {
-  std::ostringstream message;
-  message << what << " the block of " << bytes << " bytes at " << pointer;
-  if (label != nullptr) message << ", labelled \"" << *label << '"';
+void Checker::report(Misuse::Kind kind, const CheckedBlock& block, std::string_view what) const {
+  const auto& [pointer, bytes, label] = block;
+  std::string message = fmt::format("{} the block of {} bytes at {}", what, bytes, pointer);
+  if (label != nullptr) message += fmt::format(", labelled \"{}\"", *label);
 
   std::unique_lock lock(mutex_);
   const Allocator::MisuseHandler handler = handler_;
   lock.unlock();
   if (!handler) {
-    log(Level::error, message.view());
+    log(Level::error, message);
     return fail_at_exit();
   }
-  handler({kind, pointer, bytes, label != nullptr ? *label : "", message.str()});
+  handler({kind, pointer, bytes, label != nullptr ? *label : "", message});
 }
 
 }  // namespace quarry::detail

@@ -32,9 +32,10 @@ ReservationCounts reservation_counts(Allocator& allocator) noexcept {
 }
 
 void count_foreign_blocks(Allocator& allocator, std::int64_t blocks, std::size_t bytes) noexcept {
+  const auto amount = static_cast<std::int64_t>(bytes);
   LiveCounter& live = AllocatorCore::of(allocator).live;
-  for (; blocks > 0; --blocks) live.add_past_limit(std::exchange(bytes, 0));
-  for (; blocks < 0; ++blocks) live.remove(std::exchange(bytes, 0));
+  if (blocks > 0) live.change({.bytes = amount, .allocations = blocks});
+  if (blocks < 0) live.change({.bytes = -amount, .frees = -blocks});
 }
 
 void set_foreign_bytes(Allocator& allocator, std::size_t bytes) noexcept {

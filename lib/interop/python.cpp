@@ -15,7 +15,8 @@
 #include "buffers/raw.hpp"
 #include "interop/c_status.hpp"
 #include "platform/stream_state.hpp"
-#include "requests/allocator_core.hpp"
+#include "requests/allocator_access.hpp"
+#include "requests/request_path.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {
@@ -54,8 +55,7 @@ class UnlockedInterpreter {
   }
 
   // At exit, Python ends a thread that asks for the lock by unwinding its stack, which CuPy's
-  // frames do not survive. So the thread stops here for good, as it does by itself from Python 3.14
-  // on.
+  // frames do not survive. So the thread stops here for good, as Python 3.14 and later make it do.
   static void restore(void* thread) noexcept try {
     static const auto function =
         reinterpret_cast<void (*)(void*)>(dlsym(RTLD_DEFAULT, "PyEval_RestoreThread"));
@@ -132,8 +132,7 @@ QUARRY_API void quarry_python_free_later(void* pointer) { free_raw_without_waiti
 QUARRY_API void quarry_python_finish_frees(int device) {
   attempt("finish frees", [&] {
     for (const auto& allocator : framework_allocators()) {
-      if (allocator->device() != device) continue;
-      AllocatorCore::of(*allocator).requests.root().batched_frees.flush_if_full();
+      if (allocator->device() == device) requests_of(*allocator).flush_full_batch();
     }
   });
 }

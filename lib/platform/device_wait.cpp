@@ -6,6 +6,7 @@
 
 #include <array>
 #include <atomic>
+#include <cassert>
 #include <chrono>
 #include <cstdint>
 #include <thread>
@@ -15,6 +16,7 @@
 #include "platform/capture.hpp"
 #include "platform/fence.hpp"
 #include "platform/host_functions.hpp"
+#include "support/mutex.hpp"
 #include "support/rollback.hpp"
 
 namespace quarry::detail {
@@ -56,7 +58,7 @@ FreeWaits observe_a_free() {
   if (driver.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING) != CUDA_SUCCESS) {
     return FreeWaits::unknown;
   }
-  const Rollback destroy([&] { driver.cuStreamDestroy(stream); });
+  const AtScopeEnd destroy([&] { driver.cuStreamDestroy(stream); });
   unsigned awaited = 0;
   free_a_byte([&] {
     if (driver.cuLaunchHostFunc(stream, slow_work, nullptr) == CUDA_SUCCESS) awaited = ++started;
@@ -69,6 +71,7 @@ FreeWaits observe_a_free() {
 
 void wait_for_device(const Epoch& epoch) {
   if (epoch.is_host()) return;
+  assert(!ForkGate::is_entered() && "a host function or a fork may need the lock that is held");
   const ContextGuard guard(epoch);
   const RelaxedCapture relaxed(epoch);
   if (free_waits == FreeWaits::unknown) free_waits = observe_a_free();
@@ -93,6 +96,7 @@ bool PendingWork::is_finished() const {
 
 void PendingWork::wait() const {
   if (is_finished()) return;
+  assert(!ForkGate::is_entered() && "a host function or a fork may need the lock that is held");
   if (fence_ == nullptr || !epoch_.alive()) return wait_for_device(epoch_);
   fence_->wait();
 }

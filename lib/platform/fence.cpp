@@ -71,6 +71,15 @@ void Fence::hold_back(const Epoch& epoch, CUstream stream) const {
   ++waits_queued;
 }
 
+// A query may throw, and `erase_if` would then leave null fences behind.
+void drop_passed(Fences& fences) {
+  for (std::size_t index = fences.size(); index-- > 0;) {
+    if (!fences[index]->is_lost() && !fences[index]->passed()) continue;
+    fences[index].swap(fences.back());
+    fences.pop_back();
+  }
+}
+
 void wait_for_stream(const Epoch& epoch, CUstream stream) {
   if (epoch.is_host()) return;
   const ContextGuard guard(epoch, stream);

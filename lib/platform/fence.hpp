@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "platform/epoch.hpp"
 
@@ -56,6 +57,11 @@ class Fence {
   CUstream stream_ = nullptr;
   mutable std::atomic<bool> has_passed_{false};  // Saves a second query.
 };
+
+using Fences = std::vector<std::shared_ptr<const Fence>>;
+
+/// Removes the fences that have passed, or that are lost.
+void drop_passed(Fences& fences);
 
 /// Blocks until the work queued on `stream` has finished.
 void wait_for_stream(const Epoch& epoch, CUstream stream);

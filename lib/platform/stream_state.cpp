@@ -1,6 +1,7 @@
 #include "platform/stream_state.hpp"
 
 #include <atomic>
+#include <cassert>
 
 #include "platform/capture.hpp"
 #include "platform/host_functions.hpp"
@@ -65,7 +66,15 @@ std::shared_ptr<const Fence> StreamState::fence(std::shared_ptr<Fence> spare) {
 
 std::shared_ptr<const Fence> StreamState::record(std::shared_ptr<Fence> fence) {
   const Epoch now = epoch();
-  if (!now.alive()) return now.is_in_host_function() ? nullptr : Fence::none();
+  assert(mutex_.is_held());
+  switch (now.access()) {
+    case Access::ended:
+      return Fence::none();
+    case Access::not_now:
+      return nullptr;
+    case Access::usable:
+      break;
+  }
   if (mode_of(now, handle_) != StreamMode::running) return nullptr;
   if (fence == nullptr) fence = std::make_shared<Fence>(now);
   fence->record(handle_);

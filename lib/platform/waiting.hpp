@@ -8,7 +8,6 @@
 #include <limits>
 #include <list>
 #include <map>
-#include <memory>
 #include <optional>
 #include <thread>
 #include <utility>
@@ -42,7 +41,7 @@ class Waiting {
 
   /// The same for an item that waits for all of `fences`, of which there is at least one.
   template <class Item>
-  void add(Item&& item, const std::vector<std::shared_ptr<const Fence>>& fences) {
+  void add(Item&& item, const Fences& fences) {
     assert(!fences.empty());
     std::vector<PendingWork> works;
     works.reserve(fences.size());
@@ -71,14 +70,17 @@ class Waiting {
     return taken;
   }
 
-  /// Calls `visit(T&)` for every item, finished or not, and removes it. It calls `wait(work)` first
-  /// with each work of that item, so use it on a list that no lock guards any more.
+  /// Calls `visit(T&)` for every item, finished or not, and removes it. It first calls `wait` with
+  /// each work of that item that is not lost, so use it on a list that no lock guards any more.
   template <class Wait, class Visit>
   void take_all(const Wait& wait, const Visit& visit) {
+    const auto wait_unless_lost = [&](const PendingWork& work) {
+      if (!work.is_lost()) wait(work);
+    };
     for (auto& [stream, queue] : queues_) {
       for (; !queue.empty(); queue.pop_front(), --size_) {
-        wait(queue.front().work);
-        for (const PendingWork& work : queue.front().later_work) wait(work);
+        wait_unless_lost(queue.front().work);
+        std::ranges::for_each(queue.front().later_work, wait_unless_lost);
         visit(queue.front().item);
       }
     }

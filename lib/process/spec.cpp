@@ -6,6 +6,7 @@
 #include <quarry/error.hpp>
 #include <quarry/spec.hpp>
 
+#include "support/format.hpp"
 #include "support/text.hpp"
 
 namespace quarry {
@@ -70,14 +71,12 @@ std::size_t parse_size(std::string_view text) {
 }
 
 std::string format_size(std::size_t bytes) {
-  if (bytes < 1024) return std::to_string(bytes) + " B";
-  constexpr std::array units{" KiB", " MiB", " GiB", " TiB", " PiB", " EiB"};
+  if (bytes < 1024) return fmt::format("{} B", bytes);
+  constexpr std::array units{"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   double value = static_cast<double>(bytes) / 1024;
   std::size_t unit = 0;
   for (; value >= 1023.995; ++unit) value /= 1024;
-  std::array<char, 16> text{};
-  char* end = std::to_chars(text.begin(), text.end(), value, std::chars_format::fixed, 2).ptr;
-  return std::string(text.data(), end) + units.at(unit);
+  return fmt::format("{:.2f} {}", value, units.at(unit));
 }
 
 Spec::Spec(std::string_view text) {

@@ -11,7 +11,7 @@ namespace {
 
 void report_leaks(const AllocatorCore& core) noexcept {
   if (forked || !core.debug.checker) return;
-  attempt("report leaks", [&] { core.debug.checker->report_leaks(core.blocks); });
+  attempt("report leaks", [&] { core.debug.checker->report_leaks(core.blocks.possible_leaks()); });
 }
 
 /// Runs after the program's own static objects, and so their buffers, are gone.
@@ -74,11 +74,15 @@ void AllocatorCore::trim(std::size_t kept_bytes) {
 }
 
 bool AllocatorCore::flush() noexcept {
-  const Epoch& epoch = strategy.epoch();
-  if ((forked && !epoch.is_host()) || epoch.is_in_host_function()) return false;
+  if (strategy.epoch().forbids_calls()) return false;
   const bool had_recorded = deferred_frees.flush_recorded();  // Those may join the kept ones.
   const bool had_kept = strategy.release_kept_blocks();
   return batched_frees.flush() || had_recorded || had_kept;
+}
+
+bool AllocatorCore::is_budget_of(const AllocatorCore& other) const noexcept {
+  const AllocatorCore* parent = strategy.traits().parent;
+  return parent != nullptr && (parent == &other || parent->is_budget_of(other));
 }
 
 void AllocatorCore::open_to_peers() {

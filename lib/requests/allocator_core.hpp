@@ -32,6 +32,9 @@ struct AllocatorCore {
   /// work, and returns whether there were any.
   bool flush() noexcept;
 
+  /// Whether it takes its memory from `other`, directly or through further budgets.
+  [[nodiscard]] bool is_budget_of(const AllocatorCore& other) const noexcept;
+
   /// Call it before it hands out a block in place of `cudaMalloc`'s or a framework's.
   ///
   /// Programs open such memory with `cudaDeviceEnablePeerAccess`, which does nothing for a pool's
@@ -62,6 +65,7 @@ struct AllocatorCore {
   std::atomic<bool> is_open_to_peers{false};
   std::atomic<bool> serves_frameworks{false};  ///< Whether C, PyTorch or CuPy has used it.
   std::atomic<std::size_t> contexts{0};        ///< How many contexts and budgets allocate from it.
+  std::atomic<std::size_t> budgets{0};         ///< How many of those are budgets.
 };
 
 }  // namespace quarry::detail

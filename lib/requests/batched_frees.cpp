@@ -20,8 +20,7 @@ void BatchedFrees::flush_if_full() noexcept {
 }
 
 bool BatchedFrees::flush() noexcept {
-  const Epoch& epoch = strategy_.epoch();
-  if ((forked && !epoch.is_host()) || epoch.is_in_host_function()) return false;
+  if (strategy_.epoch().forbids_calls()) return false;
   const auto flushing = strategy_.flushes.begin();
   std::vector<StrategyBlock> blocks;
   {
@@ -29,10 +28,7 @@ bool BatchedFrees::flush() noexcept {
     blocks.swap(blocks_);
     bytes_ = 0;
   }
-  if (blocks.empty()) return false;
-  if (epoch.alive()) attempt("wait for blocks' users", [&] { wait_for_device(); });
-  for (const StrategyBlock block : blocks) strategy_.deallocate_idle(block);
-  return true;
+  return strategy_.deallocate_behind_device(blocks, [&] { wait_for_device(); });
 }
 
 void BatchedFrees::wait_for_device() {

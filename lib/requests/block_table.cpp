@@ -1,14 +1,13 @@
 #include "requests/block_table.hpp"
 
-#include <utility>
-
 namespace quarry::detail {
 
 BlockRecord& BlockTable::find_or_add(void* pointer) {
   if (counts_by_hash_ == nullptr) counts_by_hash_ = std::make_unique<Counts>();
-  const auto [place, is_new] = records_.try_emplace(pointer, BlockRecord{.pointer = pointer});
-  if (is_new) publish_change(pointer, 1);
-  return place->second;
+  if (BlockRecord* known = records_.find(pointer)) return *known;
+  BlockRecord& added = records_.add(pointer, {.pointer = pointer});
+  publish_change(pointer, 1);
+  return added;
 }
 
 // Only the holder of the lock writes the counts, so they need no atomic addition.
@@ -21,25 +20,25 @@ void BlockTable::publish_change(const void* pointer, int added_records) noexcept
 std::optional<BlockRecord> BlockTable::find(const void* pointer) const {
   if (!may_have(pointer)) return std::nullopt;
   const BiasedLock::Guard guard(lock_);
-  const auto found = records_.find(pointer);
-  return found != records_.end() ? std::optional(found->second) : std::nullopt;
+  const BlockRecord* found = records_.find(pointer);
+  return found != nullptr ? std::optional(*found) : std::nullopt;
 }
 
 std::optional<BlockRecord> BlockTable::remove(const void* pointer) noexcept {
   if (!may_have(pointer)) return std::nullopt;
   const BiasedLock::Guard guard(lock_);
-  auto node = records_.extract(pointer);
-  if (node.empty()) return std::nullopt;
-  publish_change(pointer, -1);
-  return std::move(node.mapped());
+  std::optional<BlockRecord> record = records_.remove(pointer);
+  if (record) publish_change(pointer, -1);
+  return record;
 }
 
-std::vector<BlockRecord> BlockTable::records() const {
+std::vector<CheckedBlock> BlockTable::possible_leaks() const {
   const BiasedLock::Guard guard(lock_);
-  std::vector<BlockRecord> all;
-  all.reserve(records_.size());
-  for (const auto& [pointer, record] : records_) all.push_back(record);
-  return all;
+  std::vector<CheckedBlock> blocks;
+  for (std::size_t index = 0; index < records_.size(); ++index) {
+    if (!records_[index].is_frameworks) blocks.push_back(records_[index].for_checker());
+  }
+  return blocks;
 }
 
 }  // namespace quarry::detail

@@ -6,23 +6,26 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <unordered_map>
 #include <vector>
 
 #include <quarry/stream.hpp>
 
 #include "accounting/label.hpp"
+#include "debug/checker.hpp"
 #include "requests/builtin_allocator.hpp"
-#include "requests/hold.hpp"
+#include "support/address_table.hpp"
 #include "support/arithmetic.hpp"
 #include "support/biased_lock.hpp"
 
 namespace quarry::detail {
 
+class GraphSegment;
+class Hold;
+
 /// The offer of a block to other processes. It ends with the block's free, and `hold` ends when
 /// they have all closed the block too.
 struct BlockOffer {
-  std::shared_ptr<const Hold> hold;
+  std::shared_ptr<Hold> hold;
 };
 
 /// A block as the user has it, with what its free must know.
@@ -38,7 +41,8 @@ struct BlockRecord {
   StrategyBlock underlying{};  ///< Larger if the block is aligned, guarded or reused.
   LabelText label{};
   std::vector<Stream> other_streams{};
-  std::shared_ptr<const Hold> capture{};          ///< The one it was allocated in.
+  std::shared_ptr<Hold> capture{};                ///< The one it was allocated in.
+  std::shared_ptr<GraphSegment> segment{};        ///< If set, `underlying` is cut from that.
   std::optional<std::uint64_t> per_thread_key{};  ///< Which `cudaStreamPerThread` allocated it.
   std::shared_ptr<BlockOffer> offer{};
   bool is_frameworks = false;
@@ -49,6 +53,8 @@ struct BlockRecord {
     return underlying.bytes != bytes || !other_streams.empty() || capture != nullptr ||
            per_thread_key || offer != nullptr;
   }
+
+  [[nodiscard]] CheckedBlock for_checker() const noexcept { return {pointer, bytes, label}; }
 };
 
 /// The records of the few live blocks that need one.
@@ -69,7 +75,10 @@ class BlockTable {
 
   [[nodiscard]] std::optional<BlockRecord> find(const void* pointer) const;
   [[nodiscard]] std::optional<BlockRecord> remove(const void* pointer) noexcept;
-  [[nodiscard]] std::vector<BlockRecord> records() const;
+
+  /// The live blocks, but for the frameworks'. Python does not free all its objects at exit, and
+  /// PyTorch keeps its workspaces for good.
+  [[nodiscard]] std::vector<CheckedBlock> possible_leaks() const;
 
  private:
   static constexpr unsigned hash_bits = 12;
@@ -85,7 +94,7 @@ class BlockTable {
   std::atomic<std::size_t> size_{0};
   std::unique_ptr<Counts> counts_by_hash_;  // Made with the first record.
   alignas(thread_spacing) mutable BiasedLock lock_;
-  std::unordered_map<const void*, BlockRecord> records_;
+  mutable AddressTable<BlockRecord> records_;
 };
 
 }  // namespace quarry::detail

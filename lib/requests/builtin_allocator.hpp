@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <quarry/allocator.hpp>
+#include <quarry/spec.hpp>
 
 #include "accounting/reserved_counter.hpp"
 #include "platform/epoch.hpp"

@@ -6,6 +6,7 @@
 #include "platform/other_contexts.hpp"
 #include "process/registry.hpp"
 #include "requests/allocator_core.hpp"
+#include "requests/graph_segments.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {
@@ -15,7 +16,7 @@ bool is_fenced(const DeferredBlock& block) {
   return block.unfenced_streams.empty() && !block.needs_device_wait;
 }
 
-bool lasts(const std::shared_ptr<const Hold>& hold) { return hold != nullptr && !hold->has_ended; }
+bool lasts(const std::shared_ptr<Hold>& hold) { return hold != nullptr && !hold->has_ended(); }
 
 /// Whether the blocks that only a wait for the device can free are piling up. A few never make an
 /// unrelated request wait, however large they are.
@@ -35,10 +36,11 @@ bool are_piling_up(const std::list<DeferredBlock>& blocks) {
 
 void DeferredFrees::free(BlockRecord record, StreamRef stream, bool on_every_stream) noexcept {
   const Epoch& epoch = strategy_.epoch();
-  const bool is_in_host_function = epoch.is_in_host_function();
-  if (!is_in_host_function && !epoch.alive()) return give_back_after_reset(record);
+  const Access access = epoch.access();
+  if (access == Access::ended) return give_back_after_reset(record);
+  const bool is_in_host_function = access == Access::not_now;
 
-  const std::shared_ptr<const Hold> other_processes = record.offer ? record.offer->hold : nullptr;
+  const std::shared_ptr<Hold> other_processes = record.offer ? record.offer->hold : nullptr;
   record.offer = nullptr;
   bool may_be_held = lasts(record.capture) || lasts(other_processes);
   DeferredBlock block{.record = std::move(record)};
@@ -121,14 +123,21 @@ void DeferredFrees::free_in_order(DeferredBlock& block, StreamRef stream) {
   }
   if (is_ready()) return free_behind_fences(block, std::nullopt);
 
-  // The same capture may reuse its temporary, but not on a bare handle, which may be a new stream
-  // by then. Nor if it holds guard bytes, poison, or what the host wrote for the graph to read.
   const auto is_own_capture = [&](const auto& hold) { return hold == record.capture; };
-  const bool is_temporary = std::ranges::all_of(block.holds, is_own_capture) &&
-                            block.fences.empty() && !had_other_streams && is_fenced(block);
-  const bool is_reusable = is_temporary && state != nullptr && !debug_.touches_blocks() &&
-                           !is_host_visible(record.pointer);
-  hold(block, is_reusable ? state : nullptr);
+  const bool is_temporary =
+      std::ranges::all_of(block.holds, is_own_capture) && block.fences.empty() && is_fenced(block);
+  // The same capture may reuse its temporary on the one stream that used it, but not on a bare
+  // handle, which may be a new stream by then.
+  const StreamState* sole_user = is_temporary && !had_other_streams ? state : nullptr;
+  if (is_temporary && record.segment != nullptr && !block.framework_stream) {
+    const Branch branch{record.capture->capture_id, sole_user != nullptr ? sole_user->key() : 0};
+    record.segment->put_temporary(record.underlying, branch);
+    return uncount(record);
+  }
+  // Nor if it holds guard bytes, poison, or what the host wrote for the graph to read.
+  const bool is_reusable = sole_user != nullptr && record.segment == nullptr &&
+                           !debug_.touches_blocks() && !is_host_visible(record.pointer);
+  hold(block, is_reusable ? sole_user : nullptr);
 }
 
 void DeferredFrees::add_dependency(DeferredBlock& block, StreamRef stream) {
@@ -169,11 +178,18 @@ void DeferredFrees::add_capture(DeferredBlock& block, const Epoch& epoch, Stream
 void DeferredFrees::free_behind_fences(DeferredBlock& block, std::optional<StreamRef> running) {
   const Epoch& epoch = strategy_.epoch();
   AllocatorCore& core = AllocatorCore::of(strategy_.allocator());
-  std::erase_if(block.fences,
-                [](const auto& fence) { return fence->is_lost() || fence->passed(); });
-  // Guard bytes and poison are no work of a framework's stream, so they come behind all work.
-  const bool is_frameworks = block.framework_stream && !debug_.touches_blocks();
+  drop_passed(block.fences);
+  // Guard bytes, poison and graphs are no work of a framework's stream, so they come behind all
+  // work.
+  GraphSegment* segment = block.record.segment.get();
+  const bool is_frameworks =
+      block.framework_stream && !debug_.touches_blocks() && segment == nullptr;
   if (block.framework_stream && !is_frameworks) wait_for_device(epoch);
+  if (segment != nullptr) {
+    if (running) block.fences.push_back(Fence::behind(epoch, *running));
+    segment->put_output(block.record.underlying, block.fences);
+    return uncount(block.record);
+  }
 
   // A user's strategy can end with no flush, unless a context has it.
   const bool will_be_flushed = strategy_.builtin() != nullptr || core.contexts != 0;
@@ -182,9 +198,8 @@ void DeferredFrees::free_behind_fences(DeferredBlock& block, std::optional<Strea
     if (!is_frameworks) block.framework_stream.reset();
     std::ignore = strategy_.side_stream();  // It will be freed there, which must not fail.
     core.add_to_registry();                 // For a budget's parent to find.
-    const std::size_t counted = counted_bytes(block.record);
-    recorded_.add(block);
-    if (strategy_.is_budget()) live_.remove(counted);
+    add_recorded({block.record.underlying, block.framework_stream}, block.fences);
+    uncount(block.record);
     return collect_recorded();
   }
 
@@ -193,36 +208,56 @@ void DeferredFrees::free_behind_fences(DeferredBlock& block, std::optional<Strea
                                          : strategy_.side_stream();
   for (const auto& fence : block.fences) fence->hold_back(epoch, stream);
   if (debug_.checker) {
-    attempt("check a block's guards", [&] { debug_.checker->inspect(block.record, stream); });
+    attempt("check a block's guards",
+            [&] { debug_.checker->inspect(block.record.for_checker(), stream); });
   }
   give_back(block.record, stream);
 }
 
-void DeferredFrees::give_back(const BlockRecord& record, StreamRef stream) noexcept {
+void DeferredFrees::uncount(const BlockRecord& record) noexcept {
   if (strategy_.is_budget()) live_.remove(counted_bytes(record));
+}
+
+// A part of a segment comes here only when it is idle.
+void DeferredFrees::give_back(const BlockRecord& record, StreamRef stream) noexcept {
+  uncount(record);
+  if (record.segment != nullptr) return record.segment->put_output(record.underlying, {});
   strategy_.deallocate(record.underlying, stream);
 }
 
 void DeferredFrees::give_back_after_reset(const BlockRecord& record) noexcept {
-  if (strategy_.is_budget()) live_.remove(counted_bytes(record));
-  strategy_.deallocate_after_reset(record.underlying);
+  uncount(record);
+  if (record.segment == nullptr) strategy_.deallocate_after_reset(record.underlying);
 }
 
-std::optional<StrategyBlock> DeferredFrees::reuse_temporary(const Hold& capture, StreamRef stream,
+std::optional<StrategyBlock> DeferredFrees::reuse_temporary(Hold& capture, StreamRef stream,
                                                             std::size_t bytes) {
   const StreamState* state = StreamAccess::state(stream);
   const auto record = state != nullptr ? held_blocks_.reuse(capture, *state, bytes) : std::nullopt;
   if (!record) return std::nullopt;
-  if (strategy_.is_budget()) live_.remove(counted_bytes(*record));
+  uncount(*record);
   return record->underlying;
 }
 
+std::shared_ptr<GraphSegment> DeferredFrees::hold_segment(StrategyBlock memory,
+                                                          std::shared_ptr<GraphSegments> pool) {
+  DeferredBlock block{.record = {memory.pointer, memory.bytes, memory},
+                      .holds = {held_blocks_.make_hold(Hold::Kind::graphs)}};
+  auto segment = std::make_shared<GraphSegment>(std::move(pool), memory.bytes, block.holds.front());
+  hold(block, nullptr);
+  return segment;
+}
+
 void DeferredFrees::return_temporary(const BlockRecord& record) noexcept {
+  if (record.segment != nullptr) {
+    return record.segment->put_temporary(record.underlying, {record.capture->capture_id});
+  }
   attempt("return a graph's temporary", [&] {
     // It may have been a framework's.
     DeferredBlock block{.record = record, .holds = {record.capture}, .needs_device_wait = true};
     held_blocks_.add(block, nullptr);
-    if (strategy_.is_budget()) live_.add_past_limit(counted_bytes(record));
+    if (!strategy_.is_budget()) return;
+    live_.change({.bytes = static_cast<std::int64_t>(counted_bytes(record)), .allocations = 1});
   });
 }
 
@@ -231,8 +266,8 @@ bool DeferredFrees::collect(bool may_wait) {
   const auto flushing = strategy_.flushes.begin();
   std::list<DeferredBlock> ended = held_blocks_.take_ended();
   const std::size_t count = ended.size();
-  const Rollback put_back([&] { keeps_this_alive = held_blocks_.put_back(ended); });
-  if (!strategy_.epoch().alive()) {
+  const AtScopeEnd put_back([&] { keeps_this_alive = held_blocks_.put_back(ended); });
+  if (strategy_.epoch().has_ended()) {
     for (const DeferredBlock& block : ended) give_back_after_reset(block.record);
     ended.clear();
   }
@@ -279,29 +314,43 @@ void DeferredFrees::collect_everywhere() noexcept {
   });
 }
 
+void DeferredFrees::add_recorded(const RecordedBlock& block, const Fences& fences) {
+  const std::scoped_lock lock(recorded_mutex_);
+  recorded_.add(block, fences);
+  has_recorded_ = true;
+}
+
 void DeferredFrees::collect_recorded() noexcept {
-  for (const DeferredBlock& block : recorded_.take_finished()) give_back_recorded(block);
+  std::vector<RecordedBlock> finished;
+  attempt("look at a recorded stream", [&] {
+    const std::scoped_lock lock(recorded_mutex_);
+    recorded_.take_finished(Waiting<RecordedBlock>::all,
+                            [&](const RecordedBlock& block) { finished.push_back(block); });
+    has_recorded_ = !recorded_.empty();
+  });
+  for (const RecordedBlock& block : finished) give_back_recorded(block);
 }
 
 bool DeferredFrees::flush_recorded() noexcept {
   const auto flushing = strategy_.flushes.begin();
-  const std::list<DeferredBlock> blocks = recorded_.take_all();
-  for (const DeferredBlock& block : blocks) {
-    for (const auto& fence : block.fences) {
-      if (fence->is_lost() || attempt("wait for a block's user", [&] { fence->wait(); })) continue;
-      attempt("wait for the device", [&] { wait_for_device(strategy_.epoch()); });
-    }
-    give_back_recorded(block);
-  }
-  return !blocks.empty();
+  std::unique_lock lock(recorded_mutex_);
+  Waiting<RecordedBlock> blocks = std::exchange(recorded_, {});
+  has_recorded_ = false;
+  lock.unlock();
+  if (blocks.empty()) return false;
+  const auto wait = [&](const PendingWork& work) {
+    if (attempt("wait for a block's user", [&] { work.wait(); })) return;
+    attempt("wait for the device", [&] { wait_for_device(strategy_.epoch()); });
+  };
+  blocks.take_all(wait, [&](const RecordedBlock& block) { give_back_recorded(block); });
+  return true;
 }
 
-void DeferredFrees::give_back_recorded(const DeferredBlock& block) noexcept {
-  const StrategyBlock underlying = block.record.underlying;
+void DeferredFrees::give_back_recorded(const RecordedBlock& block) noexcept {
   if (!block.framework_stream || !strategy_.epoch().alive()) {
-    return strategy_.deallocate_idle(underlying);
+    return strategy_.deallocate_idle(block.underlying);
   }
-  strategy_.deallocate(underlying, *block.framework_stream);
+  strategy_.deallocate(block.underlying, *block.framework_stream);
 }
 
 void DeferredFrees::prepare_for(StreamRef stream) {

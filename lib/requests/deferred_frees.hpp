@@ -4,8 +4,8 @@
 
 #include "accounting/live_counter.hpp"
 #include "debug/debug_options.hpp"
+#include "platform/waiting.hpp"
 #include "requests/held_blocks.hpp"
-#include "requests/recorded_blocks.hpp"
 #include "requests/strategy_calls.hpp"
 
 namespace quarry::detail {
@@ -13,8 +13,8 @@ namespace quarry::detail {
 /// Gets a freed block back to its strategy when other streams, graphs or processes may still use
 /// it. Thread-safe.
 ///
-/// A block that only other streams may use waits in `RecordedBlocks`. Any other waits in
-/// `HeldBlocks`, as does one that is freed inside a host function.
+/// A block that only other streams may use is *recorded*: it waits for their fences here, so that
+/// no stream has to. Any other waits in `HeldBlocks`, as does one that is freed in a host function.
 class DeferredFrees {
  public:
   DeferredFrees(StrategyCalls& strategy, LiveCounter& live, HeldBlocks& held_blocks,
@@ -29,18 +29,23 @@ class DeferredFrees {
   void free(BlockRecord record, StreamRef stream, bool on_every_stream) noexcept;
 
   /// What a block adds to the live bytes. A graph holds all of a temporary that it has reused for a
-  /// smaller request, so a budget counts all of it.
+  /// smaller request, so a budget counts all of it. Of a graph pool, it counts the segments
+  /// instead.
   [[nodiscard]] std::size_t counted_bytes(const BlockRecord& record) const noexcept {
-    const bool counts_all = record.capture != nullptr && strategy_.is_budget();
-    return counts_all ? record.underlying.bytes : record.bytes;
+    if (record.capture == nullptr || !strategy_.is_budget()) return record.bytes;
+    return record.segment != nullptr ? 0 : record.underlying.bytes;
   }
 
   /// A temporary of `bytes` or more that was freed on `stream` in this capture, if there is one.
-  [[nodiscard]] std::optional<StrategyBlock> reuse_temporary(const Hold& capture, StreamRef stream,
+  [[nodiscard]] std::optional<StrategyBlock> reuse_temporary(Hold& capture, StreamRef stream,
                                                              std::size_t bytes);
 
-  /// Takes back such a temporary, if its request has failed.
+  /// Takes back such a temporary, or a part of a segment, if its request has failed.
   void return_temporary(const BlockRecord& record) noexcept;
+
+  /// Makes a new block of the strategy's a segment of `pool`. A budget must have counted it.
+  [[nodiscard]] std::shared_ptr<GraphSegment> hold_segment(StrategyBlock memory,
+                                                           std::shared_ptr<GraphSegments> pool);
 
   /// Frees the blocks whose holds have ended, and returns whether there were any. Those that no
   /// fence can cover need a wait for the whole device, which is made if it `may_wait`, or if they
@@ -51,7 +56,9 @@ class DeferredFrees {
   static void collect_everywhere() noexcept;
 
   /// Whether `collect_recorded` has anything to look at. It takes no lock.
-  [[nodiscard]] bool has_recorded() const noexcept { return !recorded_.empty(); }
+  [[nodiscard]] bool has_recorded() const noexcept {
+    return has_recorded_.load(std::memory_order_relaxed);
+  }
 
   /// Frees the recorded blocks that their streams are done with.
   void collect_recorded() noexcept;
@@ -63,21 +70,30 @@ class DeferredFrees {
   void prepare_for(StreamRef stream);
 
  private:
+  struct RecordedBlock {
+    StrategyBlock underlying;
+    std::optional<Stream> framework_stream;  ///< The one that it goes back to, if any.
+  };
+
   void free_in_order(DeferredBlock& block, StreamRef stream);
   void free_later(DeferredBlock& block, StreamRef stream);
   void hold(DeferredBlock& block, const StreamState* reusable_on);
   void add_dependency(DeferredBlock& block, StreamRef stream);
   void add_capture(DeferredBlock& block, const Epoch& epoch, StreamRef stream);
   void free_behind_fences(DeferredBlock& block, std::optional<StreamRef> running);
+  void add_recorded(const RecordedBlock& block, const Fences& fences);
+  void uncount(const BlockRecord& record) noexcept;
   void give_back(const BlockRecord& record, StreamRef stream) noexcept;
-  void give_back_recorded(const DeferredBlock& block) noexcept;
+  void give_back_recorded(const RecordedBlock& block) noexcept;
   void give_back_after_reset(const BlockRecord& record) noexcept;
 
   StrategyCalls& strategy_;
   LiveCounter& live_;
   HeldBlocks& held_blocks_;
   const DebugOptions& debug_;
-  RecordedBlocks recorded_;
+  std::atomic<bool> has_recorded_{false};
+  Mutex recorded_mutex_;
+  Waiting<RecordedBlock> recorded_;
   std::atomic<bool> callback_thread_started_{false};
 };
 

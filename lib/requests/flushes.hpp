@@ -16,7 +16,7 @@ class Flushes {
   [[nodiscard]] auto begin() noexcept {
     ++depth;
     ++under_way_;
-    return Rollback([this] {
+    return AtScopeEnd([this] {
       --depth;
       if (--under_way_ != 0) return;
       ++pauses_;

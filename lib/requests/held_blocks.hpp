@@ -1,69 +1,58 @@
 #pragma once
 
-#include <atomic>
-#include <cstdint>
+#include <cstddef>
 #include <list>
-#include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
-#include <tuple>
-#include <vector>
 
 #include <quarry/allocator.hpp>
 
-#include "platform/stream_state.hpp"
-#include "requests/block_table.hpp"
-#include "support/mutex.hpp"
+#include "requests/hold.hpp"
 
 namespace quarry::detail {
 
-/// A block that its user has freed, and all that must finish before it returns to its strategy.
-struct DeferredBlock {
-  BlockRecord record;
-  std::vector<std::shared_ptr<const Hold>> holds{};
-  std::vector<std::shared_ptr<const Fence>> fences{};
-  std::vector<std::shared_ptr<StreamState>> unfenced_streams{};  ///< No fence could be had yet.
-  bool needs_device_wait = false;            ///< Some stream can never be fenced.
-  std::optional<Stream> framework_stream{};  ///< The one that it was freed on, and goes back to.
-};
-
 /// An allocator's freed blocks that cannot go back to their strategy yet. While there are any, it
 /// keeps the allocator alive. Thread-safe.
+///
+/// A block is kept by one of its holds that lasts. When that ends, the block goes to a list of the
+/// allocator's, and from there to its next hold or back to the strategy.
 class HeldBlocks {
  public:
-  explicit HeldBlocks(Allocator& allocator) noexcept : allocator_(allocator) {}
+  explicit HeldBlocks(Allocator& allocator);
+
+  [[nodiscard]] std::shared_ptr<Hold> make_hold(Hold::Kind kind) const;
 
   /// The capture under way on `stream`.
-  [[nodiscard]] std::shared_ptr<const Hold> capture_on(CUstream stream);
+  [[nodiscard]] std::shared_ptr<Hold> capture_on(CUstream stream);
+
+  /// Puts a capture into `pool`, unless it is in one. Returns the pool that it was in, or null.
+  std::shared_ptr<GraphSegments> join(Hold& capture, std::shared_ptr<GraphSegments> pool) noexcept;
+
+  /// Null if the capture is in no pool.
+  [[nodiscard]] std::shared_ptr<GraphSegments> pool_of(const Hold& capture) const noexcept;
 
   /// Moves `block` in, unless it throws. If `reusable_on` is not null, later requests of the same
   /// capture on that stream may have the block again.
   void add(DeferredBlock& block, const StreamState* reusable_on);
 
   /// Takes back a reusable temporary, of `bytes` or up to twice that.
-  [[nodiscard]] std::optional<BlockRecord> reuse(const Hold& capture, const StreamState& stream,
+  [[nodiscard]] std::optional<BlockRecord> reuse(Hold& capture, const StreamState& stream,
                                                  std::size_t bytes);
 
   /// Removes the blocks whose holds have all ended.
-  [[nodiscard]] std::list<DeferredBlock> take_ended();
+  [[nodiscard]] std::list<DeferredBlock> take_ended() noexcept;
 
   /// Takes back the blocks from `take_ended` that could not be freed yet. If it then holds none, it
   /// returns the reference that kept the allocator alive.
   [[nodiscard]] std::shared_ptr<Allocator> put_back(std::list<DeferredBlock>& blocks) noexcept;
 
-  /// The total size of the blocks that graphs hold, or else of those that other processes do.
-  [[nodiscard]] std::size_t bytes(bool of_graphs) const;
+  /// The total size of the blocks with a hold of this kind.
+  [[nodiscard]] std::size_t bytes(Hold::Kind kind) const noexcept;
 
  private:
-  using ReuseKey = std::tuple<std::uint64_t, std::uint64_t, std::size_t>;  // Hold, stream, size.
-
   Allocator& allocator_;
-  mutable Mutex mutex_;
-  std::map<std::uint64_t, std::shared_ptr<const Hold>> captures_;
-  std::list<DeferredBlock> blocks_;
-  std::multimap<ReuseKey, std::list<DeferredBlock>::iterator> reusable_;
-  std::shared_ptr<Allocator> owner_;  // Set while there are blocks.
+  const std::shared_ptr<HeldLists> lists_;  // A hold may outlive the allocator.
+  std::shared_ptr<Allocator> owner_;        // Set while there are blocks. Guarded like the lists.
 };
 
 }  // namespace quarry::detail

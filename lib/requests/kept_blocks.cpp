@@ -9,15 +9,15 @@ void* KeptBlocks::take(std::uint64_t stream_key, std::size_t bytes) {
     return nullptr;
   }
   const std::size_t size = best->first.second;
-  if (size != bytes) true_sizes_[best->second] = size;
+  if (size != bytes) true_sizes_[best->second.pointer] = size;
   bytes_ -= size;
-  return blocks_.extract(best).mapped();
+  return blocks_.extract(best).mapped().pointer;
 }
 
 std::size_t KeptBlocks::keep(std::uint64_t stream_key, StrategyBlock& block) {
   const std::scoped_lock lock(mutex_);
   if (const auto known = true_sizes_.extract(block.pointer)) block.bytes = known.mapped();
-  blocks_.emplace(std::pair(stream_key, block.bytes), block.pointer);
+  blocks_.emplace(std::pair(stream_key, block.bytes), block);
   return bytes_ += block.bytes;
 }
 

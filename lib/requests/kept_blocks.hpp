@@ -16,7 +16,7 @@ namespace quarry::detail {
 class KeptBlocks {
  public:
   /// The blocks, by their stream's key and their size.
-  using Blocks = std::multimap<std::pair<std::uint64_t, std::size_t>, void*>;
+  using Blocks = std::multimap<std::pair<std::uint64_t, std::size_t>, StrategyBlock>;
 
   /// A block of the stream's that has `bytes`, or up to a quarter more. Null if there is none.
   [[nodiscard]] void* take(std::uint64_t stream_key, std::size_t bytes);

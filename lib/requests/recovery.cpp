@@ -79,16 +79,19 @@ bool Recovery::take_back_freed_blocks() {
   if (request_is_optional) return false;
   AllocatorCore& core = AllocatorCore::of(strategy_.allocator());
   const bool had_held = core.deferred_frees.collect(true);
+  // A graph's output may have been the last user of its pool's segment.
+  if (had_held) core.deferred_frees.collect(true);
   const bool had_others = core.flush();
   return strategy_.flushes.wait() || had_held || had_others;
 }
 
 bool Recovery::flush_budgets() {
   const AllocatorCore& core = AllocatorCore::of(strategy_.allocator());
+  if (core.budgets == 0) return false;
   bool found = false;
   for (const auto& other : all_allocators()) {
     AllocatorCore& each = AllocatorCore::of(*other);
-    if (&each != &core && &each.requests.root() == &core) found = each.flush() || found;
+    if (each.is_budget_of(core)) found = each.flush() || found;
   }
   return found;
 }

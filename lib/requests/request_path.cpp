@@ -7,6 +7,7 @@
 
 #include "platform/capture.hpp"
 #include "requests/allocator_core.hpp"
+#include "requests/graph_segments.hpp"
 #include "requests/out_of_memory_message.hpp"
 #include "support/log.hpp"
 
@@ -51,9 +52,11 @@ void* RequestPath::allocate_slowly(std::size_t bytes, StreamRef stream, std::siz
     const ContextGuard guard(epoch);
     const RelaxedCapture relaxed(epoch);
     record.capture = parts_.held_blocks.capture_on(stream);
-    record.underlying =
-        parts_.deferred_frees.reuse_temporary(*record.capture, stream, bytes + padding)
-            .value_or(record.underlying);
+    if (!place_in_graph_pool(record, stream)) {
+      record.underlying =
+          parts_.deferred_frees.reuse_temporary(*record.capture, stream, bytes + padding)
+              .value_or(record.underlying);
+    }
   }
   // Nothing is queued on a framework's stream, so it serves in a capture too. Guard bytes and
   // poison would have to be.
@@ -73,7 +76,47 @@ void* RequestPath::allocate_slowly(std::size_t bytes, StreamRef stream, std::siz
   return record.pointer;
 }
 
-void RequestPath::prepare(StreamRef stream) {
+bool RequestPath::place_in_graph_pool(BlockRecord& record, StreamRef stream) {
+  const std::shared_ptr<GraphSegments> pool = parts_.held_blocks.pool_of(*record.capture);
+  // Another graph would overwrite guard bytes and poison. A framework has pools of its own.
+  if (pool == nullptr || root().debug.touches_blocks() || record.is_frameworks) return false;
+  const StreamState* state = StreamAccess::state(stream);
+  if (!pool->place(record, {record.capture->capture_id, state != nullptr ? state->key() : 0})) {
+    if (!pool->serves(*record.capture)) return false;
+    place_in_new_segment(record, pool);
+  }
+  Rollback rollback([&] { parts_.deferred_frees.return_temporary(record); });
+  record.segment->keep_for(*record.capture, stream);
+  rollback.commit();
+  return true;
+}
+
+void RequestPath::place_in_new_segment(BlockRecord& record, std::shared_ptr<GraphSegments> pool) {
+  StrategyCalls& strategy = parts_.strategy;
+  const Stream& stream = strategy.side_stream();
+  const auto obtain = [&](std::size_t bytes) {
+    BlockRecord memory{.bytes = bytes, .underlying = {nullptr, bytes}, .label = record.label};
+    ask_strategy(memory, default_alignment, stream);
+    Rollback give_back([&] { strategy.deallocate(memory.underlying, stream); });
+    if (strategy.is_budget() && !parts_.live.add(bytes)) refuse(memory, stream, "");
+    Rollback uncount([&] { strategy.is_budget() ? parts_.live.remove(bytes) : void(); });
+    auto segment = parts_.deferred_frees.hold_segment(memory.underlying, pool);
+    uncount.commit();
+    give_back.commit();
+    pool->place_in_new(record, std::move(segment), memory.underlying.pointer);
+  };
+  const std::size_t needed = record.underlying.bytes;
+  if (const std::size_t wanted = pool->next_segment_size(needed); wanted > needed) {
+    try {
+      const auto is_optional = set_for_scope(request_is_optional, true);
+      return obtain(wanted);
+    } catch (const OutOfMemory&) {  // The room to spare is not worth a refusal.
+    }
+  }
+  obtain(needed);
+}
+
+void RequestPath::require_stream_of_device(StreamRef stream) const {
   const StrategyCalls& strategy = parts_.strategy;
   strategy.epoch().require("allocator");
   if (const StreamState* state = StreamAccess::state(stream)) {
@@ -83,10 +126,14 @@ void RequestPath::prepare(StreamRef stream) {
     }
     state->epoch().require("stream");
   }
+}
+
+void RequestPath::prepare(StreamRef stream) {
+  require_stream_of_device(stream);
   if (!fast_path_open_) {
     // This cannot be done in the constructor, when no `shared_ptr` owns the allocator yet. A budget
     // has no cache for others to trim.
-    if (!strategy.is_budget()) root().add_to_registry();
+    if (!parts_.strategy.is_budget()) root().add_to_registry();
     if (!root().debug.touches_blocks()) fast_path_open_ = true;
   }
   parts_.deferred_frees.prepare_for(stream);
@@ -147,8 +194,8 @@ void RequestPath::obtain_block(BlockRecord& record, std::size_t alignment, Strea
                 " returned a block that is not aligned to 256 bytes");
   }
   record.pointer = static_cast<std::byte*>(underlying.pointer) + offset;
-  if (debug.checker) debug.checker->guard(record, stream);
-  if (debug.poisons) poison(strategy.epoch(), record, stream);
+  if (debug.checker) debug.checker->guard(record.for_checker(), stream);
+  if (debug.poisons) poison(strategy.epoch(), record.for_checker(), stream);
   if (must_be_idle ||
       (debug.poisons && !strategy.epoch().is_host() && is_host_visible(record.pointer))) {
     wait_for_stream(strategy.epoch(), stream);
@@ -191,7 +238,8 @@ void RequestPath::deallocate_slowly(void* pointer, std::size_t bytes, StreamRef 
   }
   if (auto& checker = parts_.debug.checker) {
     attempt("check a free", [&] {
-      known ? checker->note_free(*known, bytes) : checker->reject_free(pointer, bytes);
+      known ? checker->note_free(known->for_checker(), bytes)
+            : checker->reject_free(pointer, bytes);
     });
     if (!known) return;
   }
@@ -256,6 +304,8 @@ void RequestPath::deallocate_from_every_stream(StrategyBlock block, DeviceWait w
   deallocate(block.pointer, block.bytes, stream);
 }
 
+void RequestPath::flush_full_batch() const noexcept { root().batched_frees.flush_if_full(); }
+
 bool RequestPath::can_grow(StrategyBlock block) const {
   BuiltinAllocator* builtin = parts_.strategy.builtin();
   if (builtin == nullptr || !builtin->can_grow(block) || parts_.debug.touches_blocks())
@@ -273,7 +323,7 @@ void* RequestPath::grow(StrategyBlock block, std::size_t bytes, const Stream& st
   // The old address may be another thread's as soon as the strategy has moved the block.
   const LabelText label = parts_.blocks.remove(block.pointer).value_or(BlockRecord{}).label;
   if (tracer_ != nullptr) tracer_->write("free", block.pointer, block.bytes, stream);
-  const Rollback record_the_result([&] {
+  const AtScopeEnd record_the_result([&] {
     if (tracer_ != nullptr)
       tracer_->write("allocate", block.pointer, block.bytes, stream, label.get());
     if (label == nullptr) return;
@@ -301,8 +351,9 @@ void* RequestPath::grow(StrategyBlock block, std::size_t bytes, const Stream& st
   if (pointer == nullptr) pointer = parts_.recovery.retry(added, bytes, ask);
   if (pointer == nullptr) refuse({.bytes = bytes, .label = label}, stream, "");
   shrink_label.commit();
-  if (!counts_first) parts_.live.add_past_limit(added);
-  parts_.live.remove(0);
+  const LiveCounter::Change growth{
+      .bytes = static_cast<std::int64_t>(added), .allocations = 1, .frees = 1};
+  parts_.live.change(counts_first ? LiveCounter::Change{.frees = 1} : growth);
   block = {pointer, bytes};
   return pointer;
 }

@@ -76,6 +76,9 @@ class RequestPath {
   /// Frees such a block behind all the device's work so far.
   void deallocate_from_every_stream(StrategyBlock block, DeviceWait wait) noexcept;
 
+  /// Frees the blocks of `DeviceWait::later`, if they are enough to be worth a wait.
+  void flush_full_batch() const noexcept;
+
   /// Whether `grow` works for a block. If not, it has to be copied.
   [[nodiscard]] bool can_grow(StrategyBlock block) const;
 
@@ -84,6 +87,11 @@ class RequestPath {
   [[nodiscard]] void* grow(StrategyBlock block, std::size_t bytes, const Stream& stream);
 
   void use_on(void* pointer, const Stream& stream);
+
+  /// Throws unless the allocator is alive, and `stream`, if it is a `Stream`, is of its device.
+  void require_stream_of_device(StreamRef stream) const;
+
+  [[nodiscard]] const Epoch& epoch() const noexcept { return epoch_; }
 
   /// The allocator under any budgets.
   [[nodiscard]] AllocatorCore& root() const noexcept;
@@ -127,6 +135,8 @@ class RequestPath {
   [[nodiscard]] bool legacy_stream_allows_fast_path(const StreamRef& stream) const noexcept;
   void* allocate_slowly(std::size_t bytes, StreamRef stream, std::size_t alignment);
   void prepare(StreamRef stream);
+  bool place_in_graph_pool(BlockRecord& record, StreamRef stream);
+  void place_in_new_segment(BlockRecord& record, std::shared_ptr<GraphSegments> pool);
   void ask_strategy(BlockRecord& record, std::size_t alignment, StreamRef stream);
   void obtain_block(BlockRecord& record, std::size_t alignment, StreamRef stream,
                     bool must_be_idle);

@@ -1,5 +1,8 @@
 #include "requests/strategy_calls.hpp"
 
+#include <array>
+#include <ranges>
+
 #include <quarry/error.hpp>
 
 #include "debug/wrapped_blocks.hpp"
@@ -75,19 +78,13 @@ void StrategyCalls::deallocate_for_framework(StrategyBlock block,
     if (kept_bytes > traits_.most_kept_bytes) release_kept_blocks();
     return;
   }
-  attempt("wait for a block's users", [&] { wait_for_device(epoch_); });
-  deallocate_idle(block);
+  deallocate_behind_device(std::array{block}, [&] { wait_for_device(epoch_); });
 }
 
 bool StrategyCalls::release_kept_blocks() noexcept {
   const auto flushing = flushes.begin();
   const KeptBlocks::Blocks blocks = kept_blocks_.take_all();
-  if (blocks.empty()) return false;
-  if (epoch_.alive()) attempt("wait for blocks' users", [&] { wait_for_device(epoch_); });
-  for (const auto& [stream_and_size, pointer] : blocks) {
-    deallocate_idle({pointer, stream_and_size.second});
-  }
-  return true;
+  return deallocate_behind_device(std::views::values(blocks), [&] { wait_for_device(epoch_); });
 }
 
 void StrategyCalls::deallocate_idle(StrategyBlock block) noexcept {

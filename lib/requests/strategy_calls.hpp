@@ -10,6 +10,7 @@
 #include "requests/builtin_allocator.hpp"
 #include "requests/flushes.hpp"
 #include "requests/kept_blocks.hpp"
+#include "support/log.hpp"
 #include "support/mutex.hpp"
 
 namespace quarry::detail {
@@ -56,6 +57,15 @@ class StrategyCalls {
 
   /// Frees a block that no work uses any more, or that a reset has left.
   void deallocate_idle(StrategyBlock block) noexcept;
+
+  /// Frees `blocks` after `wait`, which waits for the device. Returns whether there were any.
+  template <class Blocks, class Wait>
+  bool deallocate_behind_device(const Blocks& blocks, const Wait& wait) noexcept {
+    if (blocks.empty()) return false;
+    if (epoch_.alive()) attempt("wait for blocks' users", wait);
+    for (const StrategyBlock block : blocks) deallocate_idle(block);
+    return true;
+  }
 
   [[nodiscard]] bool can_trim() const noexcept;
   void trim(std::size_t kept_bytes);

@@ -1,9 +1,8 @@
 #include <algorithm>
 #include <atomic>
+#include <cassert>
 #include <limits>
-#include <tuple>
 #include <unordered_map>
-#include <vector>
 
 #include "platform/capture.hpp"
 #include "platform/stream_state.hpp"
@@ -118,7 +117,7 @@ class Async final : public BuiltinAllocator {
     // Using the legacy stream later could ruin a capture that has begun by then.
     if (stream.get() == CU_STREAM_LEGACY) state = nullptr;
     const std::uint64_t key = state != nullptr ? state->key() : bare_stream_key(epoch(), stream);
-    std::vector<std::shared_ptr<const Fence>> passed;
+    Fences passed;
     std::unique_lock lock(mutex_);
     if (freeing_streams_.size() >= 2 * streams_after_sweep_) passed = forget_idle_streams();
     FreeingStream& freeing = freeing_streams_[key];
@@ -133,8 +132,9 @@ class Async final : public BuiltinAllocator {
   }
 
   /// Returns the fences that show those streams to be idle.
-  std::vector<std::shared_ptr<const Fence>> forget_idle_streams() {
-    std::vector<std::shared_ptr<const Fence>> passed;
+  Fences forget_idle_streams() {
+    assert(mutex_.is_held());
+    Fences passed;
     std::erase_if(freeing_streams_, [&](const auto& item) {
       const std::shared_ptr<const Fence> fence = item.second.fence();
       if (fence == nullptr || !fence->passed()) return false;
@@ -151,7 +151,7 @@ class Async final : public BuiltinAllocator {
     std::unique_lock lock(mutex_);
     streams.swap(freeing_streams_);
     lock.unlock();
-    const Rollback keep_the_rest([&] {
+    const AtScopeEnd keep_the_rest([&] {
       lock.lock();
       freeing_streams_.merge(streams);
     });

@@ -4,6 +4,7 @@
 #include <quarry/error.hpp>
 #include <quarry/strategy.hpp>
 
+#include "requests/allocator_access.hpp"
 #include "requests/allocator_core.hpp"
 
 namespace quarry {
@@ -25,9 +26,11 @@ class Budget final : public BuiltinAllocator {
         parent_(std::move(parent)),
         parent_core_(core) {
     ++parent_core_.contexts;
+    ++parent_core_.budgets;
   }
 
   ~Budget() override {
+    --parent_core_.budgets;
     if (--parent_core_.contexts == 0) parent_core_.flush();
   }
 
@@ -84,8 +87,7 @@ class Budget final : public BuiltinAllocator {
   }
 
   BlockChunks chunks_under(StrategyBlock bytes) override {
-    BuiltinAllocator* builtin = parent_core_.strategy.builtin();
-    return builtin != nullptr ? builtin->chunks_under(bytes) : BlockChunks();
+    return detail::chunks_under(*parent_, bytes);
   }
 
   void do_enable_peer_access(Device peer) override { parent_->enable_peer_access(peer); }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <cassert>
 #include <mutex>
 
 #include "support/mutex.hpp"
@@ -30,6 +31,7 @@ class DeviceFrees {
   /// `free` gives back memory that the caller took out of its cache under `lock`.
   template <class Free>
   void run(std::unique_lock<Mutex>& lock, const Free& free) noexcept {
+    assert(lock.owns_lock());
     const unsigned turn = started_++;
     const Unlocked unlocked(lock);
     free();

@@ -1,6 +1,7 @@
 #include "strategies/slab_pool.hpp"
 
 #include <algorithm>
+#include <cassert>
 
 #include "platform/capture.hpp"
 #include "support/arithmetic.hpp"
@@ -45,7 +46,7 @@ void* SlabPool::do_allocate(std::size_t bytes, StreamRef /*stream*/) {
   const std::size_t size = round_up(bytes, granule) + 2 * source_->margin();
   Lock lock(mutex_);
   // Each block may become a hole, and each slab keeps a batch of nodes for each of its two sets.
-  store_.reserve(live_blocks_ + pending_.size() + 2 * (slabs_.size() + 1) * NodeStore::batch);
+  store_.reserve(live_blocks_ + freed_.size() + 2 * (slabs_.size() + 1) * NodeStore::batch);
   std::uintptr_t start = take(size);
   if (start == 0) start = take_slowly(lock, size);
   if (start == 0) return nullptr;
@@ -64,7 +65,7 @@ void SlabPool::do_deallocate(void* pointer, std::size_t bytes, StreamRef stream)
   live_bytes_ -= bytes;
   --live_blocks_;
   if (attempt("mark a free",
-              [&] { pending_.push_back({range, Fence::behind(epoch(), stream)}); })) {
+              [&] { freed_.add(range, PendingWork(epoch(), Fence::behind(epoch(), stream))); })) {
     return;
   }
   slab_of(range.start).unfenced.put(range);
@@ -82,6 +83,7 @@ void SlabPool::do_enable_peer_access(Device peer) {
 }
 
 std::uintptr_t SlabPool::take(std::size_t size) noexcept {
+  assert(mutex_.is_held());
   for (auto& [start, slab] : slabs_) {
     if (const Range range = slab.free.cut(size, size); !range.empty()) return range.start;
   }
@@ -93,8 +95,8 @@ std::uintptr_t SlabPool::take_slowly(Lock& lock, std::size_t size) {
   if (const std::uintptr_t start = take(size)) return start;
 
   if (is_too_large_to_grow(size)) {
-    for (std::size_t left = pending_.size(); left > 0; --left) {
-      reclaim_oldest(lock);
+    for (const PendingWork& work : freed_.pending_work()) {
+      reclaim_after(work, lock);
       if (const std::uintptr_t start = take(size)) return start;
     }
     free_idle_slabs(lock);
@@ -137,33 +139,25 @@ bool SlabPool::add_slab(std::size_t size) {
 }
 
 void SlabPool::reclaim_finished() {
-  for (auto next = pending_.begin(); next != pending_.end();) {
-    const auto block = next++;
-    if (!block->fence->passed()) continue;
-    slab_of(block->range.start).free.put(block->range);
-    pending_.erase(block);
-  }
+  assert(mutex_.is_held());
+  freed_.take_finished(Waiting<Range>::all,
+                       [&](Range range) { slab_of(range.start).free.put(range); });
 }
 
 SlabPool::Slab& SlabPool::slab_of(std::uintptr_t address) noexcept {
   return std::prev(slabs_.upper_bound(address))->second;
 }
 
-void SlabPool::reclaim_oldest(Lock& lock) {
-  if (pending_.empty()) return;
-  const Pending oldest = pending_.front();
+void SlabPool::reclaim_after(const PendingWork& work, Lock& lock) {
   {
     const Unlocked unlocked(lock);
-    oldest.fence->wait();
+    work.wait();
   }
-  // Another thread may have reclaimed it meanwhile.
-  if (pending_.empty() || pending_.front().fence != oldest.fence) return;
-  slab_of(oldest.range.start).free.put(oldest.range);
-  pending_.pop_front();
+  reclaim_finished();
 }
 
 void SlabPool::reclaim_all(Lock& lock) {
-  for (std::size_t left = pending_.size(); left > 0; --left) reclaim_oldest(lock);
+  for (const PendingWork& work : freed_.pending_work()) reclaim_after(work, lock);
 
   while (std::ranges::any_of(slabs_, [](auto& slab) { return !slab.second.unfenced.empty(); })) {
     const std::uint64_t frees_before = unfenced_frees_;

@@ -3,12 +3,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
-#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
 
-#include "platform/fence.hpp"
+#include "platform/waiting.hpp"
 #include "pool/placement/free_set.hpp"
 #include "requests/builtin_allocator.hpp"
 #include "strategies/device_frees.hpp"
@@ -71,16 +70,11 @@ class SlabPool final : public BuiltinAllocator {
     SlabMemory memory;
     std::size_t size;
     FreeSet free;
-    FreeSet unfenced;  ///< Freed when no event could be had.
+    FreeSet unfenced;  ///< Freed when no event, or no host memory, could be had.
   };
 
   using Slabs = std::map<std::uintptr_t, Slab>;
   using Lock = std::unique_lock<Mutex>;
-
-  struct Pending {
-    Range range;
-    std::shared_ptr<const Fence> fence;
-  };
 
   void* do_allocate(std::size_t bytes, StreamRef stream) override;
   void do_deallocate(void* pointer, std::size_t bytes, StreamRef stream) noexcept override;
@@ -96,7 +90,7 @@ class SlabPool final : public BuiltinAllocator {
   Slab& slab_of(std::uintptr_t address) noexcept;
 
   // These wait for the device, and unlock the mutex meanwhile.
-  void reclaim_oldest(Lock& lock);
+  void reclaim_after(const PendingWork& work, Lock& lock);
   void reclaim_all(Lock& lock);
   void free_idle_slabs(Lock& lock) noexcept;
 
@@ -105,7 +99,7 @@ class SlabPool final : public BuiltinAllocator {
   DeviceFrees device_frees_;
   NodeStore store_;
   Slabs slabs_;
-  std::list<Pending> pending_;
+  Waiting<Range> freed_;
   std::uint64_t unfenced_frees_ = 0;  // How many there have ever been.
   std::size_t live_blocks_ = 0;
   std::size_t live_bytes_ = 0;

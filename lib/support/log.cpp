@@ -1,10 +1,9 @@
 #include "support/log.hpp"
 
-// Compile spdlog in from its headers, so that the library does not depend on it at run time.
-#undef SPDLOG_COMPILED_LIB
-#undef SPDLOG_SHARED_LIB
-#undef FMT_SHARED
-#define FMT_HEADER_ONLY
+// This one comes first, as it configures spdlog.
+#include "support/format.hpp"
+
+// The rest of spdlog.
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
 

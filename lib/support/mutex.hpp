@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <thread>
 
 namespace quarry::detail {
 
@@ -33,22 +34,35 @@ class ForkSafe {
   void lock() noexcept {
     ForkGate::enter();
     lock_.lock();
+    note_holder(true);
   }
 
   [[nodiscard]] bool try_lock() noexcept {
     ForkGate::enter();
-    if (lock_.try_lock()) return true;
-    ForkGate::leave();
-    return false;
+    const bool is_locked = lock_.try_lock();
+    is_locked ? note_holder(true) : ForkGate::leave();
+    return is_locked;
   }
 
   void unlock() noexcept {
+    note_holder(false);
     lock_.unlock();
     ForkGate::leave();
   }
 
+  /// Whether this thread holds it. It is for `assert`: other builds do not keep track.
+  [[nodiscard]] bool is_held() const noexcept { return holder_ == std::this_thread::get_id(); }
+
  private:
+  void note_holder([[maybe_unused]] bool holds) noexcept {
+#ifndef NDEBUG
+    holder_.store(holds ? std::this_thread::get_id() : std::thread::id(),
+                  std::memory_order_relaxed);
+#endif
+  }
+
   Lock lock_;
+  std::atomic<std::thread::id> holder_;
 };
 
 /// The mutex for anything that a forked child may use.

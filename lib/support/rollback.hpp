@@ -38,4 +38,10 @@ class AtScopeEnd {
   Step step_;
 };
 
+/// Gives `variable` a value until the result is destroyed.
+template <class T>
+[[nodiscard]] auto set_for_scope(T& variable, T value) noexcept {
+  return AtScopeEnd([&variable, before = std::exchange(variable, value)] { variable = before; });
+}
+
 }  // namespace quarry::detail

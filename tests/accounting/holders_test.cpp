@@ -6,6 +6,7 @@
 #include <quarry/quarry.h>
 
 #include "harness/conformance.hpp"
+#include "harness/errors.hpp"
 #include "harness/host_heap.hpp"
 
 namespace quarry::test {
@@ -54,6 +55,30 @@ TEST(Holders, AreForgottenOnceTheyHoldNothing) {
     pool->deallocate(pool->allocate(64, nullptr), 64, nullptr);
   }
   EXPECT_LT(live_host_blocks() - before, 100);
+}
+
+TEST(Holders, OfWhichARefusalNamesTheLargestWithoutListingTheOthers) {
+  constexpr std::size_t labels = 5003;  // A prime, so the sizes below all differ.
+  const auto budget = make_budget(make_allocator(Device::host(), "pool"), 16_MiB);
+  std::vector<void*> by_size(labels + 1);
+  for (std::size_t index = 0; index < labels; ++index) {
+    const std::size_t bytes = index * 1000 % labels + 1;
+    const Label label("a label that is too long for a short string: " + std::to_string(bytes));
+    by_size[bytes] = budget->allocate(bytes, nullptr);
+  }
+  for (std::size_t bytes = labels; bytes > 0; --bytes) {
+    if (bytes % 1000 == 0) {
+      const std::size_t before = host_allocations();
+      const std::string message = QUARRY_MESSAGE(OutOfMemory, budget->allocate(17_MiB, nullptr));
+      EXPECT_LT(host_allocations() - before, 200U);
+      std::size_t at = 0;
+      for (std::size_t rank = 0; rank < 6; ++rank) {
+        at = message.find(": " + std::to_string(bytes - rank) + '"', at);
+        EXPECT_EQ(at != std::string::npos, rank < 5) << message;
+      }
+    }
+    budget->deallocate(by_size[bytes], bytes, nullptr);
+  }
 }
 
 TEST(Holders, HaveLabelsThatEndInAnyOrderAndOnAnyThread) {

@@ -184,6 +184,31 @@ TEST(AllocatorsManualOnce, CapturesAGraph) {
   EXPECT_THAT(output.to_host(), Each(2.0F));
 }
 
+TEST(AllocatorsManualOnce, SharesTemporariesAmongGraphs) {
+  QUARRY_NEEDS_GPUS(1);
+  const Context ctx = Context::create(0);
+  ctx.set_allocator(make_budget(ctx.allocator(), 17'000'000));
+  const quarry::GraphPool pool(ctx.allocator());
+  auto output = ctx.allocate<float>(1000);  // it must last, so it is not in the pool
+  std::vector<cudaGraph_t> graphs;
+  for (const std::size_t batch : {4'000'000, 2'000'000, 1'000'000}) {
+    cudaStreamBeginCapture(ctx.stream(), cudaStreamCaptureModeGlobal);
+    pool.add_capture(ctx.stream());
+    {
+      auto temporary = ctx.fill(batch, 2.0F);  // all three use the same memory
+      quarry::copy(output, temporary.view(0, 1000), ctx.stream());
+    }
+    cudaStreamEndCapture(ctx.stream(), &graphs.emplace_back());
+  }
+
+  for (cudaGraph_t graph : graphs) {
+    const Graph owner(graph);
+    output.fill(0.0F);
+    ok(cudaGraphLaunch(instantiate(owner).get(), ctx.stream()));
+    EXPECT_THAT(output.to_host(), Each(2.0F));
+  }
+}
+
 TEST_P(AllocatorsManual, ReportsAMisuseByItsLabel) {
   Context ctx = Context::create(device());
   ctx.set_allocator("pool:check");

@@ -13,6 +13,7 @@ HEADERS = sorted(
 )
 ALLOCATOR_LAYER = [
     *("allocator.hpp", "device.hpp", "diagnostics.hpp", "error.hpp", "event.hpp", "quarry.h"),
+    "graph_pool.hpp",
     *("raw.hpp", "spec.hpp", "staging.hpp", "strategy.hpp", "stream.hpp", "interop/pytorch.hpp"),
 ]
 # These include headers that the CUDA Toolkit does not have.

@@ -57,6 +57,27 @@ class Life {
     give(canary, *second_);
   }
 
+  void in_a_graph_pool() {
+    begin();
+    std::optional<GraphPool> pool;
+    step([&] { pool.emplace(allocator_); });
+    std::array<Graph, 2> graphs;
+    Pattern output;
+    for (Graph& graph : graphs) {
+      std::optional<Capture> capture;
+      step([&] { capture.emplace(*first_); });
+      step([&] { pool->add_capture(*first_); });
+      give(take(2_MiB, *first_), *first_);
+      if (&graph == &graphs.back()) output = take(1_MiB + 1_KiB, *first_);
+      give(take(1_KiB, *first_), *first_);
+      graph = capture->end();
+    }
+    for (const Graph& graph : graphs) {
+      step([&] { ok(cudaGraphLaunch(instantiate(graph).get(), *first_)); });
+    }
+    give(output, *first_);
+  }
+
   void growing() {
     begin();
     std::optional<Context> context;
@@ -188,6 +209,11 @@ TEST_P(EveryStrategy, RecoversFromAnyFailureWhileABufferGrows) {
   if (subject().strategy != "pool") GTEST_SKIP() << "this strategy does not grow in place";
   if (!device().is_host()) fail_each_cuda_call(subject(), &Life::growing);
   fail_each_host_allocation(subject(), &Life::growing);
+}
+
+TEST_P(EveryGpuStrategy, RecoversFromAnyFailureInAGraphPool) {
+  fail_each_cuda_call(subject(), &Life::in_a_graph_pool);
+  fail_each_host_allocation(subject(), &Life::in_a_graph_pool);
 }
 
 TEST_P(EveryGpuStrategy, RecoversFromAFailureOfAnyHostAllocationInACapture) {

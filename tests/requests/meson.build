@@ -2,6 +2,7 @@ tests_on_both += files(
   'capture_test.cpp',
   'contract_test.cpp',
   'framework_rule_test.cpp',
+  'graph_pool_test.cpp',
   'host_function_test.cpp',
   'ordering_test.cpp',
   'other_contexts_test.cpp',

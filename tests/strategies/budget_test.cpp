@@ -58,6 +58,18 @@ TEST_P(EveryGpuStrategy, WhatAGraphHoldsCountsAgainstItsBudget) {
   budget->deallocate(budget->allocate(10_MiB, stream()), 10_MiB, stream());
 }
 
+TEST_P(EveryGpuStrategy, ABudgetThatIsShortTakesBackWhatItsOwnBudgetsHoldBack) {
+  const auto tenant = make_budget(allocator, 10_MiB);
+  const auto query = make_budget(tenant, 10_MiB);
+  const Stream reader = new_stream();
+  const Pattern block = fresh_pattern(query->allocate(6_MiB, stream()), 6_MiB);
+  query->use_on(block.pointer, reader);
+  reader.wait(Event(stream()));
+  write(device(), reader, block, slowly);
+  query->deallocate(block.pointer, 6_MiB, stream());
+  tenant->deallocate(tenant->allocate(6_MiB, stream()), 6_MiB, stream());
+}
+
 TEST_P(EveryStrategy, EndingABudgetOrItsContextDoesNotTrimTheParent) {
   std::size_t reserved = 0;
   {

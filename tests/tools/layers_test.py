@@ -49,6 +49,7 @@ def test_an_include_along_the_layers_passes(file, include):
     ("file", "include", "rule"),
     [
         ("lib/requests/budget.cpp", '"pool/pool.hpp"', "nor a lower one"),
+        ("lib/debug/checker.cpp", '"requests/budget.hpp"', "nor a lower one"),
         ("lib/requests/budget.cpp", '"../buffers/rows.hpp"', "nor a lower one"),
         ("lib/requests/budget.cpp", "<quarry/context.hpp>", "nor a lower one"),
         ("include/quarry/stream.hpp", "<quarry/allocator.hpp>", "nor a lower one"),

@@ -25,10 +25,10 @@ LAYERS = [
     ),
     ("lib/strategies/", ""),
     ("lib/pool/", ""),
-    (
-        "lib/requests/ lib/debug/ lib/accounting/ lib/process/",
-        "allocator.hpp spec.hpp strategy.hpp",
-    ),
+    ("lib/requests/", "graph_pool.hpp"),
+    ("lib/debug/", ""),
+    ("lib/accounting/", ""),
+    ("lib/process/", "allocator.hpp spec.hpp strategy.hpp"),
     (
         "lib/platform/",
         """device.hpp event.hpp stream.hpp detail/alignment.hpp detail/cleanup.hpp

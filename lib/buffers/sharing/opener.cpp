@@ -122,7 +122,7 @@ class Mapping : public OpenedBlock {
       if (!descriptor)
         throw Error("this process has no file descriptor left to open shared memory");
       const Pages::Chunk chunk = import_chunk(descriptor.get());
-      const Rollback release([&] { pages_->release(chunk); });  // The mapping keeps it.
+      const AtScopeEnd release([&] { pages_->release(chunk); });  // The mapping keeps it.
       require_memory(pages_->map(start_ + mapped_, answer.bytes, chunk));
       mapped_ += answer.bytes;
     }

@@ -13,7 +13,8 @@
 #include "buffers/sharing/protocol.hpp"
 #include "buffers/sharing/socket.hpp"
 #include "process/registry.hpp"
-#include "requests/allocator_core.hpp"
+#include "requests/allocator_access.hpp"
+#include "requests/hold.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {
@@ -21,9 +22,13 @@ namespace {
 
 /// Keeps a block from being reused. Its offer has one reference, and each opening another.
 struct Lease {
+  explicit Lease(Allocator& owner)
+      : hold(make_hold_for_processes(owner)),
+        allocator(owner.weak_from_this()),
+        epoch(epoch_of(owner)) {}
   ~Lease() { hold->end(); }
 
-  std::shared_ptr<Hold> hold = std::make_shared<Hold>();
+  std::shared_ptr<Hold> hold;
   std::weak_ptr<Allocator> allocator;
   Epoch epoch;
   BlockChunks chunks;
@@ -152,22 +157,18 @@ void publish(const std::shared_ptr<Offer>& offer, std::shared_ptr<const Fence> w
 }
 
 std::shared_ptr<Offer> offer_of(Allocator& allocator, StrategyBlock block) {
-  AllocatorCore& core = AllocatorCore::of(allocator);
-  BuiltinAllocator* builtin = core.strategy.builtin();
   auto offer = std::make_shared<Offer>();
   offer->token = random_token();
-  offer->lease = std::make_shared<Lease>();
+  offer->lease = std::make_shared<Lease>(allocator);
   offer->hold = offer->lease->hold;
-  offer->lease->allocator = allocator.weak_from_this();
-  offer->lease->epoch = core.strategy.epoch();
-  if (builtin != nullptr) offer->lease->chunks = builtin->chunks_under(block);
+  offer->lease->chunks = chunks_under(allocator, block);
   if (offer->lease->chunks.chunks.empty()) {
     throw Unsupported("the memory of " + allocator.spec() + " on " +
                       allocator.device().to_string() +
                       " cannot be shared; that needs pool, on a GPU whose driver exports memory");
   }
   std::shared_ptr<BlockOffer> kept;
-  core.blocks.edit(block.pointer, [&](BlockRecord& record) {
+  blocks_of(allocator).edit(block.pointer, [&](BlockRecord& record) {
     if (record.offer == nullptr) record.offer = offer;
     kept = record.offer;
   });
@@ -180,7 +181,7 @@ SharingState& SharingState::get() { return get_or_make(LockedRegistry()->sharing
 
 SharedHandle share_block(Allocator& allocator, void* pointer, std::size_t capacity,
                          std::size_t bytes, const Stream& stream) {
-  AllocatorCore::of(allocator).strategy.epoch().require("allocator");
+  epoch_of(allocator).require("allocator");
   const auto [epoch, is_capturing] = require_usable(stream);
   if (is_capturing) {
     throw Unsupported("a buffer cannot be shared while its stream is being captured into a graph");

@@ -82,7 +82,7 @@ class Caching final : public BuiltinAllocator {
     auto lock = enter();
     void* pointer = nullptr;
     const auto succeeds = [&](const auto& allocate) {
-      const Rollback clean_up([&] {
+      const AtScopeEnd clean_up([&] {
         calls_.roll_back();
         if (calls_.has_freed()) finish_frees(lock);
       });

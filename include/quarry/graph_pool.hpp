@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include <quarry/allocator.hpp>
+#include <quarry/detail/export.hpp>
+#include <quarry/stream.hpp>
+
+namespace quarry {
+
+namespace detail {
+class GraphSegments;
+}
+
+/// Lets CUDA graphs that never run at the same time share the memory of their temporaries.
+///
+/// A temporary is a block that is allocated and freed in one capture. The graphs may run in any
+/// order, and any number of times. Copies of a pool are the same pool, and it is thread-safe.
+///
+/// A block that outlives its capture is never given to a later graph. But it may lie where an
+/// earlier one has its temporaries, and then keeps its contents only until that graph runs. So
+/// allocate what must last, and what the host writes for a graph to read, before `add_capture`.
+class QUARRY_API GraphPool {
+ public:
+  /// A pool for the blocks that graphs take from `allocator`, which may be a budget. It holds no
+  /// memory itself: each piece goes back once the graphs and blocks that use it are gone.
+  ///
+  /// A graph's addresses cannot change, so a graph that needs more than the earlier ones needs new
+  /// memory. To avoid that, capture the largest first, or give its need as `expected_bytes`.
+  explicit GraphPool(std::shared_ptr<Allocator> allocator, std::size_t expected_bytes = 0);
+
+  /// \{
+  /// A move is a copy too, so that no pool is ever empty.
+  GraphPool(const GraphPool&) noexcept = default;
+  GraphPool& operator=(const GraphPool&) noexcept = default;
+  /// \}
+
+  /// Puts the graph that `stream` is being captured into in the pool, with all its branches. What
+  /// it allocates from now until the pool's next `add_capture` comes from the shared memory.
+  ///
+  /// Throws `InvalidArgument` if the stream is not being captured, or if its graph is in another
+  /// pool of the same allocator.
+  void add_capture(StreamRef stream) const;
+
+ private:
+  std::shared_ptr<Allocator> allocator_;
+  std::shared_ptr<detail::GraphSegments> segments_;
+};
+
+}  // namespace quarry

@@ -33,9 +33,10 @@ struct Record {
   /// Whether a reset has taken the block.
   [[nodiscard]] bool is_lost() const noexcept { return requests->epoch().has_ended(); }
 
-  void free(std::optional<StreamRef> on, DeviceWait wait) const noexcept {
-    if (!on) on = stream;
-    if (on) return requests->deallocate(pointer, bytes, *on);
+  /// Frees the block on its own stream, unless `on` names another.
+  void free(const StreamRef* on, DeviceWait wait) const noexcept {
+    if (on == nullptr && stream) on = &*stream;
+    if (on != nullptr) return requests->deallocate(pointer, bytes, *on);
     requests->deallocate_from_every_stream({pointer, bytes}, wait);
   }
 };
@@ -73,7 +74,7 @@ void free_blocks_lost_in_reset(Device device) {
       }
       for (const Record& record : lost) std::ignore = shard.records.remove(record.pointer);
     }
-    for (const Record& record : lost) record.free(std::nullopt, DeviceWait::now);
+    for (const Record& record : lost) record.free(nullptr, DeviceWait::now);
   }
 }
 
@@ -83,7 +84,7 @@ std::optional<Record> take_record(const void* pointer) noexcept {
   return shard.records.remove(pointer);
 }
 
-bool free(const void* pointer, std::optional<StreamRef> stream, DeviceWait wait) noexcept {
+bool free(const void* pointer, const StreamRef* stream, DeviceWait wait) noexcept {
   if (pointer == nullptr) return true;
   const std::optional<Record> record = take_record(pointer);
   if (!record) {
@@ -119,7 +120,7 @@ void* detail::allocate_raw(std::shared_ptr<const Binding> binding, std::size_t b
   void* const pointer = record.pointer = stream
                                              ? requests.allocate(bytes, *stream, alignment)
                                              : requests.allocate_for_every_stream(bytes, alignment);
-  Rollback rollback([&] { record.free(std::nullopt, DeviceWait::now); });
+  Rollback rollback([&] { record.free(nullptr, DeviceWait::now); });
   {
     Shard& shard = shard_of(pointer);
     const BiasedLock::Guard guard(shard.lock);
@@ -137,11 +138,11 @@ void* detail::allocate_raw(std::shared_ptr<const Binding> binding, std::size_t b
 }
 
 bool detail::free_raw_later(const void* pointer) noexcept {
-  return free(pointer, std::nullopt, DeviceWait::if_batch_is_full);
+  return free(pointer, nullptr, DeviceWait::if_batch_is_full);
 }
 
 bool detail::free_raw_without_waiting(const void* pointer) noexcept {
-  return free(pointer, std::nullopt, DeviceWait::later);
+  return free(pointer, nullptr, DeviceWait::later);
 }
 
 void* allocate_raw(const Context& context, std::size_t bytes, std::align_val_t alignment) {
@@ -161,10 +162,10 @@ void* allocate_raw(Device device, std::size_t bytes, StreamRef stream) {
   return allocate_raw(detail::standard_context(device), bytes, stream);
 }
 
-bool free_raw(const void* pointer) noexcept { return free(pointer, std::nullopt, DeviceWait::now); }
+bool free_raw(const void* pointer) noexcept { return free(pointer, nullptr, DeviceWait::now); }
 
 bool free_raw(const void* pointer, StreamRef stream) noexcept {
-  return free(pointer, stream, DeviceWait::now);
+  return free(pointer, &stream, DeviceWait::now);
 }
 
 std::optional<RawBlock> find_raw(const void* pointer) noexcept {

@@ -10,7 +10,7 @@ namespace quarry::detail {
 bool BatchedFrees::add(StrategyBlock block) noexcept {
   const BiasedLock::Guard guard(lock_);
   if (!attempt("hold a block back", [&] { blocks_.push_back(block); })) return false;
-  bytes_ += block.bytes;
+  bytes_.store(bytes_ + block.bytes, std::memory_order_release);
   return true;
 }
 
@@ -20,7 +20,7 @@ void BatchedFrees::flush_if_full() noexcept {
 }
 
 bool BatchedFrees::flush() noexcept {
-  if (strategy_.epoch().forbids_calls()) return false;
+  if (bytes_ == 0 || strategy_.epoch().forbids_calls()) return false;
   const auto flushing = strategy_.flushes.begin();
   std::vector<StrategyBlock> blocks;
   {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -48,7 +49,7 @@ class BatchedFrees {
   StrategyCalls& strategy_;
   BiasedLock lock_;
   std::vector<StrategyBlock> blocks_;
-  std::size_t bytes_ = 0;
+  std::atomic<std::size_t> bytes_{0};  // Written under the lock.
   std::shared_ptr<void> kept_byte_;
 };
 

@@ -2,19 +2,28 @@
 
 namespace quarry::detail {
 
-BlockRecord& BlockTable::find_or_add(void* pointer) {
+BlockRecord& BlockTable::add(const BlockRecord& record) {
   if (counts_by_hash_ == nullptr) counts_by_hash_ = std::make_unique<Counts>();
-  if (BlockRecord* known = records_.find(pointer)) return *known;
-  BlockRecord& added = records_.add(pointer, {.pointer = pointer});
-  publish_change(pointer, 1);
+  BlockRecord& added = records_.add(record.pointer, record);
+  publish_change(record.pointer, 1);
   return added;
+}
+
+void BlockTable::put(const BlockRecord& record) {
+  const BiasedLock::Guard guard(lock_);
+  BlockRecord* known = records_.find(record.pointer);
+  if (known == nullptr) {
+    add(record);
+  } else {
+    *known = record;
+  }
 }
 
 // Only the holder of the lock writes the counts, so they need no atomic addition.
 void BlockTable::publish_change(const void* pointer, int added_records) noexcept {
   auto& count = (*counts_by_hash_)[hash_of(pointer)];
   count.store(count.load(std::memory_order_relaxed) + added_records, std::memory_order_relaxed);
-  size_.store(records_.size(), std::memory_order_release);
+  size_.store(size_ + added_records, std::memory_order_release);
 }
 
 std::optional<BlockRecord> BlockTable::find(const void* pointer) const {
@@ -27,9 +36,9 @@ std::optional<BlockRecord> BlockTable::find(const void* pointer) const {
 std::optional<BlockRecord> BlockTable::remove(const void* pointer) noexcept {
   if (!may_have(pointer)) return std::nullopt;
   const BiasedLock::Guard guard(lock_);
-  std::optional<BlockRecord> record = records_.remove(pointer);
-  if (record) publish_change(pointer, -1);
-  return record;
+  if (records_.find(pointer) == nullptr) return std::nullopt;
+  publish_change(pointer, -1);
+  return records_.remove(pointer);
 }
 
 std::vector<CheckedBlock> BlockTable::possible_leaks() const {

@@ -70,8 +70,12 @@ class BlockTable {
   template <class Change>
   void edit(void* pointer, const Change& change) {
     const BiasedLock::Guard guard(lock_);
-    change(find_or_add(pointer));
+    BlockRecord* known = records_.find(pointer);
+    change(known != nullptr ? *known : add({.pointer = pointer}));
   }
+
+  /// Adds a record, or replaces the one that its block has.
+  void put(const BlockRecord& record);
 
   [[nodiscard]] std::optional<BlockRecord> find(const void* pointer) const;
   [[nodiscard]] std::optional<BlockRecord> remove(const void* pointer) noexcept;
@@ -88,7 +92,7 @@ class BlockTable {
     return hash(reinterpret_cast<std::uintptr_t>(pointer)) >> (64 - hash_bits);
   }
 
-  BlockRecord& find_or_add(void* pointer);
+  BlockRecord& add(const BlockRecord& record);
   void publish_change(const void* pointer, int added_records) noexcept;
 
   std::atomic<std::size_t> size_{0};

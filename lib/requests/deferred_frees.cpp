@@ -332,6 +332,7 @@ void DeferredFrees::collect_recorded() noexcept {
 }
 
 bool DeferredFrees::flush_recorded() noexcept {
+  if (!has_recorded_) return false;
   const auto flushing = strategy_.flushes.begin();
   std::unique_lock lock(recorded_mutex_);
   Waiting<RecordedBlock> blocks = std::exchange(recorded_, {});

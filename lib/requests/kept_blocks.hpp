@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -25,13 +26,16 @@ class KeptBlocks {
   /// now. If it throws, it has set `block` to the size that the strategy knows.
   std::size_t keep(std::uint64_t stream_key, StrategyBlock& block);
 
+  /// It takes no lock.
+  [[nodiscard]] bool empty() const noexcept { return bytes_ == 0; }
+
   /// Gives up all the blocks. They are idle after a wait for the device.
   [[nodiscard]] Blocks take_all() noexcept;
 
  private:
   Mutex mutex_;
   Blocks blocks_;
-  std::size_t bytes_ = 0;
+  std::atomic<std::size_t> bytes_{0};
   // The sizes of the live blocks that serve smaller requests.
   std::unordered_map<const void*, std::size_t> true_sizes_;
 };

@@ -216,9 +216,7 @@ void* RequestPath::count_with_label(StrategyBlock block, StreamRef stream) {
 
 void RequestPath::count(const BlockRecord& record, StreamRef stream) {
   Rollback forget_record([&] { std::ignore = parts_.blocks.remove(record.pointer); });
-  if (record.is_special() || record.label != nullptr) {
-    parts_.blocks.edit(record.pointer, [&](BlockRecord& added) { added = record; });
-  }
+  if (record.is_special() || record.label != nullptr) parts_.blocks.put(record);
   if (record.label != nullptr) parts_.labels.add(*record.label, record.bytes);
   if (!parts_.live.add(parts_.deferred_frees.counted_bytes(record))) {
     // Other threads have used up the budget meanwhile.
@@ -247,10 +245,7 @@ void RequestPath::deallocate_slowly(void* pointer, std::size_t bytes, StreamRef 
   if (record.bytes == 0) {
     if (bytes == 0) {
       // The block's streams stay declared, in case it is freed again with its size.
-      if (record.is_special()) {
-        attempt("keep a block's record",
-                [&] { parts_.blocks.edit(pointer, [&](BlockRecord& kept) { kept = record; }); });
-      }
+      if (record.is_special()) attempt("keep a block's record", [&] { parts_.blocks.put(record); });
       return log(Level::error, "could not free the block at ", pointer,
                  ": its size was given as 0");
     }

@@ -82,6 +82,7 @@ void StrategyCalls::deallocate_for_framework(StrategyBlock block,
 }
 
 bool StrategyCalls::release_kept_blocks() noexcept {
+  if (kept_blocks_.empty()) return false;
   const auto flushing = flushes.begin();
   const KeptBlocks::Blocks blocks = kept_blocks_.take_all();
   return deallocate_behind_device(std::views::values(blocks), [&] { wait_for_device(epoch_); });

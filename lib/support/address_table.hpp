@@ -11,6 +11,7 @@
 
 #include "support/arithmetic.hpp"
 #include "support/chunked_array.hpp"
+#include "support/rollback.hpp"
 
 namespace quarry::detail {
 
@@ -36,29 +37,24 @@ class AddressTable {
   }
 
   /// Adds a record for an address that has none. If it throws, it has not moved from `record`.
-  Record& add(const void* address, Record&& record) {
+  template <class Source>
+  Record& add(const void* address, Source&& record) {
     assert(find(address) == nullptr);
     if (size() == none) throw std::bad_alloc();
     if (size() == buckets_.size()) split_bucket();
-    const auto index = static_cast<Index>(size());
-    entries_.push_back({address, none, {}});
-    link(index);
-    return entries_[index].record = std::move(record);
+    Index& first = bucket_of(address);
+    Entry& added = entries_.emplace_back(address, first, std::forward<Source>(record));
+    first = static_cast<Index>(size() - 1);
+    return added.record;
   }
 
   [[nodiscard]] std::optional<Record> remove(const void* address) noexcept {
-    if (size() == 0) return std::nullopt;
-    Index& link = link_to(address);
-    if (link == none) return std::nullopt;
-    const Index index = std::exchange(link, entries_[link].next);
-    std::optional<Record> record(std::move(entries_[index].record));
-    if (const std::size_t last = size() - 1; index != last) {
-      link_to(entries_[last].address) = index;
-      entries_[index] = std::move(entries_[last]);
-    }
-    entries_.pop_back();
-    while (buckets_.size() > 2 * size() + spare_buckets) merge_bucket();
-    return record;
+    Index* link = size() != 0 ? &link_to(address) : nullptr;
+    if (link == nullptr || *link == none) return std::nullopt;
+    const Index index = std::exchange(*link, entries_[*link].next);
+    // The hole is filled after the result is made, so that the record is moved only once.
+    const AtScopeEnd afterwards([&] { fill_hole(index); });
+    return std::move(entries_[index].record);
   }
 
  private:
@@ -89,18 +85,26 @@ class AddressTable {
     return *link;
   }
 
-  void link(Index index) noexcept {
-    entries_[index].next = std::exchange(bucket_of(entries_[index].address), index);
+  void fill_hole(Index index) noexcept {
+    if (const std::size_t last = size() - 1; index != last) {
+      link_to(entries_[last].address) = index;
+      entries_[index] = std::move(entries_[last]);
+    }
+    entries_.pop_back();
+    while (buckets_.size() > 2 * size() + spare_buckets) merge_bucket();
   }
 
   /// Puts a chain of entries into the buckets that they now belong in.
   void link_all(Index first) noexcept {
-    while (first != none) link(std::exchange(first, entries_[first].next));
+    while (first != none) {
+      Entry& entry = entries_[first];
+      first = std::exchange(entry.next, std::exchange(bucket_of(entry.address), first));
+    }
   }
 
   void split_bucket() {
     const std::size_t added = buckets_.size();
-    buckets_.push_back(Index{none});
+    buckets_.emplace_back(none);
     link_all(std::exchange(buckets_[added - std::bit_floor(added)], none));
   }
 

@@ -48,13 +48,15 @@ class ChunkedArray {
     return chunks_[index / per_chunk][index % per_chunk];
   }
 
-  void push_back(T&& element) {
+  template <class... Arguments>
+  T& emplace_back(Arguments&&... arguments) {
     const std::size_t last = size_ / per_chunk;
     if (last == chunks_.size()) chunks_.emplace_back();
     // The first chunk starts small, since most arrays stay so.
     if (last != 0) chunks_[last].reserve(per_chunk);
-    chunks_[last].push_back(std::move(element));
+    T& added = chunks_[last].emplace_back(std::forward<Arguments>(arguments)...);
     ++size_;
+    return added;
   }
 
   void pop_back() noexcept {

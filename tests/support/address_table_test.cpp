@@ -58,7 +58,7 @@ TEST(AnAddressTable, MovesFewRecordsInAnyCallWhenLargeAndGivesItsMemoryBack) {
   for (std::size_t step = 0; step < 2 * count; ++step) {
     Counted::moves = 0;
     if (step < count) {
-      table.add(address(step), {});
+      table.add(address(step), Counted());
     } else {
       ASSERT_TRUE(table.remove(address(step - count)));
     }

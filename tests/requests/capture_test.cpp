@@ -114,6 +114,30 @@ TEST_P(Capturing, AGraphsMemoryIsReservedUntilItsLastExecutableIsGone) {
   EXPECT_TRUE(trims_to_nothing());
 }
 
+TEST_P(Capturing, ABlockOfTwoGraphsStaysUntilBothAreGoneInEitherOrder) {
+  allocator = make_budget(allocator, 1_GiB);
+  const auto comes_to_hold = [&](std::size_t bytes) {
+    return eventually([&] {
+      allocator->trim();
+      return stats().live_bytes == bytes;
+    });
+  };
+  for (const int first : {0, 1}) {
+    std::array<Graph, 2> graphs;
+    Pattern passed_on;
+    for (const int index : {0, 1}) {
+      Capture capture(stream());
+      use_briefly(1_KiB, stream());
+      index == 0 ? void(passed_on = take(1_MiB)) : give(passed_on);
+      graphs.at(index) = capture.end();
+    }
+    graphs.at(first).reset();
+    EXPECT_TRUE(comes_to_hold(1_MiB + 1_KiB));
+    graphs.at(1 - first).reset();
+    EXPECT_TRUE(comes_to_hold(0));
+  }
+}
+
 TEST_P(Capturing, AGraphDestroyedWhileRunningKeepsItsMemoryToTheEnd) {
   Capture capture(stream());
   const Pattern temporary = take(1_MiB);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 #include <random>
+#include <thread>
 #include <vector>
 
 #include "harness/conformance.hpp"
@@ -301,6 +302,29 @@ TEST_P(PooledGraphs, RandomGraphsGiveRightResultsInAnyOrderAmongOtherBlocks) {
   for (int round = 0; round < 12; ++round) launch(graphs.at(below(6)));
   check(device(), stream(), canary);
   give(canary);
+}
+
+TEST_P(PooledGraphs, ThreadsCaptureAndEndGraphsOfOnePoolAtOnce) {
+  const GraphPool pool(allocator);
+  std::array<Executable, 3> graphs;
+  std::vector<std::jthread> threads;
+  for (Executable& graph : graphs) {
+    threads.emplace_back([&] {
+      const Stream own = new_stream();
+      for (int round = 0; round < 20; ++round) {
+        Capture capture(own, cudaStreamCaptureModeThreadLocal);
+        pool.add_capture(own);
+        const Pattern lasting = take(1_MiB + 1_KiB, own);
+        write(device(), own, lasting);
+        use_briefly(2_MiB, own);
+        check(device(), own, lasting);
+        give(lasting, own);
+        graph = instantiate(capture.end());
+      }
+    });
+  }
+  threads.clear();
+  for (const Executable& graph : graphs) launch(graph);
 }
 
 TEST(AGraphPool, RejectsWhatCannotBeInIt) {

@@ -52,6 +52,7 @@ TEST_P(EveryGpuStrategy, TakesBackBareAndRawBlocksThatAreFreedInAHostFunction) {
   }
   run_as_host_function(runner.get(), [&] {
     give(bare, user.get());
+    EXPECT_EQ(find_raw(raw.pointer).value_or(RawBlock()).bytes, 1_MiB);
     EXPECT_TRUE(free_raw(raw.pointer));
     EXPECT_THAT(QUARRY_MESSAGE(Unsupported, take(1_KiB)), HasSubstr("host function"));
   });

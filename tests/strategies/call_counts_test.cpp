@@ -55,6 +55,23 @@ TEST(Managed, PrefetchesANewBlockOnlyIfAsked) {
   }
 }
 
+TEST(Pinned, AsksOnceAboutABusyStreamAndReusesTheOtherStreamsBlocks) {
+  const auto pinned = make_allocator(0, "pinned");
+  const Stream slow = Stream::create(0);
+  const Stream quick = Stream::create(0);
+  const Busy busy(slow);
+  for (int round = 0; round < 128; ++round) {
+    pinned->deallocate(pinned->allocate(8_KiB, slow), 8_KiB, slow);
+  }
+  void* const block = pinned->allocate(1_MiB, quick);  // It fills the first slab.
+  pinned->deallocate(block, 1_MiB, quick);
+  quick.synchronize();
+  const std::size_t before = sim::calls("cuEventQuery");
+  EXPECT_EQ(pinned->allocate(1_MiB, quick), block);
+  EXPECT_EQ(sim::calls("cuEventQuery") - before, 2U);
+  pinned->deallocate(block, 1_MiB, quick);
+}
+
 TEST(PoolOnOneStream, RecordsNoEventForAFree) {
   const auto pool = make_allocator(0, "pool");
   const Stream stream = Stream::create(0);

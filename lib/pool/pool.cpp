@@ -2,9 +2,9 @@
 
 #include <cassert>
 
-#include <quarry/error.hpp>
-
 #include <quarry/detail/alignment.hpp>
+#include <quarry/error.hpp>
+#include <quarry/spec.hpp>
 
 #include "requests/recovery.hpp"
 

@@ -114,6 +114,14 @@ TEST(BenchmarkWorkloads, AServiceFillsItsCapAndALongerRunStartsTheSame) {
   }
 }
 
+TEST(BenchmarkWorkloads, PairsTakeTheStreamsInTurn) {
+  const tools::Trace trace = generate_pairs(kib, 3, 4);
+  std::vector<int> streams;
+  for (const tools::TraceEvent& event : trace.events) streams.push_back(event.stream);
+  EXPECT_THAT(streams, ElementsAre(0, 0, 1, 1, 2, 2, 0, 0));
+  EXPECT_EQ(trace.peak_live_bytes, kib);
+}
+
 TEST(BenchmarkWorkloads, DriftScalesEqualSizesAlike) {
   const tools::Trace trace = generate({100, 1000, log_uniform(1, kib)});
   Random random;

@@ -148,6 +148,19 @@ def test_the_benchmark_judges_what_it_measured_and_nothing_else():
 
 
 @needs_benchmark
+def test_the_benchmark_reports_unseen_programs_apart():
+    Path("unseen").mkdir()
+    write_log(name="unseen/new.csv")
+    _, report = bench("-a", "pool", "-s", "replay,drift,limits", "--thorough")
+    for title in ("Peak reserved over peak live", "Drift, ns an event"):
+        assert list(report["tables"][title]["pool"]) == ["log", "geometric mean"]
+        unseen = report["tables"][f"[unseen programs] {title}"]
+        assert list(unseen["pool"]) == ["new", "geometric mean"]
+    verdicts = {target["name"]: target["verdict"] for target in report["targets"]}
+    assert verdicts["[unseen programs] reserved over live: the worst trace"] == "missed"
+
+
+@needs_benchmark
 def test_the_benchmark_goes_on_after_an_allocator_fails():
     _, report = bench("-a", "puddle", "pool", "-s", "replay", succeeds=False)
     assert len(report["failures"]) == 1

@@ -35,6 +35,7 @@ struct Contender {
   bool has_limit = true;            ///< Whether it can be told how much memory to stay within.
   bool slow = false;                ///< Whether a whole trace takes it seconds.
   bool grows = true;                ///< Whether it reserves memory only as it needs it.
+  bool outlives_streams = true;     ///< Whether a stream that it has served may be destroyed.
   bool main = true;  ///< Whether it also runs the services, drift and the other long workloads.
 
   [[nodiscard]] bool peer() const { return spec.empty(); }

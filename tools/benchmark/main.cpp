@@ -43,8 +43,10 @@ std::vector<NamedTrace> read_traces(const std::filesystem::path& folder) {
 }
 
 bool run(const Options& options) {
-  const Conditions conditions{tools::parse_device(options.device), read_traces(options.traces),
-                              options.thorough};
+  const std::filesystem::path unseen = std::filesystem::path(options.traces) / "unseen";
+  const Conditions conditions{
+      tools::parse_device(options.device), read_traces(options.traces),
+      is_directory(unseen) ? read_traces(unseen) : std::vector<NamedTrace>{}, options.thorough};
   std::vector<Section> sections = all_sections();
   std::erase_if(sections, [&](const Section& section) {
     return std::ranges::count(options.sections, section.name) == 0;
@@ -94,14 +96,15 @@ int main(int argc, char** argv) try {
   for (const auto& contender : quarry::bench::all_contenders(0)) known += contender.name + ", ";
 
   CLI::App app("Measures Quarry beside its peers, each in a process of its own.", "quarry-bench");
-  app.add_option("--traces", options.traces, "A folder of logs in RMM's CSV format")
+  app.add_option(
+         "--traces", options.traces,
+         "A folder of logs in RMM's CSV format. Those in its folder unseen are reported apart")
       ->required()
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast)
       ->check(CLI::ExistingDirectory);
   app.add_option("-d,--device", options.device, "A GPU's number, or host")->capture_default_str();
   app.add_option("-s,--sections", options.sections, "What to measure (default: all)")
       ->delimiter(',')
-
       ->check(CLI::IsMember(options.sections));
   app.add_option("-a,--allocators", options.allocators,
                  "Any of " + known + "or a spec (default: all that are named here)");

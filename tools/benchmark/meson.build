@@ -3,6 +3,7 @@ curand_dep = meson.get_compiler('cpp').find_library('curand', dirs: cuda_libdir)
 # All but main.cpp, so that the tests can use it.
 benchmark_lib = static_library(
   'quarry-benchmark',
+  'busy_programs.cpp',
   'contender.cpp',
   'isolation.cpp',
   'peers/cuda.cpp',
@@ -12,7 +13,9 @@ benchmark_lib = static_library(
   'results.cpp',
   'section.cpp',
   'sections/bursts.cpp',
+  'sections/busy.cpp',
   'sections/calls.cpp',
+  'sections/cliffs.cpp',
   'sections/drift.cpp',
   'sections/everyday.cu',
   'sections/factories.cu',
@@ -26,6 +29,7 @@ benchmark_lib = static_library(
   'sections/survivors.cpp',
   'sections/tenants.cpp',
   'sections/transfers.cpp',
+  'spin.cu',
   'workloads.cpp',
   cpp_pch: precompile ? '../../lib/pch/standard.hpp' : [],
   dependencies: [replay_dep, json_dep, curand_dep],

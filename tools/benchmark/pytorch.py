@@ -4,6 +4,8 @@
 
 Each allocator has a process of its own. They warm up together and then take turns at timed passes,
 so that a change in the machine's speed falls on all alike. It needs a GPU with about 60 GiB.
+
+With --only-caps it measures just what the targets under a cap on memory need.
 """
 
 import argparse
@@ -14,7 +16,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -27,6 +29,21 @@ ALLOCATORS = ("pytorch", "expandable", "quarry")
 TIME_TARGET = 1.02
 # The most that Quarry may reserve of what expandable segments do.
 MEMORY_TARGET = 1.05
+
+
+@dataclass(frozen=True)
+class CapTarget:
+    cap: float
+    """The cap on memory, over the peak of live bytes."""
+    speed_up: float
+    """The least for Quarry's speed over that of expandable segments under the same cap."""
+    slowdown: float | None = None
+    """The most for Quarry's time over its own time with no cap."""
+
+
+CAP_TARGETS = {"training": CapTarget(1.02, 1.1), "inference": CapTarget(1.05, 1.25, 1.07)}
+# The timed passes under each cap.
+CAPPED_PASSES = 3
 
 
 @dataclass
@@ -85,20 +102,22 @@ class Contender:
         return self.result
 
     def time_capped(self, cap_bytes: float) -> float | None:
-        """The ms for a step of the second pass under a cap, or None if memory runs out."""
+        """The median ms for a step under a cap, after one pass. None if memory runs out."""
         import torch
 
         torch.cuda.empty_cache()
         torch.cuda.set_per_process_memory_fraction(cap_bytes / torch.cuda.mem_get_info()[1])
+        step_ms = []
         try:
-            for _ in range(2):
+            for _ in range(1 + CAPPED_PASSES):
                 start = time.perf_counter()
                 steps = len(list(self.workload.steps()))
                 self.synchronize()
+                step_ms.append(1000 * (time.perf_counter() - start) / steps)
         except torch.OutOfMemoryError:
             self.synchronize()
             return None
-        return 1000 * (time.perf_counter() - start) / steps
+        return statistics.median(step_ms[1:])
 
 
 def start(workload: str, allocator: str, dry_run: bool) -> None:
@@ -113,11 +132,13 @@ def time_capped(cap_bytes: float) -> float | None:
     return Contender.this.time_capped(cap_bytes)
 
 
-def measure(workload: str, passes: int, caps: list[float], dry_run: bool) -> dict[str, Result]:
+def measure(
+    workload: str, allocators: Sequence[str], passes: int, caps: Sequence[float], dry_run: bool
+) -> dict[str, Result]:
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         processes = {
-            name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in ALLOCATORS
+            name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in allocators
         }
         starts = [each.submit(start, workload, name, dry_run) for name, each in processes.items()]
         for started in starts:
@@ -125,38 +146,64 @@ def measure(workload: str, passes: int, caps: list[float], dry_run: bool) -> dic
         for _ in range(passes):
             results = {name: each.submit(time_pass).result() for name, each in processes.items()}
         for cap in caps:
-            cap_bytes = cap * results["pytorch"].peak_live_bytes
+            cap_bytes = cap * results["expandable"].peak_live_bytes
             for name, each in processes.items():
                 results[name].capped_step_ms[cap] = each.submit(time_capped, cap_bytes).result()
         return results
 
 
 @dataclass
+class Goal:
+    name: str
+    figure: float | None
+    """None if an allocator that it needs ran out of memory."""
+    bound: float
+    met: bool
+
+
+def at_most(name: str, figure: float | None, bound: float) -> Goal:
+    return Goal(name, figure, bound, figure is not None and figure <= bound)
+
+
+def goals_with_no_cap(results: dict[str, Result]) -> Iterator[Goal]:
+    ours = results["quarry"]
+    if plain := results.get("pytorch"):
+        ratio = statistics.median(ours.step_ms) / statistics.median(plain.step_ms)
+        yield at_most("time over pytorch's", ratio, TIME_TARGET)
+    ratio = ours.peak_reserved_bytes / max(results["expandable"].peak_reserved_bytes, 1)
+    yield at_most("memory over expandable's", ratio, MEMORY_TARGET)
+
+
+def goals_under_a_cap(results: dict[str, Result], target: CapTarget) -> Iterator[Goal]:
+    if target.cap not in results["quarry"].capped_step_ms:
+        return
+    ours, theirs = (results[name].capped_step_ms[target.cap] for name in ("quarry", "expandable"))
+    where = f"capped at {target.cap} times live"
+    speed_up = theirs / ours if ours and theirs else None
+    # To finish where expandable segments run out of memory is better than any speed-up.
+    met = speed_up >= target.speed_up if speed_up else ours is not None
+    yield Goal(f"{where}, speed over expandable's", speed_up, target.speed_up, met)
+    if target.slowdown:
+        slowdown = ours / statistics.median(results["quarry"].step_ms) if ours else None
+        yield at_most(f"{where}, time over that with no cap", slowdown, target.slowdown)
+
+
+@dataclass
 class Verdict:
     workload: str
     same_results: bool
-    time_ratio: float
-    time_target: float
-    memory_ratio: float
-    memory_target: float
+    goals: list[Goal]
 
 
 def judge(workload: str, results: dict[str, Result]) -> Verdict:
-    plain, expandable, ours = (results[name] for name in ALLOCATORS)
     return Verdict(
         workload,
-        same_results=plain.digest == expandable.digest == ours.digest,
-        time_ratio=statistics.median(ours.step_ms) / statistics.median(plain.step_ms),
-        time_target=TIME_TARGET,
-        memory_ratio=ours.peak_reserved_bytes / max(expandable.peak_reserved_bytes, 1),
-        memory_target=MEMORY_TARGET,
+        same_results=len({result.digest for result in results.values()}) == 1,
+        goals=[*goals_with_no_cap(results), *goals_under_a_cap(results, CAP_TARGETS[workload])],
     )
 
 
 def describe(results: dict[str, Result], verdict: Verdict) -> Iterator[str]:
-    def against(ratio: float, target: float) -> str:
-        return f"{ratio:.3f} (target {target:.2f}: {'met' if ratio <= target else 'MISSED'})"
-
     yield f"{verdict.workload} on {results['quarry'].device}"
     yield "  allocator   step ms: median    best   live MiB  reserved MiB  results"
     for name, result in results.items():
@@ -165,14 +212,15 @@ def describe(results: dict[str, Result], verdict: Verdict) -> Iterator[str]:
             f"{result.peak_live_bytes >> 20:11}{result.peak_reserved_bytes >> 20:14}"
             f"  {result.digest[:12]}"
         )
-    yield f"  results:                   {'the same' if verdict.same_results else 'DIFFERENT'}"
-    yield f"  time over pytorch's:       {against(verdict.time_ratio, verdict.time_target)}"
-    yield f"  memory over expandable's:  {against(verdict.memory_ratio, verdict.memory_target)}"
     if caps := results["quarry"].capped_step_ms:
         yield "  step ms under a cap, over live:" + "".join(f"{cap:8}" for cap in caps)
         for name, result in results.items():
             times = result.capped_step_ms.values()
             yield f"  {name:<31}" + "".join(f"{ms:8.2f}" if ms else "   fails" for ms in times)
+    yield f"  results: {'the same' if verdict.same_results else 'DIFFERENT'}"
+    for goal in verdict.goals:
+        figure = "out of memory" if goal.figure is None else f"{goal.figure:.3f}"
+        yield f"  {goal.name}: {figure} (target {goal.bound}: {'met' if goal.met else 'MISSED'})"
 
 
 def main() -> int:
@@ -180,29 +228,37 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--workload", choices=WORKLOADS, help="run only this one")
-    parser.add_argument("--passes", type=int, default=5, help="timed passes of each allocator")
+    parser.add_argument("--passes", type=int, help="timed passes of each allocator (default: 5)")
     parser.add_argument(
         "--caps",
         type=float,
         nargs="+",
         default=[],
         metavar="FACTOR",
-        help="then time each under these caps, as multiples of the peak of live bytes",
+        help="time each under these caps too, as multiples of the peak of live bytes",
+    )
+    parser.add_argument(
+        "--only-caps", action="store_true", help="leave out plain PyTorch, and time 3 passes"
     )
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     parser.add_argument(
         "--dry-run", action="store_true", help="try the script on the CPU; the figures mean nothing"
     )
     arguments = parser.parse_args()
+    if arguments.passes is None:
+        arguments.passes = CAPPED_PASSES if arguments.only_caps else 5
     if arguments.passes < 1:
         parser.error("--passes must be at least 1")
-    if arguments.caps and arguments.dry_run:
-        parser.error("--caps needs a GPU, so it does not go with --dry-run")
+    if (arguments.caps or arguments.only_caps) and arguments.dry_run:
+        parser.error("a cap needs a GPU, so it does not go with --dry-run")
+    allocators = ("expandable", "quarry") if arguments.only_caps else ALLOCATORS
 
     report: dict[str, list[object]] = {"results": [], "verdicts": []}
     all_same = True
     for workload in [arguments.workload] if arguments.workload else WORKLOADS:
-        results = measure(workload, arguments.passes, arguments.caps, arguments.dry_run)
+        caps = set() if arguments.dry_run else {*arguments.caps, CAP_TARGETS[workload].cap}
+        loosest_first = sorted(caps, reverse=True)
+        results = measure(workload, allocators, arguments.passes, loosest_first, arguments.dry_run)
         verdict = judge(workload, results)
         print(*describe(results, verdict), sep="\n", flush=True)
         all_same &= verdict.same_results

@@ -9,7 +9,7 @@
 
 namespace quarry::bench {
 
-/// The most that any request may take after warm-up.
+/// The most that any request may take.
 inline constexpr double worst_request_bound_ms = 20;
 
 /// What some requests took. A request is an allocation with the frees that come before it.

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <array>
+#include <cstdint>
 #include <functional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,10 +22,22 @@ struct NamedTrace {
   tools::Trace trace;
 };
 
+/// The two sets of traces. Each has tables and goals of its own.
+enum class Programs : std::uint8_t {
+  seen,
+  unseen,  ///< The pool is not tuned on these, so they show how it does on a new program.
+};
+
+inline constexpr std::array all_programs{Programs::seen, Programs::unseen};
+
+/// The title of a table or of a goal, for one set of traces.
+[[nodiscard]] std::string title(Programs programs, std::string_view text);
+
 /// What is the same for every contender.
 struct Conditions {
   Device device;
   std::vector<NamedTrace> traces;
+  std::vector<NamedTrace> unseen_traces{};
   bool thorough = false;  ///< Whether to wait for allocators that take minutes.
 };
 
@@ -38,8 +53,12 @@ struct Bench : Conditions {
     report({std::string(table), contender.name, std::string(column), value, contender.peer()});
   }
 
-  /// Reports the geometric mean of a row with one value for each trace, if it is complete.
-  void record_mean(std::string_view table, const std::vector<double>& values) const;
+  /// The traces of a set that the contender plays.
+  [[nodiscard]] std::span<const NamedTrace> traces_of(Programs programs) const;
+
+  /// Reports the geometric mean of a row with one value for each trace of a set, if it is complete.
+  void record_mean(Programs programs, std::string_view table,
+                   const std::vector<double>& values) const;
 
   /// The time after which a slow allocator is cut short.
   [[nodiscard]] tools::Seconds patience(double seconds) const {
@@ -76,6 +95,8 @@ extern const Section tenants_section;
 extern const Section survivors_section;
 extern const Section bursts_section;
 extern const Section kernels_section;
+extern const Section busy_section;
+extern const Section cliffs_section;
 extern const Section factories_section;
 extern const Section generators_section;
 extern const Section transfers_section;

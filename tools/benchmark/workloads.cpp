@@ -88,6 +88,15 @@ tools::Trace generate_burst(std::size_t blocks, std::uint16_t stream, std::uint1
   return std::move(builder).finish();
 }
 
+tools::Trace generate_pairs(std::size_t bytes, std::size_t streams, std::size_t pairs) {
+  tools::TraceBuilder builder;
+  for (std::size_t i = 0; i < pairs; ++i) {
+    const auto stream = static_cast<std::uint16_t>(i % streams);
+    builder.free(builder.allocate(bytes, stream), stream);
+  }
+  return std::move(builder).finish();
+}
+
 tools::Trace with_drifted_sizes(tools::Trace trace, Random& random) {
   std::uniform_real_distribution factor(0.7, 1.0);
   std::unordered_map<std::size_t, std::size_t> new_sizes;

@@ -68,6 +68,10 @@ inline constexpr Service huge_service{"huge", 8 * gib, 64 * mib, gib, 1, 8000};
 [[nodiscard]] tools::Trace generate_burst(std::size_t blocks, std::uint16_t stream,
                                           std::uint16_t streams);
 
+/// Allocates a block and frees it, `pairs` times, on `streams` in turn.
+[[nodiscard]] tools::Trace generate_pairs(std::size_t bytes, std::size_t streams,
+                                          std::size_t pairs);
+
 /// `trace` with each distinct size scaled by a random factor of its own, from 0.7 to 1.
 [[nodiscard]] tools::Trace with_drifted_sizes(tools::Trace trace, Random& random);
 

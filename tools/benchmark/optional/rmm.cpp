@@ -38,6 +38,10 @@ class Rmm final : public tools::InlinedTarget<Rmm<Resource>> {
     return std::nullopt;
   }
 
+  void replace_stream(std::size_t number, const Stream& stream) override {
+    streams_.replace(number, stream);
+  }
+
  private:
   PeerStreams streams_;
   Resource resource_;

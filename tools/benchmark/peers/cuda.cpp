@@ -72,6 +72,12 @@ class CudaMallocAsync final : public tools::InlinedTarget<CudaMallocAsync> {
     return bytes;
   }
 
+  void trim() override { check(cudaMemPoolTrimTo(pool_, 0), "cudaMemPoolTrimTo"); }
+
+  void replace_stream(std::size_t number, const Stream& stream) override {
+    streams_.replace(number, stream);
+  }
+
  private:
   PeerStreams streams_;
   cudaMemPool_t pool_ = nullptr;

@@ -16,6 +16,8 @@ class PeerStreams {
 
   [[nodiscard]] cudaStream_t operator[](std::size_t index) const { return streams_[index].get(); }
 
+  void replace(std::size_t index, const Stream& stream) { streams_[index] = stream; }
+
  private:
   std::vector<Stream> streams_;
 };

@@ -41,32 +41,40 @@ Outcome measure(const Bench& bench, const tools::Trace& trace) {
   return {timed.ns_per_event(), footprint.over(peak_live_bytes, *target), complete};
 }
 
-void run(const Bench& bench) {
+void run_set(const Bench& bench, Programs programs) {
   std::vector<double> times;
   std::vector<double> memories;
-  for (const auto& [name, trace] : bench.traces) {
+  for (const auto& [name, trace] : bench.traces_of(programs)) {
     const Outcome outcome = measure(bench, trace);
-    bench.record(time_table, name, outcome.ns_per_event);
+    bench.record(title(programs, time_table), name, outcome.ns_per_event);
     times.push_back(outcome.ns_per_event);
     if (!outcome.complete) bench.note(name + " was cut short; --thorough plays every pass");
     // The peak of a part of the passes flatters an allocator, which only a peer is allowed.
     if (!outcome.complete && !bench.contender.peer()) continue;
-    bench.record(memory_table, name, outcome.reserved_over_live);
+    bench.record(title(programs, memory_table), name, outcome.reserved_over_live);
     memories.push_back(outcome.reserved_over_live);
   }
-  bench.record_mean(time_table, times);
-  bench.record_mean(memory_table, memories);
+  bench.record_mean(programs, time_table, times);
+  bench.record_mean(programs, memory_table, memories);
+}
+
+void run(const Bench& bench) {
+  for (const Programs programs : all_programs) run_set(bench, programs);
 }
 
 std::vector<Goal> goals(const Results& results) {
-  return {
-      ratio_at_least("drift: times faster than the best peer",
-                     best_peer(results, time_table, mean_column),
-                     side(results, time_table, rows::pool, mean_column), 4),
-      ratio_at_most("drift: reserved over cudaMallocAsync's",
-                    side(results, memory_table, rows::pool, mean_column),
-                    side(results, memory_table, rows::cuda_malloc_async, mean_column), 1),
-  };
+  std::vector<Goal> all;
+  for (const Programs programs : all_programs) {
+    const std::string times = title(programs, time_table);
+    const std::string memories = title(programs, memory_table);
+    all.push_back(ratio_at_least(title(programs, "drift: times faster than the best peer"),
+                                 best_peer(results, times, mean_column),
+                                 side(results, times, rows::pool, mean_column), 4));
+    all.push_back(ratio_at_most(title(programs, "drift: reserved over cudaMallocAsync's"),
+                                side(results, memories, rows::pool, mean_column),
+                                side(results, memories, rows::cuda_malloc_async, mean_column), 1));
+  }
+  return all;
 }
 
 }  // namespace

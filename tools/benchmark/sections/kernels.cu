@@ -20,7 +20,6 @@ constexpr const char* ratio_column = "ratio";
 
 constexpr std::size_t stream_count = 4;
 constexpr std::size_t steps = 600;
-constexpr std::size_t repeats = 41;
 constexpr unsigned most_elements = 1U << 18;
 constexpr unsigned threads_per_block = 256;
 
@@ -109,6 +108,7 @@ void run(const Bench& bench) {
   measured.run(*target);
 
   // They take turns, so that a drift in the machine's speed falls on both.
+  const std::size_t repeats = bench.contender.main || bench.thorough ? 41 : 11;
   std::vector<double> without;
   std::vector<double> with;
   std::vector<double> ratios;

@@ -89,8 +89,10 @@ Value tightest_limit(const Bench& bench, const NamedTrace& named, Ballast& balla
   return std::nullopt;
 }
 
+bool verifies(const Bench& bench) { return !bench.device.is_host() || bench.thorough; }
+
 /// Whether the trace gets through a limit of 1.05 with verification. Reports its times if so.
-bool run_tight(const Bench& bench, const NamedTrace& named) try {
+bool run_tight(const Bench& bench, const std::string& table, const NamedTrace& named) try {
   const auto& [name, trace] = named;
   const Setup setup{tools::created_streams(bench.device, trace.streams), limit_for(trace, 1.05)};
   {
@@ -101,52 +103,66 @@ bool run_tight(const Bench& bench, const NamedTrace& named) try {
       bench.note(name + " takes too long at 1.05 times its peak without --thorough");
       return false;
     }
-    bench.report({tight_table, "first pass, ms", name, tools::milliseconds(first.time)});
-    bench.report({tight_table, "warm, ns an event", name,
-                  tools::median_of(3, bench.patience(0.1),
-                                   [&] { return player.pass(bench.patience(1)).ns_per_event(); })});
+    bench.report({table, "first pass, ms", name, tools::milliseconds(first.time)});
+    bench.report({table, "warm, ns an event", name, tools::median_of(3, bench.patience(0.1), [&] {
+                    return player.pass(bench.patience(1)).ns_per_event();
+                  })});
   }
-  if (bench.device.is_host() && !bench.thorough) return false;
+  if (!verifies(bench)) return false;
   const auto target = bench.contender.make(setup);
   const tools::Stopwatch watch;
   tools::verify(trace, *target, setup.streams);
-  bench.report({tight_table, verified_row, name, tools::milliseconds(watch.elapsed())});
+  bench.report({table, verified_row, name, tools::milliseconds(watch.elapsed())});
   return true;
 } catch (const std::bad_alloc& error) {
   bench.note(named.name + " does not fit into 1.05 times its peak: " + error.what());
   return false;
 }
 
-void run(const Bench& bench) {
-  if (bench.contender.name == rows::pool) {
-    const auto completed = std::ranges::count_if(
-        bench.traces, [&](const NamedTrace& named) { return run_tight(bench, named); });
-    if (bench.device.is_host() && !bench.thorough) {
-      bench.note("verifying on the host device takes minutes, and needs --thorough");
-    } else {
-      bench.report({tight_table, completed_row, "share of traces",
-                    static_cast<double>(completed) / static_cast<double>(bench.traces.size())});
-    }
-  }
+void measure_tight(const Bench& bench, Programs programs) {
+  const std::span<const NamedTrace> traces = bench.traces_of(programs);
+  const std::string table = title(programs, tight_table);
+  const auto completed = std::ranges::count_if(
+      traces, [&](const NamedTrace& named) { return run_tight(bench, table, named); });
+  if (traces.empty() || !verifies(bench)) return;
+  bench.report({table, completed_row, "share of traces",
+                static_cast<double>(completed) / static_cast<double>(traces.size())});
+}
 
-  Ballast ballast(bench.device);
+void measure_tightest(const Bench& bench, Programs programs, Ballast& ballast) {
   std::vector<double> limits;
-  for (const NamedTrace& named : bench.traces) {
+  for (const NamedTrace& named : bench.traces_of(programs)) {
     if (const Value limit = tightest_limit(bench, named, ballast)) {
-      bench.record(tightest_table, named.name, *limit);
+      bench.record(title(programs, tightest_table), named.name, *limit);
       limits.push_back(*limit);
     }
   }
-  bench.record_mean(tightest_table, limits);
+  bench.record_mean(programs, tightest_table, limits);
+}
+
+void run(const Bench& bench) {
+  if (bench.contender.name == rows::pool) {
+    for (const Programs programs : all_programs) measure_tight(bench, programs);
+    if (!verifies(bench)) {
+      bench.note("verifying on the host device takes minutes, and needs --thorough");
+    }
+  }
+  Ballast ballast(bench.device);
+  for (const Programs programs : all_programs) measure_tightest(bench, programs, ballast);
 }
 
 std::vector<Goal> goals(const Results& results) {
-  Goal goal{"limit of 1.05: share of traces that complete, verified",
-            results.find(tight_table, completed_row, "share of traces"), Better::higher, 1};
-  double total = 0;
-  for (const Figure& figure : results.row(tight_table, verified_row)) total += figure.value;
-  if (goal.value) goal.basis = format_figure(total) + " ms in all";
-  return {goal};
+  std::vector<Goal> all;
+  for (const Programs programs : all_programs) {
+    const std::string table = title(programs, tight_table);
+    Goal goal{title(programs, "limit of 1.05: share of traces that complete, verified"),
+              results.find(table, completed_row, "share of traces"), Better::higher, 1};
+    double total = 0;
+    for (const Figure& figure : results.row(table, verified_row)) total += figure.value;
+    if (goal.value) goal.basis = format_figure(total) + " ms in all";
+    all.push_back(goal);
+  }
+  return all;
 }
 
 bool includes(const Contender& contender, const Conditions& conditions) {

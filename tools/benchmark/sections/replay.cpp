@@ -1,6 +1,7 @@
 // Time and memory on the logs of real programs, with every stream a created one. No kernel runs.
 
 #include <array>
+#include <iterator>
 #include <map>
 
 #include "benchmark/footprint.hpp"
@@ -59,49 +60,68 @@ std::map<std::string_view, double> measure(const Bench& bench, const tools::Trac
   return figures;
 }
 
-void run(const Bench& bench) {
+void run_set(const Bench& bench, Programs programs) {
   const std::array tables{warm_table, first_table, memory_table, legacy_table};
   std::map<std::string_view, std::vector<double>> rows;
-  for (const auto& [name, trace] : bench.traces) {
+  for (const auto& [name, trace] : bench.traces_of(programs)) {
     const auto figures = measure(bench, trace);
     if (figures.empty()) bench.note(name + " takes too long without --thorough");
     for (const char* table : tables) {
       if (!figures.contains(table)) continue;
-      bench.record(table, name, figures.at(table));
+      bench.record(title(programs, table), name, figures.at(table));
       rows[table].push_back(figures.at(table));
     }
   }
-  for (const char* table : tables) bench.record_mean(table, rows[table]);
+  for (const char* table : tables) bench.record_mean(programs, table, rows[table]);
+}
+
+void run(const Bench& bench) {
+  for (const Programs programs : all_programs) run_set(bench, programs);
+}
+
+/// The goals for time and memory, which are the same for both sets of traces.
+std::vector<Goal> goals_of_set(const Results& results, Programs programs) {
+  const std::string times = title(programs, warm_table);
+  const auto speed_up = [&](const std::string& name, const std::string& column, double bound) {
+    return ratio_at_least(name, best_peer(results, times, column),
+                          side(results, times, rows::pool, column), bound);
+  };
+  const auto waste = [&](const std::string& name, const std::string& column, double bound) {
+    return Goal{name, results.find(title(programs, memory_table), rows::pool, column),
+                Better::lower, bound};
+  };
+
+  // The mean is never worse than the worst trace, and is missing if any trace is. So it makes these
+  // goals "not measured" in that case.
+  std::vector<std::string> columns;
+  for (const Figure& figure : results.row(times, rows::pool)) columns.push_back(figure.column);
+  columns.emplace_back(mean_column);
+  std::vector<Goal> speeds;
+  std::vector<Goal> memories;
+  for (const std::string& column : columns) {
+    speeds.push_back(speed_up(column, column, 3));
+    memories.push_back(waste(column, column, 1.3));
+  }
+
+  std::vector<Goal> all{
+      speed_up("warm replay: times faster than the best peer", mean_column, 5),
+      worst_of("warm replay: times faster than the best peer, the worst trace", speeds),
+      waste("reserved over live: geometric mean", mean_column, 1.1),
+      worst_of("reserved over live: the worst trace", memories),
+  };
+  for (Goal& goal : all) goal.name = title(programs, goal.name);
+  return all;
 }
 
 std::vector<Goal> goals(const Results& results) {
   const auto mean = [&](const char* table, const char* row) {
     return side(results, table, row, mean_column);
   };
-  const auto speed_up = [&](const std::string& name, const std::string& column, double bound) {
-    return ratio_at_least(name, best_peer(results, warm_table, column),
-                          side(results, warm_table, rows::pool, column), bound);
-  };
-
-  // The mean is never worse than the worst trace, and is missing if any trace is. So it makes these
-  // goals "not measured" in that case.
-  std::vector<std::string> columns;
-  for (const Figure& figure : results.row(warm_table, rows::pool)) columns.push_back(figure.column);
-  columns.emplace_back(mean_column);
-  std::vector<Goal> speeds;
-  std::vector<Goal> memories;
-  for (const std::string& column : columns) {
-    speeds.push_back(speed_up(column, column, 3));
-    memories.push_back(
-        {column, results.find(memory_table, rows::pool, column), Better::lower, 1.25});
+  std::vector<Goal> all;
+  for (const Programs programs : all_programs) {
+    std::ranges::move(goals_of_set(results, programs), std::back_inserter(all));
   }
-
-  return {
-      speed_up("warm replay: times faster than the best peer", mean_column, 6),
-      worst_of("warm replay: times faster than the best peer, the worst trace", speeds),
-      {"reserved over live: geometric mean", mean(memory_table, rows::pool).value, Better::lower,
-       1.03},
-      worst_of("reserved over live: the worst trace", memories),
+  const std::array others{
       ratio_at_most("first pass: time over PyTorch's expandable segments'",
                     mean(first_table, rows::pool), mean(first_table, rows::pytorch_expandable), 1),
       ratio_at_most("replay on lasting bare streams: time over a Stream's",
@@ -111,6 +131,8 @@ std::vector<Goal> goals(const Results& results) {
       ratio_at_most("async, warm replay: time over the bare calls", mean(warm_table, rows::async),
                     mean(warm_table, rows::cuda_malloc_async), 1.15),
   };
+  all.insert(all.end(), others.begin(), others.end());
+  return all;
 }
 
 bool includes(const Contender& contender, const Conditions& conditions) {

@@ -33,7 +33,7 @@ constexpr const char* unserved = "requests refused or not reached";
 tools::Seconds patience(const Bench& bench) {
   // RMM's pool searches its free lists linearly, and would take most of a minute. Stopping early is
   // in its favour, since its lists and its peak only grow. The other peers have time to finish.
-  if (bench.contender.name == rows::rmm_pool) return bench.patience(1);
+  if (bench.contender.name == rows::rmm_pool) return bench.patience(0.5);
   return bench.patience(bench.contender.peer() ? 6 : 1.5);
 }
 

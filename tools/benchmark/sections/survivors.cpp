@@ -10,6 +10,7 @@ namespace {
 constexpr const char* table = "Survivors under a limit of 4 GiB";
 constexpr const char* before_column = "pairs' requests refused";
 constexpr const char* served_column = "3 GiB then served";
+constexpr const char* time_column = "that request, ms";
 
 void run(const Bench& bench) {
   const tools::Trace trace = generate_survivors(3 * gib);
@@ -23,7 +24,7 @@ void run(const Bench& bench) {
   const RequestTiming last = player.play(1, tools::for_ever);
   bench.record(table, before_column, static_cast<double>(pairs.refused));
   bench.record(table, served_column, last.refused == 0 ? 1 : 0);
-  bench.record(table, "that request, ms", tools::milliseconds(last.time));
+  bench.record(table, time_column, tools::milliseconds(last.time));
 }
 
 std::vector<Goal> goals(const Results& results) {
@@ -32,6 +33,8 @@ std::vector<Goal> goals(const Results& results) {
        Better::lower, 0},
       {"survivors: 3 GiB is then served", results.find(table, rows::pool, served_column),
        Better::higher, 1},
+      {"survivors: that request, ms", results.find(table, rows::pool, time_column), Better::lower,
+       worst_request_bound_ms},
   };
 }
 

@@ -24,6 +24,8 @@ constexpr const char* refused_table = "Tenants, requests refused";
 constexpr const char* alone = "alone";
 constexpr const char* beside_greedy = "beside a greedy thread";
 constexpr const char* beside_huge = "beside huge";
+constexpr const char* greedy_own = "the greedy thread's";
+constexpr const char* huge_own = "huge's";
 
 constexpr Service tenant{"tenant", 256 * mib, 4 * kib, 16 * mib, 1, 1'000'000};
 constexpr std::size_t tenant_count = 8;
@@ -138,7 +140,7 @@ void measure_tenants(const Bench& bench, const std::vector<tools::Trace>& traces
   if (greedy) jobs.push_back({[] {}, ask_for_too_much, true});
 
   record(bench, greedy ? beside_greedy : alone, tenants, run_together(bench.device, jobs));
-  if (greedy) bench.record(worst_table, "the greedy thread's", tools::milliseconds(greedy_worst));
+  if (greedy) bench.record(worst_table, greedy_own, tools::milliseconds(greedy_worst));
 }
 
 void measure_beside_huge(const Bench& bench) {
@@ -161,8 +163,8 @@ void measure_beside_huge(const Bench& bench) {
   }
 
   record(bench, beside_huge, tenants, run_together(bench.device, jobs));
-  bench.record(worst_table, "huge's", tools::milliseconds(huge.timed.worst));
-  bench.record(refused_table, "huge's", static_cast<double>(huge.timed.refused));
+  bench.record(worst_table, huge_own, tools::milliseconds(huge.timed.worst));
+  bench.record(refused_table, huge_own, static_cast<double>(huge.timed.refused));
 }
 
 void run(const Bench& bench) {
@@ -187,7 +189,9 @@ std::vector<Goal> goals(const Results& results) {
            Better::higher, rate_bound / 2),
       worst_of("tenants: worst request, ms",
                {at_most(worst_table, alone, worst_request_bound_ms),
-                at_most(worst_table, beside_greedy, worst_request_bound_ms)}),
+                at_most(worst_table, beside_greedy, worst_request_bound_ms),
+                at_most(worst_table, greedy_own, worst_request_bound_ms),
+                at_most(worst_table, huge_own, worst_request_bound_ms)}),
       goal("other threads beside huge under a limit: worst request, ms", worst_table, beside_huge,
            Better::lower, worst_request_bound_ms),
       worst_of("tenants: requests refused",

@@ -1,7 +1,9 @@
 # The logs of real programs. Each NAME.csv.gz here is unpacked to NAME.csv in the build folder, where
 # the benchmark, the demo and the tests read it.
 trace_names = [
+  'convnext-eight-streams',
   'cupy-analytics',
+  'cupy-science',
   'gpt2-train',
   'llama-generate',
   'resnet50-train',

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <memory>
 #include <optional>
+#include <stdexcept>
 #include <vector>
 
 #include <quarry/allocator.hpp>
@@ -31,6 +32,15 @@ class Target {
 
   /// The most memory the allocator has held, if it can tell.
   [[nodiscard]] virtual std::optional<std::size_t> peak_reserved_bytes() const { return {}; }
+
+  /// Gives idle memory back to the device. Only some targets can.
+  virtual void trim() { throw std::logic_error("this allocator cannot be trimmed"); }
+
+  /// Gives a number to another stream, while other threads may be using the other numbers. Only
+  /// some targets can.
+  virtual void replace_stream(std::size_t /*number*/, const Stream& /*stream*/) {
+    throw std::logic_error("this allocator's streams cannot be replaced");
+  }
 };
 
 /// Gives a final class the loop that is timed. Its allocator is called directly from that loop, so
@@ -65,10 +75,8 @@ class QuarryTarget final : public InlinedTarget<QuarryTarget> {
  public:
   QuarryTarget(std::shared_ptr<Allocator> allocator, std::vector<Stream> streams,
                Handles handles = Handles::shared)
-      : streams_(std::move(streams)), allocator_(std::move(allocator)) {
-    for (const Stream& stream : streams_) {
-      handles_.push_back(handles == Handles::bare ? StreamRef(stream.get()) : StreamRef(stream));
-    }
+      : streams_(std::move(streams)), allocator_(std::move(allocator)), kind_(handles) {
+    for (const Stream& stream : streams_) handles_.push_back(handle_of(stream));
   }
 
   void* allocate(std::size_t bytes, std::size_t stream) override {
@@ -83,10 +91,22 @@ class QuarryTarget final : public InlinedTarget<QuarryTarget> {
     return allocator_->stats().peak_reserved_bytes;
   }
 
+  void trim() override { allocator_->trim(); }
+
+  void replace_stream(std::size_t number, const Stream& stream) override {
+    streams_[number] = stream;
+    handles_[number] = handle_of(stream);
+  }
+
  private:
+  [[nodiscard]] StreamRef handle_of(const Stream& stream) const {
+    return kind_ == Handles::bare ? StreamRef(stream.get()) : StreamRef(stream);
+  }
+
   std::vector<Stream> streams_;
   std::vector<StreamRef> handles_;
   std::shared_ptr<Allocator> allocator_;
+  Handles kind_;
 };
 
 /// `count` new streams.

@@ -9,6 +9,7 @@ tests_on_both += files(
   'per_thread_stream_test.cpp',
   'random_program.cpp',
   'random_program_test.cpp',
+  'stress_buffer.cpp',
   'stress_test.cpp',
   'stress_worker.cpp',
   'texture_alignment_test.cpp',

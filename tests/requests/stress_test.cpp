@@ -1,9 +1,9 @@
-// Everything at once, on several threads. QUARRY_STRESS_OPERATIONS sets how many allocations and
-// frees the GPU run makes, and QUARRY_STRESS_SEED picks another walk.
+// Everything at once, on several threads: growing buffers, graphs, budgets, swaps, trims and many
+// refusals. QUARRY_STRESS_OPERATIONS sets how many allocations and frees the GPU run makes, and
+// QUARRY_STRESS_SEED picks another walk.
 
 #include <exception>
 #include <iostream>
-
 #include <thread>
 #include <vector>
 
@@ -41,6 +41,23 @@ class Stress : public OnEachDevice {
 };
 QUARRY_RUN_ON_EACH_DEVICE(Stress);
 
+bool trims_to_nothing(Allocator& allocator) {
+  return eventually([&] {
+    allocator.trim();
+    return allocator.stats().reserved_bytes == 0;
+  });
+}
+
+/// Returns how many allocations and frees the allocator has seen.
+std::uint64_t expect_empty(Allocator& allocator) {
+  SCOPED_TRACE(allocator.spec());
+  const Stats stats = allocator.stats();
+  EXPECT_EQ(stats.live_bytes, 0U);
+  EXPECT_EQ(stats.allocations, stats.deallocations);
+  EXPECT_TRUE(trims_to_nothing(allocator));
+  return stats.allocations + stats.deallocations;
+}
+
 TEST_P(Stress, CorruptsNoBlockAndEndsWithNothingReserved) {
   const auto seed = static_cast<std::uint32_t>(setting("QUARRY_STRESS_SEED", 1));
   stress::Arena arena(
@@ -48,24 +65,28 @@ TEST_P(Stress, CorruptsNoBlockAndEndsWithNothingReserved) {
   run_workers(arena, seed);
 
   EXPECT_EQ(mismatches(device()), 0U);
+  EXPECT_TRUE(trims_to_nothing(*arena.budget));  // Until then it counts what graphs have held.
+  for (const auto& allocator : arena.for_growth) expect_empty(*allocator);
   std::uint64_t operations = 0;
-  for (const auto& turn : arena.turns) {
-    Allocator& allocator = *turn.allocator;
-    const Stats stats = allocator.stats();
-    SCOPED_TRACE(allocator.spec());
-    EXPECT_EQ(stats.live_bytes, 0U);
-    EXPECT_EQ(stats.allocations, stats.deallocations);
-    EXPECT_TRUE(eventually([&] {
-      allocator.trim();
-      return allocator.stats().reserved_bytes == 0;
-    }));
-    operations += stats.allocations + stats.deallocations;
-  }
-  EXPECT_EQ(operations, arena.operations);
-  EXPECT_GT(arena.refusals, 0U);
+  for (const auto& turn : arena.turns) operations += expect_empty(*turn.allocator);
+  EXPECT_EQ(operations, arena.operations.get());
+
+  // The walk must have gone everywhere that it is meant to.
+  const std::uint64_t requests = arena.requests.get();
+  const std::uint64_t by_strategies = arena.refused_by_strategies.get();
+  const std::uint64_t refusals = by_strategies + arena.refused_by_budgets.get();
+  EXPECT_GE(20 * refusals, requests);
+  EXPECT_GE(100 * by_strategies, requests);
+  EXPECT_GT(arena.swaps.get(), arena.turns.size());
+  EXPECT_GT(arena.trims.get(), 0U);
+  EXPECT_GT(arena.resizes.get(), 0U);
+  EXPECT_EQ(arena.graph_launches.get() == 0, device().is_host());
   EXPECT_GT(arena.pool->stats().moved_bytes, 0U);
   std::cout << operations << " allocations and frees on " << device().to_string() << " with seed "
-            << seed << ": " << arena.swaps << " swaps, " << arena.refusals << " refusals, "
+            << seed << ": " << refusals << " of " << requests << " requests refused, "
+            << by_strategies << " of them by strategies; " << arena.swaps.get() << " swaps, "
+            << arena.trims.get() << " trims, " << arena.resizes.get() << " resizes, "
+            << arena.graph_launches.get() << " graph launches, "
             << format_size(arena.pool->stats().moved_bytes) << " moved\n";
 }
 

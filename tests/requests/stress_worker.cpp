@@ -1,5 +1,7 @@
 #include "requests/stress_worker.hpp"
 
+#include <gtest/gtest.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -10,6 +12,13 @@ namespace quarry::test::stress {
 namespace {
 
 constexpr std::size_t most_batches = 12;
+
+// The workers cause refusals until there is one for this many requests. A strategy's refusal costs
+// a search of its caches and a wait for the device, so it is the rarer kind.
+constexpr std::uint64_t requests_per_refusal_by_a_budget = 24;
+constexpr std::uint64_t requests_per_refusal_by_a_strategy = 50;
+
+bool is_budget(const Allocator& allocator) { return allocator.spec() == "budget"; }
 
 /// On a real GPU the other strategies take up to a thousand times as long, and get short turns.
 std::uint64_t turn_length(const Subject& subject, std::uint64_t total) {
@@ -24,17 +33,20 @@ Arena::Arena(Device device, std::uint64_t length)
   for (const Subject& subject : subjects_on(device)) {
     turns.push_back({subject.make(), turn_length(subject, length)});
     if (pool == nullptr && subject.strategy == "pool") pool = turns.back().allocator;
+    for_growth.push_back(subject.make("limit=64MiB"));
+    if (turns.back().allocator == pool) growth_pool = for_growth.back();
   }
+  budget = make_budget(growth_pool, 32_MiB);
+  turns.push_back({budget, length / 64});
   count(0);
 }
 
 void Arena::count(std::uint64_t done) {
-  // Relaxed, so that the counters do not order the threads and hide their races.
   constexpr auto relaxed = std::memory_order_relaxed;
-  const std::uint64_t now = operations.fetch_add(done, relaxed) + done;
+  const std::uint64_t now = operations.add(done);
   std::uint64_t end = end_of_turn.load(relaxed);
   if (now < end || !end_of_turn.compare_exchange_strong(end, UINT64_MAX, relaxed)) return;
-  const Turn& turn = turns[swaps.fetch_add(1, relaxed) % turns.size()];
+  const Turn& turn = turns[(swaps.add() - 1) % turns.size()];
   context.set_allocator(turn.allocator);
   end_of_turn.store(now + turn.length, relaxed);
 }
@@ -47,7 +59,9 @@ Worker::Worker(Arena& arena, std::uint32_t seed)
 
 void Worker::run() {
   fragment(arena_->pool);
-  while (arena_->operations.load(std::memory_order_relaxed) < arena_->length) step();
+  while (arena_->operations.get() < arena_->length) step();
+  buffer_.reset();
+  drop_the_kept_graph();
   while (!batches_.empty()) retire(take_any_batch());
   const std::scoped_lock lock(arena_->parcel_mutex);
   for (Arena::Parcel& parcel : std::exchange(arena_->parcels, {})) {
@@ -60,10 +74,17 @@ void Worker::run() {
 void Worker::step() {
   // Trims and limits wait for the device, so a long run has no more of them than a short one.
   const std::uint64_t rarely = std::max<std::uint64_t>(50, arena_->length / 2500);
-  if (one_in(rarely)) arena_->turns[random_() % arena_->turns.size()].allocator->trim();
-  if (one_in(rarely)) squeeze();
+  if (one_in(rarely)) {
+    arena_->turns[random_() % arena_->turns.size()].allocator->trim();
+    if (one_in(4)) arena_->growth_pool->trim();
+    arena_->trims.add();
+  }
+  if (one_in(rarely)) squeeze(Sizes::mostly_small);
+  maybe_cause_refusals();
   if (one_in(4 * rarely)) fragment(arena_->pool);
   if (one_in(rarely / 8 + 50) && !device_.is_host()) capture();
+  if (one_in(20) && graph_) launch_the_kept_graph();
+  if (one_in(rarely / 100 + 10)) resize_the_buffer();
   if (one_in(40)) replace_a_stream();
   if (one_in(20)) pick_stream().synchronize();
   if (one_in(10)) use_buffers();
@@ -81,7 +102,18 @@ void Worker::step() {
   }
 }
 
-std::size_t Worker::pick_size() {
+void Worker::maybe_cause_refusals() {
+  const std::uint64_t requests = arena_->requests.get();
+  if (arena_->refused_by_budgets.get() < requests / requests_per_refusal_by_a_budget) {
+    overrun_a_budget();
+  }
+  if (arena_->refused_by_strategies.get() < requests / requests_per_refusal_by_a_strategy) {
+    squeeze(Sizes::large);
+  }
+}
+
+std::size_t Worker::pick_size(Sizes sizes) {
+  if (sizes == Sizes::large) return 1 + (random_() % 16_MiB);
   const std::size_t ceiling = one_in(500)  ? 12_MiB
                               : one_in(20) ? 1_MiB
                                            : 64_KiB >> (random_() % 12);
@@ -97,24 +129,39 @@ std::shared_ptr<void> Worker::maybe_fail_a_call() {
   return fail_call(1 + (random_() % 20), one_in(2) ? cudaErrorMemoryAllocation : cudaErrorUnknown);
 }
 
+template <class Request>
+bool Worker::attempt(const Allocator& allocator, const Request& request, bool a_call_may_fail) {
+  arena_->requests.add();
+  try {
+    request();
+    return true;
+  } catch (const OutOfMemory&) {
+    (is_budget(allocator) ? arena_->refused_by_budgets : arena_->refused_by_strategies).add();
+  } catch (const CudaError&) {
+    if (!a_call_may_fail) throw;
+    arena_->refused_by_strategies.add();
+  }
+  return false;
+}
+
 Batch Worker::make_batch(const Stream& stream, std::size_t most) {
-  Batch batch{arena_->context.allocator(), stream};
+  return make_batch(arena_->context.allocator(), stream, most);
+}
+
+Batch Worker::make_batch(std::shared_ptr<Allocator> allocator, const Stream& stream,
+                         std::size_t most, Sizes sizes) {
+  Batch batch{std::move(allocator), stream};
   const StreamRef on = pick_path(stream);
-  const std::size_t count = 1 + (random_() % most);
+  const auto add_a_block = [&] {
+    const std::size_t bytes = pick_size(sizes);
+    const std::size_t alignment = one_in(50) ? 8_KiB : default_alignment;
+    batch.blocks.push_back({batch.allocator->allocate(bytes, on, alignment), bytes,
+                            static_cast<std::uint32_t>(random_())});
+  };
   {
     const auto failure = maybe_fail_a_call();
-    try {
-      while (batch.blocks.size() < count) {
-        const std::size_t bytes = pick_size();
-        const std::size_t alignment = one_in(50) ? 8_KiB : default_alignment;
-        batch.blocks.push_back({batch.allocator->allocate(bytes, on, alignment), bytes,
-                                static_cast<std::uint32_t>(random_())});
-      }
-    } catch (const OutOfMemory&) {
-      ++arena_->refusals;
-    } catch (const CudaError&) {
-      if (!failure) throw;
-      ++arena_->refusals;
+    for (std::size_t count = 1 + (random_() % most); count != 0; --count) {
+      attempt(*batch.allocator, add_a_block, failure != nullptr);
     }
   }
   write(device_, stream, batch.blocks);
@@ -152,13 +199,12 @@ void Worker::use_buffers() {
   const Context& context = arena_->context;
   std::vector<Buffer<std::byte>> buffers;
   std::vector<Pattern> patterns;
-  try {
-    for (std::size_t count = 1 + (random_() % max_patterns); count != 0; --count) {
+  const auto allocator = context.allocator();
+  for (std::size_t count = 1 + (random_() % max_patterns); count != 0; --count) {
+    attempt(*allocator, [&] {
       patterns.push_back(
           fresh_pattern(buffers.emplace_back(context.allocate<std::byte>(pick_size()))));
-    }
-  } catch (const OutOfMemory&) {
-    ++arena_->refusals;
+    });
   }
   write(device_, context.stream(), patterns);
   check(device_, context.stream(), patterns);
@@ -198,15 +244,20 @@ void Worker::replace_a_stream() {
   }
 }
 
-void Worker::squeeze() {
+// The other threads go on, and are refused too.
+void Worker::squeeze(Sizes sizes) {
   const std::scoped_lock lock(arena_->limit_mutex);
   const auto allocator = arena_->context.allocator();
   const Stats now = allocator->stats();
+  const std::optional<std::size_t> usual_limit = allocator->limit();
   allocator->set_limit(one_in(2) ? now.reserved_bytes : now.live_bytes + 32_MiB);
-  for (int round = 0; round < 3; ++round) {
-    batches_.push_back(make_batch(pick_stream(), max_patterns));
+  std::vector<Batch> made;
+  while (made.size() < 3) made.push_back(make_batch(allocator, pick_stream(), max_patterns, sizes));
+  allocator->set_limit(usual_limit);
+  for (Batch& batch : made) {
+    // Large blocks that stayed would raise each later limit.
+    sizes == Sizes::large ? retire(std::move(batch)) : batches_.push_back(std::move(batch));
   }
-  allocator->set_limit(std::nullopt);
 }
 
 // Fills a limit with large blocks and frees every other one. What it then asks for fits no hole.
@@ -216,17 +267,16 @@ void Worker::fragment(const std::shared_ptr<Allocator>& allocator) {
   allocator->set_limit(allocator->stats().reserved_bytes + 64_MiB);
   std::vector<Batch> held;
   const auto fill = [&](std::size_t bytes) {
-    try {
-      for (;;) {
-        Batch batch{allocator, pick_stream()};
+    for (;;) {
+      Batch batch{allocator, pick_stream()};
+      const auto add_a_block = [&] {
         batch.blocks.push_back({allocator->allocate(bytes, batch.stream), bytes,
                                 static_cast<std::uint32_t>(random_())});
-        write(device_, batch.stream, batch.blocks);
-        held.push_back(std::move(batch));
-        arena_->count(1);
-      }
-    } catch (const OutOfMemory&) {
-      ++arena_->refusals;
+      };
+      if (!attempt(*allocator, add_a_block)) return;
+      write(device_, batch.stream, batch.blocks);
+      held.push_back(std::move(batch));
+      arena_->count(1);
     }
   };
   fill(8_MiB);
@@ -239,7 +289,47 @@ void Worker::fragment(const std::shared_ptr<Allocator>& allocator) {
   }
 }
 
+// The budget lasts as long as its batch, which may go to other streams and threads.
+void Worker::overrun_a_budget() {
+  const std::size_t limit = random_() % 64_KiB;
+  Batch batch =
+      make_batch(make_budget(arena_->context.allocator(), limit), pick_stream(), max_patterns);
+  std::size_t bytes = 0;
+  for (const Pattern& block : batch.blocks) bytes += block.bytes;
+  EXPECT_LE(bytes, limit);
+  EXPECT_EQ(batch.allocator->stats().live_bytes, bytes);
+  batches_.push_back(std::move(batch));
+}
+
+void Worker::start_a_buffer() {
+  const auto& any = arena_->for_growth[random_() % arena_->for_growth.size()];
+  buffer_allocator_ = one_in(4) ? any : arena_->growth_pool;
+  if (one_in(3)) buffer_allocator_ = make_budget(buffer_allocator_, 20_MiB);
+  const Context context = Context::create(device_, pick_stream());
+  context.set_allocator(buffer_allocator_);
+  buffer_.emplace(context);
+}
+
+// A buffer soon passes the size from which the pool grows it by mapping pages.
+void Worker::resize_the_buffer() {
+  if (!buffer_ || one_in(16)) start_a_buffer();
+  const std::size_t bytes = one_in(3) ? pick_size() : random_() % 4_MiB;
+  bool served = false;
+  if (!one_in(3) && buffer_->has_room_for_a_piece()) {
+    served = attempt(*buffer_allocator_,
+                     [&] { buffer_->append(bytes, static_cast<std::uint32_t>(random_())); });
+  } else {
+    const auto failure = maybe_fail_a_call();
+    served = attempt(
+        *buffer_allocator_, [&] { one_in(2) ? buffer_->reserve_more(bytes) : buffer_->shrink(); },
+        failure != nullptr);
+  }
+  if (served) arena_->resizes.add();
+  buffer_->check_contents();
+}
+
 void Worker::capture() {
+  drop_the_kept_graph();
   const Stream stream = streams_[0];
   Batch older = make_batch(stream, 4);
   const std::scoped_lock lock(arena_->graph_mutex);
@@ -249,11 +339,41 @@ void Worker::capture() {
   retire(make_batch(stream, 4));
   retire(make_batch(stream, 4));
   Batch results = make_batch(stream, 4);
-  const Executable executable = instantiate(capture.end());
-  ok(cudaGraphLaunch(executable.get(), stream));
+  Executable executable = instantiate(capture.end());
+  launch(executable, stream);
   batches_.push_back(make_batch(pick_stream(), max_patterns));
+  launch(executable, stream);
+  if (one_in(2)) {
+    graph_ = {std::move(executable), std::move(results)};
+  } else {
+    batches_.push_back(std::move(results));
+  }
+}
+
+void Worker::launch(const Executable& executable, const Stream& stream) {
   ok(cudaGraphLaunch(executable.get(), stream));
-  batches_.push_back(std::move(results));
+  arena_->graph_launches.add();
+}
+
+// By now there may have been trims, limits and swaps, and the captured stream may be gone.
+void Worker::launch_the_kept_graph() {
+  Batch& results = graph_->results;
+  move_to(results, pick_stream());
+  std::vector<Pattern> spoiled = results.blocks;
+  for (Pattern& block : spoiled) block.value = ~block.value;
+  write(device_, results.stream, spoiled);
+  {
+    const std::scoped_lock lock(arena_->graph_mutex);
+    launch(graph_->executable, results.stream);
+  }
+  check(device_, results.stream, results.blocks);
+}
+
+void Worker::drop_the_kept_graph() {
+  if (!graph_) return;
+  batches_.push_back(std::move(graph_->results));
+  const std::scoped_lock lock(arena_->graph_mutex);
+  graph_.reset();
 }
 
 }  // namespace quarry::test::stress

@@ -91,6 +91,16 @@ endif
 # Precompiled headers halve a cold build, but would keep ccache from serving a warm one.
 precompile = not meson.get_compiler('cpp').cmd_array()[0].endswith('ccache')
 
+# For -Djoin_sources. Joined files need no precompiled header: it costs more than it saves them.
+join_command = [
+  import('python').find_installation(),
+  files('tools/scripts/join_sources.py'),
+  ['--sources', '@INPUT@', '--outputs', '@OUTPUT@'],
+]
+files_per_joined_file = 24
+joins_library = 'library' in get_option('join_sources')
+joins_tests = 'tests' in get_option('join_sources')
+
 subdir('include')
 subdir('lib')
 

@@ -22,6 +22,27 @@ subdir('factories')
 subdir('interop')
 subdir('compat')
 
+if joins_library
+  joinable = {'cpp': [], 'cu': []}
+  separate = []
+  foreach file : lib_sources
+    suffix = fs.name(file).split('.')[-1]
+    if '\n#define' in fs.read(file)
+      separate += file
+    else
+      joinable += {suffix: joinable[suffix] + [file]}
+    endif
+  endforeach
+  lib_sources = separate
+  foreach suffix, sources : joinable
+    outputs = []
+    foreach part : range(0, sources.length(), files_per_joined_file)
+      outputs += f'joined-@part@.@suffix@'
+    endforeach
+    lib_sources += custom_target(input: sources, output: outputs, command: join_command)
+  endforeach
+endif
+
 # Before 1.0 the binary interface may change with each minor version.
 version_parts = meson.project_version().split('.')
 abi_version = version_parts[0] == '0' ? '0.' + version_parts[1] : version_parts[0]
@@ -35,7 +56,7 @@ quarry_lib = library(
   # GCC would read two fields that it has just stored, such as a StreamRef's, as one vector. The
   # processor must then wait for every earlier store, and for their cache misses.
   cpp_args: '-fno-tree-slp-vectorize',
-  cpp_pch: precompile ? 'pch/standard.hpp' : [],
+  cpp_pch: precompile and not joins_library ? 'pch/standard.hpp' : [],
   gnu_symbol_visibility: 'inlineshidden',
   cuda_args: '-Xcompiler=-fvisibility=hidden',  # Meson does not pass the line above on to nvcc.
   link_language: 'cpp',

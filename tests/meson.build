@@ -43,35 +43,89 @@ subdir('packaging')
 subdir('manual')
 subdir('release')
 
+sources = {
+  'both': tests_on_both,
+  'real': tests_on_real,
+  'simulated': tests_on_simulator,
+  'simulator': simulator_sources,
+}
+if joins_tests
+  foreach name, all_files : sources
+    joinable = []
+    separate = []
+    foreach file : all_files
+      if fs.name(file).endswith('.cpp') and '\n#define' not in fs.read(file)
+        joinable += file
+      else
+        separate += file
+      endif
+    endforeach
+    outputs = []
+    foreach part : range(0, joinable.length(), files_per_joined_file)
+      outputs += f'joined-@name@-@part@.cpp'
+    endforeach
+    joined = custom_target(input: joinable, output: outputs, command: join_command)
+    sources += {name: [separate, joined]}
+  endforeach
+endif
+
 # Tests compile several times faster unoptimised. The library that they call is built as it ships.
 test_settings = {
-  'cpp_pch': precompile ? 'pch/testing.hpp' : [],
+  'cpp_pch': precompile and not joins_tests ? 'pch/testing.hpp' : [],
   'override_options': {'optimization': '0'},
 }
-
 compiled_once = static_library(
   'tests-on-both',
-  tests_on_both,
+  sources['both'],
   dependencies: test_dep,
   kwargs: test_settings,
 )
-foreach name, sources : {'real': tests_on_real, 'simulated': tests_on_simulator}
-  program = executable(
-    f'quarry-tests-@name@',
-    sources,
-    dependencies: test_dep,
-    link_whole: [compiled_once, test_libraries],
-    link_language: 'cpp',
-    kwargs: test_settings,
-  )
-  # Meson would have malloc write all of each block, and some of them are gigabytes long.
-  # Tests on a real GPU fill it, so nothing else runs meanwhile.
+# The simulated tests spend much of their time in it, so it is optimised.
+simulator_lib = static_library(
+  'simulator',
+  sources['simulator'],
+  dependencies: test_dep,
+  cpp_pch: precompile and not joins_tests ? '../lib/pch/standard.hpp' : [],
+  override_options: {'optimization': '1'},
+)
+
+test_programs = {}
+foreach name, runtime : {'real': [], 'simulated': simulator_lib}
+  test_programs += {
+    name: executable(
+      f'quarry-tests-@name@',
+      sources[name],
+      dependencies: test_dep,
+      link_whole: [compiled_once, test_libraries, runtime],
+      link_language: 'cpp',
+      kwargs: test_settings,
+    ),
+  }
+endforeach
+
+# Meson would have malloc write all of each block, and some of them are gigabytes long.
+gtest_env = {'MALLOC_PERTURB_': '0'}
+
+# Tests on a real GPU fill it, so nothing else runs meanwhile. Cores would stand idle while such a
+# test waited for its turn, so it comes last.
+test(
+  'real',
+  test_programs['real'],
+  protocol: 'gtest',
+  timeout: 600,
+  env: gtest_env,
+  is_parallel: false,
+  priority: -1,
+)
+
+shards = 16
+foreach shard : range(shards)
   test(
-    name,
-    program,
+    f'simulated-@shard@',
+    test_programs['simulated'],
     protocol: 'gtest',
     timeout: 600,
-    env: {'MALLOC_PERTURB_': '0'},
-    is_parallel: name != 'real',
+    env: gtest_env + {'GTEST_TOTAL_SHARDS': f'@shards@', 'GTEST_SHARD_INDEX': f'@shard@'},
+    suite: 'simulated',
   )
 endforeach

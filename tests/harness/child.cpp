@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <iostream>
 
+#include "harness/threaded_tests.hpp"
+
 namespace quarry::test {
 namespace {
 
@@ -32,6 +34,7 @@ class Reporter : public ::testing::ScopedFakeTestPartResultReporter {
 
 void in_child(const std::function<void()>& body,
               const ::testing::Matcher<const std::string&>& output) {
+  test_has_threads = true;
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   EXPECT_EXIT(run_and_exit(body), ::testing::ExitedWithCode(EXIT_SUCCESS), output);
 }

@@ -8,4 +8,4 @@ tests_on_both += files(
   'work.cpp',
 )
 tests_on_real += files('platform_real.cu')
-tests_on_simulator += files('platform_simulated.cpp')
+tests_on_simulator += files('platform_simulated.cpp', 'threaded_tests.cpp')

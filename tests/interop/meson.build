@@ -1,5 +1,9 @@
 add_languages('c', native: false)
-tests_on_both += files('adaptors_test.cu', 'c_api_test.cpp', 'cccl_concepts.cpp', 'manual.c')
+tests_on_both += files('c_api_test.cpp', 'cccl_concepts.cpp', 'manual.c')
+# It starts no thread, and takes as long to compile as a dozen other tests.
+if 'thread' not in get_option('b_sanitize')
+  tests_on_both += files('adaptors_test.cu')
+endif
 
 cpp = meson.get_compiler('cpp')
 optional_libraries = []

@@ -75,7 +75,7 @@ def test_the_archive_installs_through_a_git_wrap_without_tests_or_tools(reposito
     )
     root = Path("prefix").absolute()
     options = ["--force-fallback-for=quarry", f"-Dquarry:gpu_arch={ARCH}", "-Ddebug=false"]
-    options += ["-Dquarry:optimization=0", f"--prefix={root}"]
+    options += ["-Dquarry:optimization=0", "-Dquarry:join_sources=library", f"--prefix={root}"]
     run("meson", "setup", "build", *options)
     run("meson", "compile", "-C", "build")
     check_program("build/consumer", shared=True)

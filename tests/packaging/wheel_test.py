@@ -15,7 +15,8 @@ def programs(repository, tmp_path_factory):
     folder = tmp_path_factory.mktemp("environment")
     run(sys.executable, "-m", "venv", folder)
     wanted = os.environ.get("QUARRY_WHEEL", f"git+{repository.as_uri()}")
-    options = [f"-Csetup-args=-D{option}" for option in (f"gpu_arch={ARCH}", "optimization=0")]
+    settings = [f"gpu_arch={ARCH}", "optimization=0", "join_sources=library"]
+    options = [f"-Csetup-args=-D{setting}" for setting in settings]
     run(folder / "bin/pip", "install", "--no-cache-dir", *options, wanted)
     return folder / "bin"
 

@@ -13,6 +13,7 @@ if is_variable('python_package_parent')
       depends: quarry_lib,
       timeout: 600,
       is_parallel: name not in run_alone,
+      priority: name in run_alone ? -1 : 0,
     )
   endforeach
 endif

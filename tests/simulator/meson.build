@@ -1,4 +1,4 @@
-tests_on_simulator += files(
+simulator_sources = files(
   'accesses.cpp',
   'address_space.cpp',
   'call.cpp',
@@ -17,9 +17,9 @@ tests_on_simulator += files(
   'schedule.cpp',
   'simulator.cpp',
   'streams.cpp',
-  'violations_test.cpp',
   'virtual_memory.cpp',
   'work.cpp',
 )
 
+tests_on_simulator += files('violations_test.cpp')
 tests_on_both += files('capture_rules_test.cpp', 'rules_test.cpp')

@@ -1,7 +1,11 @@
 test(
   'scripts',
   python,
-  args: [pytest, '--junitxml=scripts.xml', files('count_tests_test.py', 'docs_test.py', 'layers_test.py')],
+  args: [
+    pytest,
+    '--junitxml=scripts.xml',
+    files('count_tests_test.py', 'docs_test.py', 'join_sources_test.py', 'layers_test.py'),
+  ],
   env: pytest_env,
   timeout: 300,
 )

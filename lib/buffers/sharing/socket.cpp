@@ -55,7 +55,7 @@ struct Packet {
 
 Descriptor::Descriptor(int number) : number_(number), forks_(fork_count) {
   if (number < 0) return;
-  Rollback rollback([&] { close(number); });
+  Rollback rollback([&] { ::close(number); });
   LockedRegistry()->closed_in_child.insert(number);
   rollback.commit();
 }
@@ -64,7 +64,7 @@ Descriptor::~Descriptor() {
   if (number_ < 0 || forks_ != fork_count) return;
   const LockedRegistry registry;
   registry->closed_in_child.erase(number_);
-  close(number_);
+  ::close(number_);
 }
 
 Descriptor::Descriptor(Descriptor&& other) noexcept

@@ -1,222 +1,364 @@
 #include "pool/aliases.hpp"
 
 #include <algorithm>
+#include <functional>
+#include <set>
 
-#include "pool/placement/chunk_lists.hpp"
+#include <quarry/detail/alignment.hpp>
 
 namespace quarry::detail {
 namespace {
 
-// An alias ends with a whole chunk, and so may map up to this much more than its block.
-std::size_t largest_chunk(std::size_t reserved) { return std::min(policy.most_chunk, reserved); }
+using Slots = std::span<const Mapping::Slot>;
 
-}  // namespace
-
-Aliases::~Aliases() {
-  for (const Alias& alias : aliases_) mapper_.unmap(alias.mapped_range(), alias.addresses);
+/// The slots from the one that has `address` on.
+Slots slots_from(Slots slots, std::uintptr_t address) {
+  const auto end_of = [](const Mapping::Slot& slot) { return slot.addresses.end(); };
+  return {std::ranges::upper_bound(slots, address, {}, end_of), slots.end()};
 }
 
-std::size_t Aliases::chunk_bytes_in(const Heap& heap) const {
-  std::size_t bytes = 0;
-  for (const Range range : heap.large_ranges()) bytes += addresses_.whole_chunks(range).size;
-  return bytes;
+/// Calls `visit` with the homes of `bytes`. Those that follow each other and have one owner are one
+/// range.
+template <class Visit>
+void for_each_home(Slots slots, Range bytes, const AddressMap& addresses, const Visit& visit) {
+  Range run;
+  for (const auto& [mapped, chunk] : slots_from(slots, bytes.start)) {
+    const Range part = mapped.overlap(bytes);
+    if (part.empty()) break;
+    const Range home{chunk->home.start + (part.start - mapped.start), part.size};
+    if (home.start == run.end() &&
+        addresses.owner_at(home.start) == addresses.owner_at(run.start)) {
+      run.size += home.size;
+    } else if (const Range before = std::exchange(run, home); !before.empty()) {
+      visit(before);
+    }
+  }
+  if (!run.empty()) visit(run);
 }
 
-std::uintptr_t Aliases::reuse(Request& request) {
-  if (aliases_.empty() || request.size <= addresses_.page()) return 0;
-  const std::vector<Range> free = request.cache.heap.large_ranges();
-  for (Alias& alias : aliases_) {
-    if (alias.block != 0 || alias.offset != 0 || alias.mapped < request.size) continue;
-    if (!are_free(alias.homes, request.size, free)) continue;
-    occupy(alias.homes, request, free);
-    alias.block = request.size;
-    return alias.addresses.start;
+/// How many bytes from `start` on are free at their homes.
+std::size_t free_bytes_from(Slots slots, std::uintptr_t start, const Holes& holes) {
+  std::uintptr_t next = start;
+  for (const auto& [mapped, chunk] : slots_from(slots, start)) {
+    const Range home = chunk->home.after(next - mapped.start);
+    next += holes.around(home.start).overlap(home).size;
+    if (next != mapped.end()) break;
+  }
+  return next - start;
+}
+
+/// Where the bytes that are free at their homes begin, of those that end at `end`. It looks no
+/// further back than the slot that has `start`.
+std::uintptr_t start_of_free_bytes(Slots slots, std::uintptr_t start, std::uintptr_t end,
+                                   const Holes& holes) {
+  for (auto slot = slots.end() - std::ssize(slots_from(slots, end - 1));; --slot) {
+    const Range home{slot->chunk->home.start, end - slot->addresses.start};
+    end -= holes.around(home.end() - 1).overlap(home).size;
+    if (end != slot->addresses.start || end <= start) return end;
+  }
+}
+
+/// The start of the first stretch of `size` bytes that are free at their homes, or 0. Each stretch
+/// is tried from its end, so that one byte in use rules out many.
+std::uintptr_t first_fit(Slots slots, Range mapped, std::size_t size, const Holes& holes) {
+  for (std::uintptr_t start = mapped.start; start + size <= mapped.end();) {
+    const std::uintptr_t free = start_of_free_bytes(slots, start, start + size, holes);
+    if (free <= start) return start;
+    // The next one starts in the free end of the chunk that has that byte, if not later.
+    slots = slots_from(slots, free - 1);
+    const auto& [addresses, chunk] = slots.front();
+    const Range free_end = holes.around(chunk->home.end() - 1).overlap(chunk->home);
+    start = round_up(addresses.end() - free_end.size, texture_alignment);
   }
   return 0;
 }
 
-// The longest idle alias that is free to its end, and so leaves the least to be mapped.
-Aliases::Alias* Aliases::choose_to_extend(std::size_t size, std::span<const Range> free,
-                                          std::size_t reserved) {
+/// The largest hole's part that is the free end of a chunk in use, and so can begin a block.
+Range largest_free_end(const Holes& holes, const AddressMap& addresses) {
+  Range largest;
+  for (const Range hole : holes.all()) {
+    const Range chunk = addresses.chunk_at(hole.start)->home;
+    const Range end = between(round_up(hole.start, texture_alignment), chunk.end());
+    if (hole.start != chunk.start && hole.end() >= chunk.end() && end.size > largest.size)
+      largest = end;
+  }
+  return largest;
+}
+
+/// Adds chunks whose first `size` bytes in all are free, and that neither `chunks` nor `mapped`
+/// has. Returns how many bytes are lacking.
+std::size_t add_free_chunks(ChunkList& chunks, std::size_t size, const Holes& holes,
+                            const AddressMap& addresses, bool is_scarce, Slots mapped = {}) {
+  std::set<const Chunk*> used;
+  for (const auto& chunk : chunks) used.insert(chunk.get());
+  for (const Mapping::Slot& slot : mapped) used.insert(slot.chunk.get());
+
+  // The largest holes come first, being likely to be free together again.
+  std::vector<Range> by_size(holes.all().begin(), holes.all().end());
+  std::ranges::sort(by_size, std::greater(), &Range::size);
+  std::shared_ptr<Chunk> last;
+  for (auto hole = by_size.begin(); hole != by_size.end() && last == nullptr; ++hole) {
+    addresses.for_each_chunk(addresses.whole_chunks(*hole), [&](const auto& chunk) {
+      if (last != nullptr || used.contains(chunk.get())) return;
+      if (chunk->home.size < size) {
+        size -= chunks.emplace_back(chunk)->home.size;
+      } else {
+        last = chunk;
+      }
+    });
+  }
+
+  // A chunk that is in use anyway saves a whole one, but is less likely to be free again next time.
+  if (last != nullptr && !is_scarce) by_size.clear();
+  std::size_t last_size = last != nullptr ? last->home.size : FreeSet::all;
+  std::size_t most_free = 0;
+  for (const Range hole : by_size) {
+    const auto& chunk = addresses.chunk_at(hole.end() - 1);
+    const std::size_t free = hole.end() - chunk->home.start;
+    if (free >= chunk->home.size || free > hole.size || used.contains(chunk.get())) continue;
+    most_free = std::max(most_free, free);
+    if (free >= size && free < last_size) std::tie(last, last_size) = std::pair(chunk, free);
+  }
+  if (last == nullptr) return size - most_free;
+  chunks.push_back(last);
+  return 0;
+}
+
+}  // namespace
+
+Range Aliases::Alias::mapped() const noexcept {
+  const std::uintptr_t start = mapping->reservation.start;
+  return between(start, mapping->slots.empty() ? start : mapping->slots.back().addresses.end());
+}
+
+std::uintptr_t Aliases::reuse(const Request& request, Holes& holes) {
+  for (Alias& alias : aliases_) {
+    const Range block{first_fit(alias.mapping->slots, alias.mapped(), request.size, holes),
+                      request.size};
+    if (block.start == 0) continue;
+    std::vector<Range> homes;
+    for_each_home(alias.mapping->slots, block, addresses_,
+                  [&](Range home) { homes.push_back(home); });
+    holes.take(homes);
+    for (const Range home : homes) table_.vacate(home);
+    alias.live_bytes += block.size;
+    return block.start;
+  }
+  return 0;
+}
+
+Aliases::Mapped Aliases::make(Request& request, Holes& holes) {
+  // An alias that ends with free bytes leaves less to be mapped.
   Alias* best = nullptr;
+  Range free_end;
   for (Alias& alias : aliases_) {
-    if (alias.block != 0 || alias.offset != 0 || alias.mapped >= size) continue;
-    if (alias.addresses.size < size + largest_chunk(reserved)) continue;
-    if (best != nullptr && alias.mapped <= best->mapped) continue;
-    if (are_free(alias.homes, alias.mapped, free)) best = &alias;
+    const Range mapped = alias.mapped();
+    if (mapped.empty() || mapped.end() + request.size > alias.mapping->reservation.end()) continue;
+    const std::uintptr_t start =
+        start_of_free_bytes(alias.mapping->slots, mapped.start, mapped.end(), holes);
+    const Range end = between(round_up(start, texture_alignment), mapped.end());
+    if (end.size > free_end.size) std::tie(best, free_end) = std::pair(&alias, end);
   }
-  return best;
+  if (best != nullptr && static_cast<double>(free_end.size) >
+                             policy.least_saving * static_cast<double>(request.size)) {
+    const std::optional<bool> is_mapped =
+        extend(request, holes, *best, {free_end.start, request.size});
+    if (is_mapped) return {.start = *is_mapped ? free_end.start : 0};
+  }
+
+  ChunkList chunks;
+  const Range first = largest_free_end(holes, addresses_);
+  if (!first.empty()) chunks.push_back(addresses_.chunk_at(first.start));
+  if (first.size < request.size) {
+    const std::size_t lacking =
+        add_free_chunks(chunks, request.size - first.size, holes, addresses_, table_.has_limit());
+    if (lacking != 0) return {.lacking = lacking};
+  }
+  Alias* alias = add(total_size(chunks));
+  if (alias == nullptr) return {};
+  const std::size_t offset = first.empty() ? 0 : first.start - chunks.front()->home.start;
+  const Range block{alias->mapped().start + offset, request.size};
+  return {.start = map_and_occupy(request, holes, *alias, chunks, block) ? block.start : 0};
 }
 
-std::uintptr_t Aliases::make(Request& request, std::size_t reserved) {
-  if (const std::uintptr_t start = reuse(request)) return start;
-  const std::size_t size = request.size;
-  const std::vector<Range> free = request.cache.heap.large_ranges();
-  Alias* alias = choose_to_extend(size, free, reserved);
-  std::vector<Range> homes = alias != nullptr ? alias->homes : std::vector<Range>();
-  const std::size_t kept_count = homes.size();
-  const std::size_t kept = total_size(homes);
-  const std::size_t total = kept + add_free_chunks(homes, size - kept, free, addresses_);
-  if (total < size) return 0;
+// Takes `bytes`, which start in the alias or at its end, and appends the chunks that they need.
+// Returns whether that worked, or nothing if they are not free, or there are too few chunks or
+// addresses.
+std::optional<bool> Aliases::extend(Request& request, Holes& holes, Alias& alias, Range bytes) {
+  const Slots slots = alias.mapping->slots;
+  const Range mapped = bytes.overlap(alias.mapped());
+  if (free_bytes_from(slots, bytes.start, holes) < mapped.size) return std::nullopt;
+  ChunkList chunks;
+  if (mapped != bytes && add_free_chunks(chunks, bytes.size - mapped.size, holes, addresses_,
+                                         table_.has_limit(), slots) != 0)
+    return std::nullopt;
+  if (alias.mapped().end() + total_size(chunks) > alias.mapping->reservation.end())
+    return std::nullopt;
+  return map_and_occupy(request, holes, alias, chunks, bytes);
+}
 
-  if (alias == nullptr) {
-    aliases_.reserve(aliases_.size() + 1);
-    const Range addresses = reserve_addresses(total, reserved);
-    if (addresses.empty()) return 0;
-    alias = &aliases_.emplace_back(addresses);
+Aliases::Mapped Aliases::grow(Request& request, Holes& holes, Range block) {
+  const std::size_t added = request.size - block.size;
+  Alias* const old = find(block.start);
+  if (old != nullptr) {
+    const std::optional<bool> is_mapped = extend(request, holes, *old, {block.end(), added});
+    if (is_mapped) return {.start = *is_mapped ? block.start : 0};
   }
-  occupy(homes, request, free);
-  *alias = {alias->addresses, std::move(homes), total, size, alias->last_use};
-  Rollback rollback([&] {
-    this->free(alias->addresses.start, request.cache.heap, alias->last_use);
-    shorten(*alias, kept);
+
+  std::vector<Mapping::Slot> slots = slots_under(block);
+  const Range last = slots.back().addresses;
+  const std::size_t rest = last.end() - block.end();
+  const bool keeps_last = free_bytes_from(slots, block.end(), holes) >= std::min(rest, added);
+  const Range copied = keeps_last ? Range{block.end(), 0} : last.overlap(block);
+  const Range copied_home{keeps_last ? 0 : home_of(copied.start), copied.size};
+  if (!keeps_last) slots.pop_back();
+  const std::size_t offset = slots.empty() ? 0 : block.start - slots.front().addresses.start;
+  ChunkList chunks;
+  for (const Mapping::Slot& slot : slots) chunks.push_back(slot.chunk);
+  if (const std::size_t kept = total_size(chunks); kept < offset + request.size) {
+    const std::size_t lacking = add_free_chunks(chunks, offset + request.size - kept, holes,
+                                                addresses_, table_.has_limit());
+    if (lacking != 0) return {.lacking = lacking};
+  }
+
+  Alias* alias = add(total_size(chunks));
+  if (alias == nullptr) return {};
+  const Range grown{alias->mapped().start + offset, request.size};
+  const Range new_part = grown.after(block.size - copied.size);
+  if (!map_and_occupy(request, holes, *alias, chunks, new_part)) return {};
+  Rollback rollback([&] { free(new_part, request.cache.heap, 0, {}); });
+  request.unlocked([&] {
+    table_.pages().move_contents(grown.start, block.start, block.size, block.size - copied.size,
+                                 request.stream);
   });
-  const std::span added = std::span(alias->homes).subspan(kept_count);
-  const bool is_mapped = request.unlocked(
-      [&] { return mapper_.map_again(alias->addresses.start + kept, added, addresses_.chunks()); });
-  if (!is_mapped) return 0;
   rollback.commit();
-  rules_.note_move(added.size());
-  log(Level::debug, "pool mapped ", total - kept, " bytes again, for a block of ", size);
-  return alias->addresses.start;
+
+  alias->live_bytes += block.size - copied.size;
+  if (!copied.empty()) request.cache.heap.put(copied_home);
+  request.cache.note_use(epoch_, request.stream);
+  if (old != nullptr) note_free(*old, block, request.cache.key, request.cache.pending_work(epoch_));
+  return {.start = grown.start};
 }
 
-Range Aliases::reserve_addresses(std::size_t mapped, std::size_t reserved) {
-  const std::size_t room = policy.alias_room_factor * mapped + largest_chunk(reserved);
-  return mapper_.reserve_addresses(mapped, room, addresses_.page());
-}
-
-void Aliases::occupy(std::span<const Range> homes, Request& request, std::span<const Range> free) {
-  std::vector<Range> runs;
-  for_each_run(homes, request.size, addresses_, [&](Range run) {
-    runs.push_back(run);
-    mapper_.pages().vacate(run.start, run.size / addresses_.page() * addresses_.page());
+// Appends `chunks` to the alias, and takes the homes of `block`, which then lies in it, from
+// `holes`.
+bool Aliases::map_and_occupy(Request& request, Holes& holes, Alias& alias, const ChunkList& chunks,
+                             Range block) {
+  std::vector<Mapping::Slot> slots = alias.mapping->slots;
+  for (std::uintptr_t next = alias.mapped().end(); const auto& chunk : chunks) {
+    slots.push_back({{std::exchange(next, next + chunk->home.size), chunk->home.size}, chunk});
+  }
+  std::vector<Range> homes;
+  for_each_home(slots, block, addresses_, [&](Range home) { homes.push_back(home); });
+  holes.take(homes);
+  alias.live_bytes += block.size;
+  Rollback put_back([&] {
+    for (const Range home : homes) request.cache.heap.put(home);
+    alias.live_bytes -= block.size;
   });
-  request.cache.heap.carve(std::move(runs), free);
-}
-
-void Aliases::change_homes(const NewHomes& new_homes) noexcept {
-  for (Alias& alias : aliases_) {
-    for (Range& home : alias.homes) {
-      const auto moved = new_homes.find(home.start);
-      if (moved != new_homes.end()) home.start = moved->second;
-    }
-  }
-}
-
-// The number of aliases, if none has the address.
-std::size_t Aliases::index_of(std::uintptr_t address) const noexcept {
-  const auto has_it = [&](const Alias& alias) { return alias.addresses.contains(address); };
-  return std::ranges::find_if(aliases_, has_it) - aliases_.begin();
-}
-
-void Aliases::free(std::uintptr_t start, Heap& heap, PendingWork last_use) noexcept {
-  const std::size_t index = index_of(start);
-  if (index == aliases_.size()) return;
-  Alias& alias = aliases_[index];
-  std::size_t skipped = alias.offset;
-  for_each_run(alias.homes, alias.offset + alias.block, addresses_,
-               [&](Range run) { heap.put(run.after(std::exchange(skipped, 0))); });
-  mark_idle(alias, std::move(last_use));
-}
-
-void Aliases::mark_idle(Alias& alias, PendingWork last_use) noexcept {
-  mapper_.pages().vacate(alias.addresses.start, alias.mapped);
-  alias.block = 0;
-  // Each use of an alias is ordered after the one before, since they share its first chunk.
-  alias.last_use = std::move(last_use);
-  alias.freed_at = remappings_;
-}
-
-// Drops the chunks past the first `bytes`, and returns the addresses to unmap.
-Range Aliases::shorten(Alias& alias, std::size_t bytes) noexcept {
-  const std::size_t before = alias.mapped;
-  while (!alias.homes.empty() && alias.mapped - alias.homes.back().size >= bytes) {
-    alias.mapped -= alias.homes.back().size;
-    alias.homes.pop_back();
-  }
-  return {alias.addresses.start + alias.mapped, before - alias.mapped};
-}
-
-// Within the bounds, only one that has long been idle in a program that is no loop. Past them, the
-// oldest whose work has finished; and far past them, the oldest of all.
-std::vector<Aliases::Alias>::iterator Aliases::choose_to_retire(std::size_t reserved) {
-  std::vector<std::vector<Alias>::iterator> idle;
-  std::size_t mapped = 0;
-  std::size_t addresses = 0;
-  for (auto alias = aliases_.begin(); alias != aliases_.end(); ++alias) {
-    if (alias->block != 0) continue;
-    idle.push_back(alias);
-    mapped += alias->mapped;
-    addresses += alias->addresses.size;
-  }
-  const std::size_t most_addresses = policy.idle_alias_shares * Mapper::address_share();
-  const auto are_within = [&](std::size_t factor) {
-    return idle.size() <= factor * policy.idle_aliases &&
-           mapped <= factor * policy.idle_alias_factor * reserved &&
-           addresses <= factor * most_addresses;
-  };
-  if (are_within(1) && pay_off()) return aliases_.end();
-  std::ranges::sort(idle, {}, &Alias::freed_at);
-  if (are_within(1)) {
-    std::erase_if(
-        idle, [&](auto alias) { return remappings_ - alias->freed_at < policy.idle_remappings; });
-  } else if (pay_off()) {
-    next_trial_ = remappings_ + policy.remappings_without_aliases;
-  }
-  const auto finished = std::ranges::find_if(idle, &Alias::is_finished);
-  if (finished != idle.end()) return *finished;
-  return are_within(policy.busy_alias_factor) ? aliases_.end() : idle.front();
-}
-
-bool Aliases::retire_some(Request& request, std::size_t reserved) {
-  ++remappings_;
-  for (int step = 0; step < 2; ++step) {
-    const auto oldest = choose_to_retire(reserved);
-    if (oldest == aliases_.end()) break;
-    if (!oldest->is_finished()) {
-      request.awaited = oldest->last_use;
-      return step != 0;
-    }
-    const Alias retired = std::move(*oldest);
-    aliases_.erase(oldest);
-    request.unlocked([&] { mapper_.unmap(retired.mapped_range(), retired.addresses); });
-  }
+  if (!chunks.empty() && !table_.append(request, *alias.mapping, chunks)) return false;
+  put_back.commit();
+  for (const Range home : homes) table_.vacate(home);
   return true;
 }
 
-void Aliases::list_pending_work(std::vector<PendingWork>& pending) const {
-  for (const Alias& alias : aliases_) {
-    if (alias.has_unused_chunks()) pending.push_back(alias.last_use);
-  }
+void Aliases::free(Range block, Heap& heap, std::uint64_t stream_key, PendingWork work) noexcept {
+  Alias* alias = find(block.start);
+  if (alias == nullptr) return;
+  for_each_home(alias->mapping->slots, block, addresses_, [&](Range home) { heap.put(home); });
+  note_free(*alias, block, stream_key, std::move(work));
 }
 
-void Aliases::take_finished(std::vector<UnusedMapping>& unused) {
-  unused.reserve(unused.size() + aliases_.size());
-  const Rollback forget(
-      [&] { std::erase_if(aliases_, [](const Alias& alias) { return alias.addresses.empty(); }); });
-  for (Alias& alias : aliases_) {
-    if (!alias.has_unused_chunks() || !alias.is_finished()) continue;
-    if (alias.block != 0) {
-      unused.push_back({shorten(alias, alias.offset + alias.block)});
-    } else {
-      unused.push_back({alias.mapped_range(), std::exchange(alias.addresses, {})});
+void Aliases::note_free(Alias& alias, Range block, std::uint64_t stream_key,
+                        PendingWork work) noexcept {
+  constexpr std::size_t usual_streams = 8;
+  assert(alias.live_bytes >= block.size);
+  table_.vacate(block);
+  alias.live_bytes -= block.size;
+  alias.last_used = table_.chunks_moved;
+  const bool is_listed =
+      stream_key != StreamCache::no_stream && attempt("note the use of an alias", [&] {
+        if (alias.uses.size() >= usual_streams && !alias.uses.contains(stream_key)) {
+          std::erase_if(alias.uses, [](const auto& use) { return use.second.is_finished(); });
+        }
+        alias.uses[stream_key] = std::move(work);
+      });
+  if (!is_listed) alias.unlisted_use = PendingWork(epoch_);
+}
+
+std::vector<Mapping::Slot> Aliases::slots_under(Range bytes) const {
+  std::vector<Mapping::Slot> slots;
+  if (const Alias* alias = find(bytes.start)) {
+    for (const Mapping::Slot& slot : slots_from(alias->mapping->slots, bytes.start)) {
+      if (slot.addresses.start < bytes.end()) slots.push_back(slot);
     }
+  } else {
+    addresses_.for_each_chunk(bytes,
+                              [&](const auto& chunk) { slots.push_back({chunk->home, chunk}); });
+  }
+  return slots;
+}
+
+std::uintptr_t Aliases::home_of(std::uintptr_t address) const noexcept {
+  const Alias* alias = find(address);
+  if (alias == nullptr) return address;
+  const auto& [mapped, chunk] = slots_from(alias->mapping->slots, address).front();
+  return chunk->home.start + (address - mapped.start);
+}
+
+const Aliases::Alias* Aliases::find(std::uintptr_t address) const noexcept {
+  if (addresses_.owner_at(address) != AddressMap::in_alias) return nullptr;
+  const auto found = std::ranges::find_if(
+      aliases_, [&](const Alias& alias) { return alias.mapping->reservation.contains(address); });
+  return found != aliases_.end() ? &*found : nullptr;
+}
+
+Aliases::Alias* Aliases::find(std::uintptr_t address) noexcept {
+  return const_cast<Alias*>(std::as_const(*this).find(address));  // NOLINT(*-const-cast)
+}
+
+// A block that grows keeps its addresses until it is four times as large.
+Aliases::Alias* Aliases::add(std::size_t bytes) {
+  List added(1);
+  added.front().mapping = table_.add_alias(bytes, 4 * bytes);
+  if (added.front().mapping == nullptr) return nullptr;
+  aliases_.splice(aliases_.end(), added);
+  return &aliases_.back();
+}
+
+bool Aliases::make_room() {
+  const std::size_t most_addresses = 4 * PageTable::address_share();
+  // Up to two, so that their number falls although each call is followed by a new one.
+  for (int retired = 0;; ++retired) {
+    auto oldest = aliases_.end();
+    std::size_t idle = 0;
+    std::size_t addresses = 0;
+    for (auto alias = aliases_.begin(); alias != aliases_.end(); ++alias) {
+      if (alias->live_bytes != 0) continue;
+      ++idle;
+      addresses += alias->mapping->reservation.size;
+      if (oldest == aliases_.end() || alias->last_used < oldest->last_used) oldest = alias;
+    }
+    const bool is_too_much = idle > policy.aliases || addresses > most_addresses;
+    if (idle == 0 || retired == 2 ||
+        (!is_too_much && table_.chunks_moved - oldest->last_used < policy.alias_lifetime)) {
+      return aliases_.size() < policy.aliases && !is_too_much;
+    }
+    retire(oldest);
   }
 }
 
-std::set<std::uintptr_t> Aliases::homes() const {
-  std::set<std::uintptr_t> starts;
-  for (const Alias& alias : aliases_) {
-    for (const Range home : alias.homes) starts.insert(home.start);
+void Aliases::retire_idle() {
+  for (auto next = aliases_.begin(); next != aliases_.end();) {
+    if (const auto alias = next++; alias->live_bytes == 0) retire(alias);
   }
-  return starts;
 }
 
-void Aliases::list_mapped(std::vector<Range>& mapped) const {
-  for (const Alias& alias : aliases_) {
-    if (alias.mapped != 0) mapped.push_back(alias.mapped_range());
-  }
+void Aliases::retire(List::iterator alias) {
+  std::vector<PendingWork> works{alias->unlisted_use};
+  for (const auto& [stream_key, work] : alias->uses) works.push_back(work);
+  table_.retire(alias->mapping, works);
+  aliases_.erase(alias);
 }
 
 }  // namespace quarry::detail

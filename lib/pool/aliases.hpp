@@ -1,120 +1,89 @@
 #pragma once
 
 #include <cstdint>
-#include <set>
+#include <list>
+#include <map>
+#include <optional>
 #include <vector>
 
-#include "pool/mapper.hpp"
-#include "pool/placement/waste_rules.hpp"
-#include "pool/stream_cache.hpp"
+#include "pool/page_table.hpp"
 
 namespace quarry::detail {
 
-/// Serves a large block from scattered free chunks, by mapping them end to end at other addresses.
+/// Serves large blocks from scattered free chunks, by mapping them end to end at other addresses.
 ///
-/// The chunks keep their home addresses, where they count as allocated while the block lives. The
-/// alias outlasts its block, so the next round of a loop reuses it with no call to the device.
-/// Everything needs the pool's mutex, and what maps or unmaps also needs its mapping mutex.
+/// The chunks keep their homes, where a block's bytes count as allocated while it lives. An alias
+/// outlasts its blocks, and any stretch of it that is free at home can serve another. So the next
+/// round of a loop needs no call to the device.
+///
+/// Everything needs the pool's mutex, and what maps also needs its mapping mutex.
 class Aliases {
  public:
-  Aliases(const Epoch& epoch, const AddressMap& addresses, Mapper& mapper, WasteRules& rules)
-      : epoch_(epoch), addresses_(addresses), mapper_(mapper), rules_(rules) {}
-  ~Aliases();
+  Aliases(const Epoch& epoch, PageTable& table) noexcept
+      : epoch_(epoch), table_(table), addresses_(table.addresses()) {}
 
-  Aliases(const Aliases&) = delete;
-  Aliases& operator=(const Aliases&) = delete;
+  [[nodiscard]] std::size_t size() const noexcept { return aliases_.size(); }
 
-  /// The bytes of whole chunks in `heap`.
-  [[nodiscard]] std::size_t chunk_bytes_in(const Heap& heap) const;
+  /// A block from an alias that there is already, or 0.
+  [[nodiscard]] std::uintptr_t reuse(const Request& request, Holes& holes);
 
-  /// A block from an alias whose chunks are free in the request's own heap, or 0. It maps nothing.
-  [[nodiscard]] std::uintptr_t reuse(Request& request);
-
-  /// A block from the whole chunks of the request's own heap, or 0.
-  [[nodiscard]] std::uintptr_t make(Request& request, std::size_t reserved);
-
-  /// The result of `grow`. If both are 0, there was no memory or no addresses for the mapping.
-  struct Grown {
+  /// The start of a block that was mapped, or else the bytes of whole chunks that were lacking. If
+  /// both are 0, there was no memory or no addresses for the mapping.
+  struct Mapped {
     std::uintptr_t start = 0;
-    std::size_t lacking = 0;  ///< The bytes of whole chunks that the heap is short of.
+    std::size_t lacking = 0;
   };
 
-  /// Enlarges a live block to the request's size with whole chunks of the request's own heap. Only
-  /// if its last chunk is partly another block's is that one piece copied.
-  [[nodiscard]] Grown grow(Request& request, Range block, std::size_t reserved);
+  /// A block from a new alias.
+  [[nodiscard]] Mapped make(Request& request, Holes& holes);
 
-  /// The chunks under some bytes of a live block, and the offset of the first byte in the first.
-  struct Homes {
-    std::vector<Range> chunks;
-    std::size_t offset = 0;
-  };
-  [[nodiscard]] Homes homes_of(Range bytes) const;
+  /// Enlarges a live block to the request's size. Only if the rest of its last chunk is not free
+  /// is its piece of that chunk copied.
+  [[nodiscard]] Mapped grow(Request& request, Holes& holes, Range block);
 
-  /// The home address after the last byte of a live block.
-  [[nodiscard]] std::uintptr_t home_end_of(Range block) const;
+  /// Frees all or part of a block that lies in an alias into `heap`. `work` may still use it, and
+  /// replaces any earlier work of the same `stream_key`.
+  void free(Range block, Heap& heap, std::uint64_t stream_key, PendingWork work) noexcept;
 
-  /// Frees an alias's block into `heap`.
-  void free(std::uintptr_t start, Heap& heap, PendingWork last_use) noexcept;
+  /// The chunks under some bytes of a live block, in an alias or not, at the block's addresses.
+  [[nodiscard]] std::vector<Mapping::Slot> slots_under(Range bytes) const;
 
-  /// False for a while after the program has needed more aliases than are kept.
-  [[nodiscard]] bool pay_off() const noexcept { return remappings_ >= next_trial_; }
+  /// The home address of a live block's byte.
+  [[nodiscard]] std::uintptr_t home_of(std::uintptr_t address) const noexcept;
 
-  /// Retires up to two idle aliases. Call it before mapping chunks again, so that aliases stay
-  /// within bounds with no long pause. False if there are far too many to `make` another, and work
-  /// may use them all. The request then awaits the oldest.
-  bool retire_some(Request& request, std::size_t reserved);
+  /// Retires aliases that have long been idle. Returns whether another can be made without costing
+  /// a loop one that it needs. If not, the program is no loop, or too long a one.
+  [[nodiscard]] bool make_room();
 
-  /// Adds the work that keeps `take_finished` from taking a mapping.
-  void list_pending_work(std::vector<PendingWork>& pending) const;
-
-  /// Moves what is unused into `unused`, since a chunk stays on the device while it is mapped
-  /// anywhere.
-  void take_finished(std::vector<UnusedMapping>& unused);
-
-  /// The home addresses of the chunks that are mapped.
-  [[nodiscard]] std::set<std::uintptr_t> homes() const;
-
-  /// Adds the addresses that are mapped.
-  void list_mapped(std::vector<Range>& mapped) const;
-
-  /// Call it when free chunks get other home addresses.
-  void change_homes(const NewHomes& new_homes) noexcept;
+  /// Retires all that are idle.
+  void retire_idle();
 
  private:
   struct Alias {
-    Range addresses;
-    std::vector<Range> homes{};  ///< Of its chunks, in order.
-    std::size_t mapped = 0;
-    std::size_t block = 0;  ///< The size of its live block, if it has one.
-    PendingWork last_use{};
-    std::uint64_t freed_at = 0;
-    /// Where its block starts, if that grew from within a chunk. Such an alias is not used again.
-    std::size_t offset = 0;
+    std::shared_ptr<Mapping> mapping;
+    std::size_t live_bytes = 0;
+    std::uint64_t last_used = 0;                  ///< In `PageTable::chunks_moved`.
+    std::map<std::uint64_t, PendingWork> uses{};  ///< Of its freed blocks, by their streams' keys.
+    PendingWork unlisted_use{};                   ///< Stands for those that could not be added.
 
-    [[nodiscard]] Range mapped_range() const noexcept { return {addresses.start, mapped}; }
-    [[nodiscard]] bool is_finished() const { return last_use.is_finished(); }
-    [[nodiscard]] bool has_unused_chunks() const noexcept {
-      return block == 0 || mapped - homes.back().size >= offset + block;
-    }
+    [[nodiscard]] Range mapped() const noexcept;
   };
+  using List = std::list<Alias>;
 
-  [[nodiscard]] Alias* choose_to_extend(std::size_t size, std::span<const Range> free,
-                                        std::size_t reserved);
-  void occupy(std::span<const Range> homes, Request& request, std::span<const Range> free);
-  [[nodiscard]] std::size_t index_of(std::uintptr_t address) const noexcept;
-  void mark_idle(Alias& alias, PendingWork last_use) noexcept;
-  [[nodiscard]] Range reserve_addresses(std::size_t mapped, std::size_t reserved);
-  Range shorten(Alias& alias, std::size_t bytes) noexcept;
-  [[nodiscard]] std::vector<Alias>::iterator choose_to_retire(std::size_t reserved);
+  [[nodiscard]] const Alias* find(std::uintptr_t address) const noexcept;
+  [[nodiscard]] Alias* find(std::uintptr_t address) noexcept;
+  [[nodiscard]] Alias* add(std::size_t bytes);
+  void note_free(Alias& alias, Range block, std::uint64_t stream_key, PendingWork work) noexcept;
+  void retire(List::iterator alias);
+  std::optional<bool> extend(Request& request, Holes& holes, Alias& alias, Range bytes);
+  bool map_and_occupy(Request& request, Holes& holes, Alias& alias, const ChunkList& chunks,
+                      Range block);
 
   const Epoch epoch_;
-  const AddressMap& addresses_;
-  Mapper& mapper_;
-  WasteRules& rules_;
+  PageTable& table_;
+  AddressMap& addresses_;
   // Oldest first. A newer one never takes over an older one's request, so a loop settles down.
-  std::vector<Alias> aliases_;
-  std::uint64_t remappings_ = 0;  // The clock by which idle aliases age.
-  std::uint64_t next_trial_ = 0;
+  List aliases_;
 };
 
 }  // namespace quarry::detail

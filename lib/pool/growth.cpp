@@ -5,134 +5,144 @@
 namespace quarry::detail {
 namespace {
 
+// Addresses cost nothing, and with plenty of them each class and thread can grow in its own place.
+constexpr std::size_t addresses_per_limit = 8;
+constexpr std::size_t addresses_per_device = 2;
+
 /// The host's pages cost nothing until they are touched, so a laptop can replay a large GPU's
 /// trace.
 constexpr std::size_t least_host_addresses = 256 * gib;
 
 }  // namespace
 
-Growth::Growth(Device device, AddressMap& addresses, Mapper& mapper, ReservedCounter& reserved,
-               Heap& shared)
-    : addresses_(addresses),
-      mapper_(mapper),
+Growth::Growth(const Epoch& epoch, Device device, PageTable& table, Handover& handover,
+               Arenas& arenas, const ReservedCounter& reserved)
+    : epoch_(epoch),
+      table_(table),
+      addresses_(table.addresses()),
+      handover_(handover),
+      arenas_(arenas),
       reserved_(reserved),
-      shared_(shared),
       device_bytes_(device.memory().total_bytes),
-      most_addresses_(std::max(policy.addresses_per_device * device_bytes_,
+      most_addresses_(std::max(addresses_per_device * device_bytes_,
                                device.is_host() ? least_host_addresses : 0)) {}
-
-Growth::~Growth() {
-  mapper_.release(addresses_.chunks());
-  for (const auto& [range, classes] : addresses_.regions()) mapper_.unmap({}, range);
-}
 
 bool Growth::could_hold(std::size_t total, std::size_t block) const noexcept {
   return block <= device_bytes_ &&
          total <= std::min(reserved_.limit().value_or(total), most_addresses_);
 }
 
-AddressMap::Site Growth::site_for(const Request& request, std::size_t size) {
+std::size_t Growth::chunk_size(const Request& request, std::size_t added) const noexcept {
+  const std::size_t class_bytes = addresses_.bytes_of(request.owner()) + added;
+  return std::max(addresses_.page(),
+                  policy.chunk_size(request.size, class_bytes, reserved_.limit()));
+}
+
+Holes Growth::holes(Request& request, const Holes::Foreign& foreign) {
+  std::vector<std::uintptr_t> edges;
+  addresses_.unbacked().for_each(
+      0, [&](Range gap) { edges.insert(edges.end(), {gap.start, gap.end()}); });
+  return handover_.holes(request, foreign, edges);
+}
+
+Site Growth::site_for(const Request& request, const Holes& holes, std::size_t size) {
+  assert(request.may_map());
   // Streams of different threads grow in different places, so that each one's free ranges join.
-  const Growing& last = last_growth_[request.size_class];
+  const Growing& last = last_growth_[request.owner()];
   const std::array ends{request.cache.growth_ends[request.size_class],
                         last.thread == ThreadSlot::mine() ? last.end : 0};
-  const auto find = [&] {
-    return addresses_.site_for(size, request.own(), reserved_.bytes(), ends);
-  };
-  if (const auto site = find(); !site.gap.empty()) return site;
+  const auto find = [&] { return holes.best_site(size, reserved_.bytes(), ends); };
+  if (const Site site = find(); !site.gap.empty()) return site;
   // A region is kept for good, so it is not added for a block that an alias can make of the gaps.
   if (addresses_.unbacked().bytes() >= size || addresses_.is_full()) return {.missing = size};
 
   const std::size_t page = addresses_.page();
   const std::size_t limit = std::min(reserved_.limit().value_or(most_addresses_), most_addresses_);
   const std::size_t least = round_up(std::max(size, reserved_.bytes() / 2), page) + page;
-  const Range region = mapper_.reserve_addresses(
-      least, std::min(policy.addresses_per_limit * limit, most_addresses_), page);
-  if (region.empty()) return {.missing = size};
-  Rollback rollback([&] { mapper_.unmap({}, region); });
-  addresses_.add_region(region);
-  rollback.commit();
-  return find();
+  const std::size_t wanted = std::min(addresses_per_limit * limit, most_addresses_);
+  return table_.add_region(least, wanted) ? find() : Site{.missing = size};
 }
 
-Range Growth::grow(Request& request, const AddressMap::Site& site, std::size_t one_block) {
-  is_at_limit = true;
-  if (site.gap.empty() || site.missing > reserved_.room()) return {};
+Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList moved,
+                   std::size_t one_block) {
   const std::size_t page = addresses_.page();
-  const std::size_t reserved = reserved_.bytes();
-  const std::size_t chunk =
-      std::max(page, policy.chunk_size(request.size, reserved + site.missing, reserved_.limit()));
-  const std::size_t room = std::min(reserved_.room() / page * page, site.gap.size);
-  const std::size_t largest =
-      std::max(chunk, std::min(round_up(one_block, page), policy.most_chunk));
+  const std::size_t moved_bytes = total_size(moved);
+  const std::size_t lacking = site.missing - std::min(site.missing, moved_bytes);
+  if (site.gap.empty() || lacking > reserved_.room()) return {};
+  const std::size_t chunk = chunk_size(request, lacking);
+  const std::size_t room = std::min(reserved_.room() / page * page, site.gap.size - moved_bytes);
 
-  auto put_back = site.remove_sides_from(request.own());
-  Range added;
-  Chunks chunks;
-  const auto create = [&](std::size_t bytes) {
-    added = site.place(bytes);
-    return reserved_.obtain(bytes,
-                            [&] { return !(chunks = mapper_.create(added, largest)).empty(); });
-  };
-  const std::size_t wanted = std::max(site.missing, std::min(chunk, room));
-  if (!request.unlocked(
-          [&] { return create(wanted) || (wanted > site.missing && create(site.missing)); })) {
-    return {};
+  // These leave their heaps, so that no other request takes them while chunks are being mapped.
+  std::vector<Range> parts{site.left, site.right};
+  for (const auto& each : moved) parts.push_back(each->home);
+  holes.take(parts);
+  Rollback put_back([&] {
+    for (const Range part : parts) {
+      if (!part.empty()) request.cache.heap.put(part);
+    }
+  });
+
+  PageTable::Backing backing{
+      .moved = std::move(moved),
+      .last_use = moved_bytes != 0 ? request.cache.pending_work(epoch_) : PendingWork(),
+      .new_bytes = lacking != 0 ? std::max(lacking, std::min(chunk, room)) : 0,
+      .chunk_size = std::max(chunk, std::min(round_up(one_block, page), policy.most_chunk))};
+  Range added = table_.back(request, site, backing, request.owner());
+  if (added.empty() && std::exchange(backing.new_bytes, lacking) > lacking) {
+    added = table_.back(request, site, backing, request.owner());
   }
+  if (added.empty()) return {};
   put_back.commit();
-  is_at_limit = false;
-  chunks_created += chunks.size();
-  addresses_.add_chunks(chunks, site, added, request.size_class);
-  last_growth_[request.size_class] = {ThreadSlot::mine(), added.end()};
-  request.cache.growth_ends[request.size_class] = added.end();
-  log(Level::debug, "pool grew by ", added.size, " bytes to ", reserved_.bytes());
+  if (lacking != 0) {
+    last_growth_[request.owner()] = {ThreadSlot::mine(), added.end()};
+    request.cache.growth_ends[request.size_class] = added.end();
+  }
   return site.hole_around(added);
 }
 
 bool Growth::add_chunks(Request& request, std::size_t bytes, std::size_t one_block) {
-  if (bytes > reserved_.room()) {
-    is_at_limit = true;
-    return false;
-  }
+  if (bytes > reserved_.room()) return false;
   const std::size_t goal = reserved_.bytes() + bytes;
+  Holes none(addresses_, request.cache.heap, request.size_class);
   while (reserved_.bytes() < goal) {
     const std::size_t lacking = round_up(goal - reserved_.bytes(), addresses_.page());
-    AddressMap::Site site = site_for(request, lacking);
+    Site site = site_for(request, none, lacking);
     if (site.gap.empty() && !addresses_.unbacked().empty()) {
-      site = site_for(request, addresses_.unbacked().largest());
+      site = site_for(request, none, addresses_.unbacked().largest());
     }
-    site.missing = std::min(lacking, site.gap.size);  // The free ranges beside it do not count.
-    const Range hole = grow(request, site, one_block);
-    if (hole.empty()) return false;
-    request.own().put(hole);
+    const Range added = fill(request, none, site, {}, one_block);
+    if (added.empty()) return false;
+    request.own().put(added);
   }
   return true;
 }
 
-void Growth::take_free_chunks(std::size_t most, const std::set<std::uintptr_t>& still_mapped,
-                              Chunks& taken) {
-  std::size_t bytes = 0;
-  const std::size_t excess = reserved_.bytes() - std::min(reserved_.bytes(), most);
-  std::vector<Range> ranges = shared_.large_ranges();
-  std::ranges::sort(ranges, std::greater(), &Range::size);
-  for (const Range range : ranges) {
-    // From the last chunk down, so that what is left of the range keeps its start.
-    const Range chunks = addresses_.whole_chunks(range, excess - std::min(excess, bytes));
-    for (std::uintptr_t end = chunks.end(); end != chunks.start;) {
-      const auto last = std::prev(addresses_.chunks().lower_bound(end));
-      const Range chunk{last->first, last->second.size};
-      end = chunk.start;
-      if (still_mapped.contains(chunk.start)) continue;
-      shared_.of_class(addresses_.class_at(range.start)).carve(range.start, chunk);
-      addresses_.remove_chunks(chunk, taken);
-      bytes += chunk.size;
+std::size_t Growth::release_idle(PoolLock& lock, std::size_t bytes, std::size_t count,
+                                 std::size_t least_chunk) {
+  ChunkList chunks;
+  chunks.reserve(count);
+  std::size_t taken = 0;
+  const AtScopeEnd release([&] { table_.release(lock, chunks); });
+  for (Arena& arena : arenas_) {
+    for (unsigned size_class = class_count; size_class-- != 0;) {
+      FreeSet& set = arena.idle.of_class(size_class);
+      for (const Range range : set.ranges(std::max(addresses_.page(), least_chunk))) {
+        // From the last chunk down, so that what is left of the range keeps its start.
+        const Range whole = addresses_.whole_chunks(range);
+        for (std::uintptr_t end = whole.end(); end != whole.start;) {
+          if (taken >= bytes || chunks.size() == count) return taken;
+          const auto& chunk = addresses_.chunk_at(end - 1);
+          const Range home = chunk->home;
+          end = home.start;
+          if (home.size <= least_chunk) continue;
+          set.carve(range.start, home);
+          chunks.push_back(chunk);
+          taken += home.size;
+        }
+      }
     }
   }
-}
-
-void Growth::release(const Chunks& chunks) noexcept {
-  mapper_.release(chunks);
-  for (const auto& [start, chunk] : chunks) reserved_.unreserve(chunk.size);
+  return taken;
 }
 
 }  // namespace quarry::detail

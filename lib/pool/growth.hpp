@@ -2,52 +2,48 @@
 
 #include <array>
 #include <cstddef>
-#include <set>
 
-#include "accounting/reserved_counter.hpp"
-#include "pool/mapper.hpp"
-#include "pool/stream_cache.hpp"
+#include "pool/handover.hpp"
+#include "pool/page_table.hpp"
 
 namespace quarry::detail {
 
-/// Adds chunks to the pool and takes them away. It needs the pool's mutex and its mapping mutex.
-/// `WasteRules` decides whether to.
+/// Makes holes by putting chunks into unbacked addresses, and takes chunks away. It needs the
+/// pool's mutex and its mapping mutex. Its caller decides whether to.
 class Growth {
  public:
-  Growth(Device device, AddressMap& addresses, Mapper& mapper, ReservedCounter& reserved,
-         Heap& shared);
-  ~Growth();
-
-  Growth(const Growth&) = delete;
-  Growth& operator=(const Growth&) = delete;
+  Growth(const Epoch& epoch, Device device, PageTable& table, Handover& handover, Arenas& arenas,
+         const ReservedCounter& reserved);
 
   /// Whether the limit and the device are large enough for a `total` of bytes, of which `block` are
   /// in one block. It needs no mutex.
   [[nodiscard]] bool could_hold(std::size_t total, std::size_t block) const noexcept;
 
-  /// Where to grow for a hole of `size` bytes in the request's own heap. There may be no such place
-  /// although `add_chunks` has room.
-  [[nodiscard]] AddressMap::Site site_for(const Request& request, std::size_t size);
+  /// The size of the chunks that would be made for the request. It needs only the pool's mutex.
+  [[nodiscard]] std::size_t chunk_size(const Request& request,
+                                       std::size_t added = 0) const noexcept;
 
-  /// Grows at `site`, and returns that hole, which is in no heap; empty if there is no memory.
-  /// `one_block` is how much of it is known to go to one block, and so may be one large chunk.
-  [[nodiscard]] Range grow(Request& request, const AddressMap::Site& site,
+  /// As `Handover::holes`, with the ranges beside every site.
+  [[nodiscard]] Holes holes(Request& request, const Holes::Foreign& foreign);
+
+  /// Where to make a hole of `size` bytes. There may be no such place although `add_chunks` has
+  /// room.
+  [[nodiscard]] Site site_for(const Request& request, const Holes& holes, std::size_t size);
+
+  /// Backs what a site misses with the `moved` chunks of `holes`, and then with new ones. Returns
+  /// the hole, which is in no heap; empty if there is no memory. `one_block` is how much of it is
+  /// known to go to one block, and so may be one large chunk.
+  [[nodiscard]] Range fill(Request& request, Holes& holes, const Site& site, ChunkList moved = {},
                            std::size_t one_block = 0);
 
   /// Adds at least `bytes` of new chunks to the request's own heap, wherever there is room for
   /// them. False if there is no memory.
   [[nodiscard]] bool add_chunks(Request& request, std::size_t bytes, std::size_t one_block = 0);
 
-  /// Moves whole chunks from the shared heap into `taken`, until at most `most` bytes are left. It
-  /// leaves those whose home address is in `still_mapped`.
-  void take_free_chunks(std::size_t most, const std::set<std::uintptr_t>& still_mapped,
-                        Chunks& taken);
-
-  /// Gives such chunks back to the device. It needs only the mapping mutex.
-  void release(const Chunks& chunks) noexcept;
-
-  std::uint64_t chunks_created = 0;
-  bool is_at_limit = false;  ///< Whether the last attempt to grow failed.
+  /// Gives the device up to `count` idle chunks of more than `least_chunk` bytes, until they hold
+  /// `bytes`. Returns how many bytes that was.
+  std::size_t release_idle(PoolLock& lock, std::size_t bytes, std::size_t count,
+                           std::size_t least_chunk);
 
  private:
   struct Growing {
@@ -55,13 +51,15 @@ class Growth {
     std::uintptr_t end = 0;
   };
 
+  const Epoch epoch_;
+  PageTable& table_;
   AddressMap& addresses_;
-  Mapper& mapper_;
-  ReservedCounter& reserved_;
-  Heap& shared_;
+  Handover& handover_;
+  Arenas& arenas_;
+  const ReservedCounter& reserved_;
   const std::size_t device_bytes_;
   const std::size_t most_addresses_;
-  std::array<Growing, class_count> last_growth_{};
+  std::array<Growing, std::tuple_size_v<Arenas> * class_count> last_growth_{};  // By owner.
 };
 
 }  // namespace quarry::detail

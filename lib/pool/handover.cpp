@@ -1,26 +1,22 @@
 #include "pool/handover.hpp"
 
 namespace quarry::detail {
+namespace {
+
+Heap* sealed_heap_of(const StreamCache& cache) {
+  return cache.has_sealed() ? &cache.sealed->heap : nullptr;
+}
+
+}  // namespace
 
 std::uintptr_t Handover::take_safe(Request& request, std::size_t tries) {
   StreamCache& cache = request.cache;
   cache.heap.empty_stacks();
-  // Streams that take turns pass all their memory on. A loop then has the same layout each round.
-  StreamCache* previous = std::exchange(last_cache_, &cache);
-  requests_in_a_row_ = previous == &cache ? requests_in_a_row_ + 1 : 0;
-  if (previous != nullptr && previous != &cache && previous->thread == cache.thread &&
-      !takes_gaps && !rules_.has_debt()) {
-    const std::scoped_lock lock(previous->lock);
-    collect(*previous, false);
-  }
-  const bool shares = is_sharing() && request.size_class == 0;
-  if (shares && cache.frees_since_handover >= policy.sharing_batch) collect(cache, true);
-
-  collect_unfenced();
+  for (Arena& arena : arenas_) unseal_if_finished(arena.unfenced, arena);
   Heap* best = nullptr;
   std::size_t best_size = FreeSet::all;
-  for (Heap* heap : {&cache.heap, cache.fenced.get(), &shared_}) {
-    if (heap == nullptr || (best != nullptr && !shares)) continue;
+  for (Heap* heap : {&cache.heap, sealed_heap_of(cache), &cache.arena.idle}) {
+    if (heap == nullptr || (best != nullptr && !request.is_shared())) continue;
     const std::size_t size = heap->of_class(request.size_class).fit(request.size, tries);
     if (size == 0 || size >= best_size) continue;
     best = heap;
@@ -30,162 +26,206 @@ std::uintptr_t Handover::take_safe(Request& request, std::size_t tries) {
   return best != nullptr ? cut_block(request, *best, tries) : 0;
 }
 
+// Idle memory that a stream takes is lost to the others for as long as that stream is busy. So any
+// sign of work side by side puts an end to this for a while.
+void Handover::pass_turn(Request& request, bool is_allowed) {
+  StreamCache& own = request.cache;
+  const ThreadSlot* thread = std::exchange(last_thread_, own.thread);
+  const bool had_the_turn = std::exchange(has_the_turn_, nullptr) == &own;
+  if (requests_until_calm_ != 0) --requests_until_calm_;
+  if (thread != nullptr && thread != own.thread) requests_until_calm_ = policy.calm_requests;
+  if (!is_allowed || requests_until_calm_ != 0) return;
+  if (!had_the_turn && !collect_own_thread(own)) {
+    requests_until_calm_ = policy.calm_requests;
+    return;
+  }
+  has_the_turn_ = &own;
+  ranges_moved += own.arena.idle.move_without_gaps(own.heap);
+}
+
+// Returns whether the thread's other streams have finished with all their large ranges.
+bool Handover::collect_own_thread(const StreamCache& own) {
+  if (caches_.queue().size() > policy.calm_requests) return false;  // It would look at too many.
+  return std::ranges::all_of(caches_.queue(), [&](StreamCache& cache) {
+    if (&cache == &own || cache.thread != own.thread || &cache.arena != &own.arena) return true;
+    const std::scoped_lock lock(cache.lock);
+    const std::uint64_t ranges_before = ranges_moved;
+    const Found found = collect(cache, Gaps::left);
+    note_loss(cache, ranges_before);
+    return found == Found::finished ||
+           (found == Found::nothing && !cache.heap.has_more_than_gaps());
+  });
+}
+
+std::uintptr_t Handover::take_from_any_class(Request& request) {
+  for (unsigned size_class = 0; size_class < class_count; ++size_class) {
+    for (Heap* heap : {&request.cache.heap, &request.cache.arena.idle}) {
+      if (const auto start = heap->of_class(size_class).cut(request.size, request.size).start)
+        return start;
+    }
+  }
+  return 0;
+}
+
+Holes Handover::holes(Request& request, const Holes::Foreign& foreign,
+                      std::span<const std::uintptr_t> edges) {
+  Holes holes(addresses_, request.cache.heap, request.size_class);
+  const auto add = [&](Heap& heap) {
+    if (heap.empty()) return;
+    holes.add(heap, foreign);
+    for (const std::uintptr_t edge : edges) holes.add_beside(heap, edge);
+  };
+  request.cache.heap.empty_stacks();
+  add(request.cache.heap);
+  if (Heap* sealed = sealed_heap_of(request.cache)) add(*sealed);
+  for (Arena& arena : arenas_) add(arena.idle);
+  holes.join();
+  return holes;
+}
+
+// Visits up to `most` caches that can be fenced, until `visit` has a result.
 template <class Visit>
-std::uintptr_t Handover::visit_others(const Request& request, Threads threads, const Visit& visit) {
+std::uintptr_t Handover::visit_others(const Request& request, Threads threads, std::size_t most,
+                                      const Visit& visit) {
   auto next = caches_.queue().begin();
-  for (std::size_t left = caches_.queue().size(); left != 0; --left) {
+  for (std::size_t left = std::min(most, caches_.queue().size()); left != 0; --left) {
     const auto cache = next++;
     const bool is_own = cache->thread == ThreadSlot::mine() || cache->has_ended();
     if (&*cache == &request.cache || threads == (is_own ? Threads::others : Threads::own)) continue;
-    if (cache->is_frameworks()) continue;
+    if (!cache->has_fences()) continue;
     const std::scoped_lock lock(cache->lock);
+    const std::uint64_t ranges_before = ranges_moved;
     const std::optional<std::uintptr_t> result = visit(*cache);
+    note_loss(*cache, ranges_before);
     caches_.requeue(cache);
     if (result) return *result;
   }
   return 0;
 }
 
-std::uintptr_t Handover::take_finished(Request& request, Threads threads) {
+void Handover::note_loss(StreamCache& cache, std::uint64_t ranges_before) const noexcept {
+  constexpr double ranges_per_fence = 16;  // They take as long to move as it takes to record.
+  // A stream that has freed nothing would have had to come back in any case.
+  if (ranges_moved == ranges_before || cache.reported_frees == 0) return;
+  const auto ranges = static_cast<double>(ranges_moved - ranges_before);
+  cache.loss = cache.thread == ThreadSlot::mine()
+                   ? StreamCache::Loss{Effort::handover, 1 + (ranges / ranges_per_fence)}
+                   : StreamCache::Loss{Effort::interruption, 1};
+}
+
+std::uintptr_t Handover::take_finished(Request& request, Threads threads, Gaps gaps) {
+  constexpr std::size_t most_streams = 512;  // The queue turns, so the next request sees others.
+  constexpr std::size_t most_busy = 8;
   std::size_t busy = 0;
-  return visit_others(request, threads, [&](StreamCache& cache) -> std::optional<std::uintptr_t> {
-    const Found found = collect(cache, takes_gaps && request.size_class == 0);
-    if (found == Found::nothing) return std::nullopt;
-    const std::uintptr_t start = cut_block(request, shared_);
-    if (found == Found::busy) ++busy;
-    return start != 0 || busy == policy.busy_streams ? std::optional(start) : std::nullopt;
-  });
+  return visit_others(
+      request, threads, most_streams, [&](StreamCache& cache) -> std::optional<std::uintptr_t> {
+        const Found found = collect(cache, gaps);
+        if (found == Found::nothing) return std::nullopt;
+        const std::uintptr_t start = cut_block(request, request.cache.arena.idle);
+        if (found == Found::busy) ++busy;
+        return start != 0 || busy == most_busy ? std::optional(start) : std::nullopt;
+      });
 }
 
-std::uintptr_t Handover::take_one_range(Request& request, Threads threads, Waiting waiting) {
+std::uintptr_t Handover::take_one_range(Request& request, Threads threads, Waits waits) {
   const auto fits = [&](Heap& heap) {
-    return heap.of_class(request.size_class).fit(request.size, policy.fit_search) != 0;
+    return heap.of_class(request.size_class).fit(request.size, usual_tries) != 0;
   };
-  return visit_others(request, threads, [&](StreamCache& cache) -> std::optional<std::uintptr_t> {
-    caches_.report(cache);
-    if (cache.thread != ThreadSlot::mine()) rules_.note_other_thread();
-    const bool is_fenced = cache.has_fenced() && fits(*cache.fenced);
-    if (!is_fenced && !fits(cache.heap)) return std::nullopt;
-    ++fences;
-    const std::shared_ptr<const Fence> fence = is_fenced ? cache.fenced_by : cache.fence(epoch_);
-    if (fence == nullptr) return std::nullopt;
-    Heap& source = is_fenced ? *cache.fenced : cache.heap;
-    if (fence->passed()) return cut_block(request, source);
-    if (waiting == Waiting::never) return std::nullopt;
-    wait_for(request, *fence);
-    // Any more than the block would make whoever needs it next wait for this stream as well.
-    return source.of_class(request.size_class)
-        .cut(request.size, request.size, policy.fit_search)
-        .start;
-  });
+  if (waits == Waits::allowed) caches_.sort_by_age();
+  return visit_others(
+      request, threads, FreeSet::all, [&](StreamCache& cache) -> std::optional<std::uintptr_t> {
+        // A stream that frees other streams' blocks has no use for the rest, so all of it is
+        // collected.
+        if (waits == Waits::never && cache.live_bytes < 0) return std::nullopt;
+        caches_.report(cache);
+        const bool is_sealed = cache.has_sealed() && fits(cache.sealed->heap);
+        if (&cache.arena != &request.cache.arena || !(is_sealed || fits(cache.heap)))
+          return std::nullopt;
+        ++fences;
+        const PendingWork work = is_sealed ? cache.sealed->work : cache.pending_work(epoch_);
+        Heap& source = is_sealed ? cache.sealed->heap : cache.heap;
+        const bool is_idle = work.is_finished();
+        if (!is_idle && (waits == Waits::never || !wait_for(request, cache, work)))
+          return std::nullopt;
+        ++ranges_moved;
+        if (is_idle) return cut_block(request, source);
+        // Any more than the block would make whoever needs it next wait for this stream as well.
+        return source.of_class(request.size_class)
+            .cut(request.size, request.size, usual_tries)
+            .start;
+      });
 }
 
-bool Handover::gather_next_stream(Request& request, Waiting waiting) {
-  const bool may_wait = waiting == Waiting::allowed;
-  const auto gather_from = [&](StreamCache& cache) -> std::optional<std::uintptr_t> {
-    // A new fence covers the later frees too.
-    if (may_wait && cache.has_fenced()) ranges_moved += cache.fenced->move_all_to(cache.heap);
-    const Found found = collect(cache, false);
+bool Handover::take_over_next_stream(Request& request) {
+  const auto take_over = [&](StreamCache& cache) -> std::optional<std::uintptr_t> {
+    reopen(cache);
+    const Found found = collect(cache, Gaps::left);
     if (found == Found::finished) return 1;
-    if (found == Found::nothing || !may_wait) return std::nullopt;
-    wait_for(request, *cache.fenced_by);
-    ranges_moved += cache.fenced->move_useful_to(request.cache.heap, request.size);
+    if (found == Found::nothing || !wait_for(request, cache, cache.sealed->work))
+      return std::nullopt;
+    ranges_moved += cache.sealed->heap.move_all_to(request.cache.heap);
     return 1;
   };
-  return visit_others(request, Threads::all, gather_from) != 0;
+  return visit_others(request, Threads::all, FreeSet::all, take_over) != 0;
 }
 
-void Handover::gather(Request& request) {
-  for (Heap* source : {request.cache.fenced.get(), &shared_}) {
-    if (source != nullptr) ranges_moved += source->move_useful_to(request.cache.heap, request.size);
-  }
-}
-
-void Handover::gather_at(Request& request, std::uintptr_t address) {
-  request.cache.heap.empty_stacks();
-  const unsigned size_class = addresses_.class_at(address - 1);
-  FreeSet& own = request.cache.heap.of_class(size_class);
-  for (Heap* source : {&shared_, request.cache.fenced.get(), &shared_}) {
-    if (source == nullptr) continue;
-    const std::uintptr_t end = address + own.size_starting_at(address);
-    const Range next{end, source->of_class(size_class).size_starting_at(end)};
-    if (next.empty()) continue;
-    source->of_class(size_class).carve(end, next);
-    own.put(next);
-  }
-}
-
-std::uintptr_t Handover::take_converted(Request& request) {
-  for (Heap* source : {&request.cache.heap, request.cache.fenced.get(), &shared_}) {
-    if (source == nullptr) continue;
-    source->convert_chunks(request.size_class, request.size);
-    FreeSet& ranges = source->of_class(request.size_class);
-    if (const auto start = ranges.cut(request.size, request.size).start) return start;
-  }
-  return 0;
-}
-
-Heap& Handover::unfenced() noexcept {
-  collect_unfenced();
-  unfenced_work_ = PendingWork(epoch_);
-  return unfenced_;
-}
-
-void Handover::collect_unfenced() noexcept {
-  if (!unfenced_.empty() && unfenced_work_.is_finished()) unfenced_.move_all_to(shared_);
-}
-
-void Handover::merge_all(Request& request, Waiting waiting) {
-  const bool may_wait = waiting == Waiting::allowed;
+void Handover::merge_all(Request& request, Waits waits) {
   StreamCache& own = request.cache;
-  collect_unfenced();
   for (StreamCache& cache : caches_.queue()) {
-    if (&cache == &own || cache.is_frameworks()) continue;
+    if (&cache == &own || !cache.has_fences()) continue;
     const std::scoped_lock lock(cache.lock);
-    cache.heap.empty_stacks();
-    if (cache.has_fenced() && (may_wait || cache.fenced_by->passed())) {
-      ranges_moved += cache.fenced->move_all_to(may_wait ? cache.heap : shared_);
+    const std::uint64_t ranges_before = ranges_moved;
+    if (waits == Waits::allowed) reopen(cache);
+    if (collect(cache, Gaps::taken) == Found::busy && waits == Waits::allowed &&
+        wait_for(request, cache, cache.sealed->work)) {
+      ranges_moved += cache.sealed->heap.move_all_to(own.heap);
     }
-    if (cache.heap.empty()) continue;
-    ++fences;
-    const std::shared_ptr<const Fence> fence = cache.fence(epoch_);
-    if (fence == nullptr) continue;
-    const bool is_busy = !fence->passed();
-    if (is_busy && !may_wait) continue;
-    if (is_busy) wait_for(request, *fence);
-    ranges_moved += cache.heap.move_all_to(is_busy ? own.heap : shared_);
+    note_loss(cache, ranges_before);
   }
 
   own.heap.empty_stacks();
-  if (own.has_fenced()) ranges_moved += own.fenced->move_all_to(own.heap);
+  reopen(own);
   if (own.heap.empty()) return;
   // Idle memory that joins a busy stream's is lost to the others, so that is left to a shortage.
   if (own.pending_work(epoch_).is_finished()) {
-    ranges_moved += own.heap.move_all_to(shared_);
-  } else if (may_wait) {
-    ranges_moved += shared_.move_all_to(own.heap);
+    ranges_moved += own.heap.move_all_to(own.arena.idle);
+  } else if (waits == Waits::allowed) {
+    ranges_moved += own.arena.idle.move_all_to(own.heap);
   }
 }
 
-void Handover::await_the_rest(Request& request, Waiting waiting) {
+void Handover::await_the_rest(Request& request, Waits waits) {
   for (StreamCache& cache : caches_.queue()) {
     const bool is_own = &cache == &request.cache;
     // Its own memory is taken only to join the idle memory, which it has done in these two cases.
-    if (is_own && (waiting == Waiting::allowed || request.has_waited)) continue;
+    if (is_own && (waits == Waits::allowed || request.has_waited)) continue;
     std::unique_lock lock(cache.lock, std::defer_lock);
     if (!is_own) lock.lock();
     cache.heap.empty_stacks();
-    if (cache.has_fenced()) cache.fenced->move_all_to(cache.heap);
-    if (!cache.heap.empty()) ranges_moved += cache.heap.move_all_to(unfenced());
+    reopen(cache);
+    if (!cache.heap.empty()) ranges_moved += cache.heap.move_all_to(unfenced(cache.arena));
     cache.taken_bytes = 0;
   }
-  if (!unfenced_.empty()) request.awaited = unfenced_work_;
+  if (auto work = unfenced_work()) request.awaited = std::move(work);
+}
+
+Heap& Handover::unfenced(Arena& arena) noexcept {
+  unseal_if_finished(arena.unfenced, arena);  // That has no fence, so it makes no CUDA call.
+  arena.unfenced.work = PendingWork(epoch_);
+  return arena.unfenced.heap;
+}
+
+std::optional<PendingWork> Handover::unfenced_work() {
+  for (Arena& arena : arenas_) {
+    if (!unseal_if_finished(arena.unfenced, arena)) return PendingWork(epoch_);
+  }
+  return std::nullopt;
 }
 
 void Handover::sweep() {
+  constexpr std::size_t swept_streams = 4;  // For each new one, so the dead cannot pile up.
   auto& queue = caches_.queue();
-  for (std::size_t step = 0; step < policy.swept_streams && queue.size() > policy.swept_streams;
-       ++step) {
+  for (std::size_t step = 0; step < swept_streams && queue.size() > swept_streams; ++step) {
     StreamCache& cache = queue.front();
     if (cache.state != nullptr && !cache.has_ended()) {
       queue.splice(queue.end(), queue, queue.begin());
@@ -193,35 +233,33 @@ void Handover::sweep() {
     }
     const std::scoped_lock lock(cache.lock);
     caches_.report(cache);
-    if (!cache.was_used || cache.has_ended()) collect(cache, true);
+    if (!cache.was_used || cache.has_ended()) collect(cache, Gaps::taken);
     caches_.requeue(queue.begin());
   }
 }
 
-std::vector<PendingWork> Handover::fence_all() {
+std::vector<PendingWork> Handover::seal_all() {
   std::vector<PendingWork> pending;
   for (StreamCache& cache : caches_.queue()) {
     const std::scoped_lock lock(cache.lock);
-    if (cache.has_fenced()) cache.fenced->move_all_to(cache.heap);
-    if (collect(cache, true) == Found::busy) pending.emplace_back(epoch_, cache.fenced_by);
-    if (!cache.heap.empty()) cache.heap.move_all_to(unfenced());
+    reopen(cache);
+    if (collect(cache, Gaps::taken) == Found::busy) pending.push_back(cache.sealed->work);
+    if (!cache.heap.empty()) cache.heap.move_all_to(unfenced(cache.arena));
   }
-  list_unfenced_work(pending);
+  if (auto work = unfenced_work()) pending.push_back(std::move(*work));
   return pending;
 }
 
-void Handover::list_unfenced_work(std::vector<PendingWork>& pending) {
-  collect_unfenced();
-  if (!unfenced_.empty()) pending.push_back(unfenced_work_);
-}
-
 void Handover::collect_all() {
-  collect_unfenced();
+  for (Arena& arena : arenas_) unseal_if_finished(arena.unfenced, arena);
   auto next = caches_.queue().begin();
   for (std::size_t left = caches_.queue().size(); left != 0; --left) {
     const auto cache = next++;
-    if (cache->has_fenced() && cache->fenced_by->passed()) cache->fenced->move_all_to(shared_);
+    if (cache->sealed != nullptr && unseal_if_finished(*cache->sealed, cache->arena))
+      cache->sealed = nullptr;
     const std::scoped_lock cache_lock(cache->lock);
+    cache->loss.reset();
+    cache->least_fast = 0;
     if (cache->state != nullptr && !cache->has_ended()) {
       cache->event = nullptr;  // It is only a spare for the next fence.
       continue;
@@ -232,54 +270,64 @@ void Handover::collect_all() {
   }
 }
 
-// Moves a locked cache's finished memory into the shared heap: all of it, or without the gaps a
-// batch of the ranges that may hold a chunk. Busy memory goes into `fenced`, where later frees
-// cannot join it, so even a stream that is never idle gives it up in the end.
-Handover::Found Handover::collect(StreamCache& cache, bool with_gaps) {
+// Moves a locked cache's finished memory into the idle heap, and seals what is busy. Without the
+// gaps, that is a batch of the ranges that may hold a chunk. Memory that has no fence stays.
+Handover::Found Handover::collect(StreamCache& cache, Gaps gaps) {
   caches_.report(cache);
   cache.heap.empty_stacks();
-  with_gaps = with_gaps || cache.has_ended();
-  const auto count = [&](std::size_t moved) {
-    ++fences;
-    ranges_moved += moved;
-    if (!is_sharing()) rules_.note_handover(moved);
-  };
-  const bool had_fenced = cache.has_fenced();
-  if (had_fenced) {
-    const bool has_passed = cache.fenced_by->passed();
-    count(has_passed ? cache.fenced->move_all_to(shared_) : 0);
-    if (!has_passed) return Found::busy;
-  }
-  cache.fenced_by = nullptr;
-  const bool has_more = with_gaps ? !cache.heap.empty() : cache.heap.has_more_than_gaps();
-  std::shared_ptr<const Fence> fence = has_more ? cache.fence(epoch_) : nullptr;
-  if (fence == nullptr) return had_fenced ? Found::finished : Found::nothing;
+  const bool had_sealed = cache.has_sealed();
+  fences += had_sealed ? 1 : 0;
+  if (cache.sealed != nullptr && !unseal_if_finished(*cache.sealed, cache.arena))
+    return Found::busy;
+  const Found otherwise = had_sealed ? Found::finished : Found::nothing;
+  const bool takes_all = gaps == Gaps::taken || cache.has_ended();
+  if (takes_all ? cache.heap.empty() : !cache.heap.has_more_than_gaps()) return otherwise;
+  ++fences;
+  PendingWork work = cache.pending_work(epoch_);
+  if (work.fence() == nullptr) return otherwise;
 
-  const bool has_passed = fence->passed();
-  if (!has_passed) {
-    if (cache.fenced == nullptr) cache.fenced = std::make_unique<Heap>(addresses_, store_);
-    cache.fenced_by = std::move(fence);
+  const bool is_finished = work.is_finished();
+  if (!is_finished) {
+    if (cache.sealed == nullptr)
+      cache.sealed = std::make_unique<SealedHeap>(addresses_, store_, cache.arena.number);
+    cache.sealed->work = std::move(work);
   }
-  Heap& target = has_passed ? shared_ : *cache.fenced;
-  count(with_gaps ? cache.heap.move_all_to(target) : cache.heap.move_without_gaps(target));
+  Heap& target = is_finished ? cache.arena.idle : cache.sealed->heap;
+  ranges_moved += takes_all ? cache.heap.move_all_to(target) : cache.heap.move_without_gaps(target);
   cache.taken_bytes = 0;
-  cache.frees_since_handover = 0;
-  return has_passed ? Found::finished : Found::busy;
+  if (gaps == Gaps::taken) cache.begin_sharing();
+  return is_finished ? Found::finished : Found::busy;
+}
+
+// Returns whether it is empty then.
+bool Handover::unseal_if_finished(SealedHeap& sealed, Arena& arena) {
+  if (!sealed.heap.empty() && !sealed.work.is_finished()) return false;
+  if (!sealed.heap.empty()) ranges_moved += sealed.heap.move_all_to(arena.idle);
+  sealed.work = {};
+  return true;
+}
+
+// Puts a locked cache's sealed memory back, so that one new fence covers it and the later frees.
+void Handover::reopen(StreamCache& cache) noexcept {
+  if (cache.has_sealed()) ranges_moved += cache.sealed->heap.move_all_to(cache.heap);
 }
 
 // Cuts the block from a heap whose memory is safe on the request's stream, and a run along with it.
-std::uintptr_t Handover::cut_block(Request& request, Heap& source, std::size_t tries) const {
-  const std::size_t most = is_sharing() && request.size_class == 0 ? request.size : request.run();
-  const Range range = source.of_class(request.size_class).cut(request.size, most, tries);
+std::uintptr_t Handover::cut_block(Request& request, Heap& source, std::size_t tries) {
+  const Range range = source.of_class(request.size_class).cut(request.size, request.run(), tries);
   if (range.size > request.size) request.own().put(range.after(request.size));
-  request.cache.taken_bytes += range.size;
+  if (request.size_class != large_class) request.cache.taken_bytes += range.size;
   return range.start;
 }
 
-void Handover::wait_for(const Request& request, const Fence& fence) {
+// False if that would be of no use or cannot be done: only idle chunks can change their arena, and
+// only a fence can hold a stream back.
+bool Handover::wait_for(const Request& request, const StreamCache& other, const PendingWork& work) {
+  if (&other.arena != &request.cache.arena || work.fence() == nullptr) return false;
   ++stream_waits;
-  fence.hold_back(epoch_, request.stream);
+  work.fence()->hold_back(epoch_, request.stream);
   request.cache.note_use(epoch_, request.stream);
+  return true;
 }
 
 }  // namespace quarry::detail

@@ -3,16 +3,17 @@ placement_sources = files(
   'placement/address_map.cpp',
   'placement/free_set.cpp',
   'placement/heap.cpp',
+  'placement/holes.cpp',
   'placement/node_store.cpp',
 )
 lib_sources += placement_sources + files(
   'aliases.cpp',
-  'block_growth.cpp',
-  'chunk_mover.cpp',
   'growth.cpp',
   'handover.cpp',
   'invariants.cpp',
-  'mapper.cpp',
+  'page_table.cpp',
   'pool.cpp',
+  'resize.cpp',
+  'steps.cpp',
   'stream_caches.cpp',
 )

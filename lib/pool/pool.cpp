@@ -2,16 +2,16 @@
 
 #include <cassert>
 
-#include <quarry/detail/alignment.hpp>
 #include <quarry/error.hpp>
 #include <quarry/spec.hpp>
 
-#include "requests/recovery.hpp"
+#include <quarry/detail/alignment.hpp>
 
 namespace quarry::detail {
 
-using Threads = Handover::Threads;
-using Waiting = Handover::Waiting;
+/// How often a request or a trim waits for the device and tries again. Other threads may take the
+/// memory that it has waited for.
+constexpr std::size_t most_waits = 8;
 
 // No cache has it, not even one without a stream.
 constexpr std::uint64_t unknown_key = StreamCache::no_stream - 1;
@@ -24,8 +24,7 @@ Pool::Pool(Device device, std::optional<std::size_t> limit, bool lasting_streams
                         .aligns_for_textures = true}),
       legacy_key_(StreamAccess::state(Stream::legacy(device))->key()),
       lasting_streams_(lasting_streams),
-      mapper_(device),
-      addresses_(std::max(policy.chunk_size(0, 0, limit), mapper_.pages().granularity()), store_) {
+      table_(device, limit, reserved_counter(), store_) {
   set_limit(limit);
 }
 
@@ -87,7 +86,7 @@ template <class Guard, auto Take>
                                                                 std::size_t size) noexcept {
   std::uintptr_t start = 0;
   use_cache<Guard>(key, [&](StreamCache& cache) {
-    if (cache.allocations >= policy.report_period || size < cache.least_fast) [[unlikely]] {
+    if (cache.allocations >= StreamCache::report_period || size < cache.least_fast) [[unlikely]] {
       return false;
     }
     start = (cache.heap.*Take)(size);
@@ -124,11 +123,10 @@ void* Pool::allocate_for_texture(std::size_t bytes, StreamRef stream) {
   Rollback rollback([&] { do_deallocate(reinterpret_cast<void*>(start), size + granule, stream); });
   const Request request = begin_request(stream, size);
   rollback.commit();
+  const bool is_even = start % texture_alignment == 0;
+  put(request, {is_even ? start + size : start, granule});
   request.cache.count_bytes(-static_cast<std::int64_t>(granule));
-  // An alias is aligned, and frees all that it was made with.
-  if (addresses_.class_at(start) == AddressMap::in_alias) return reinterpret_cast<void*>(start);
-  request.cache.note_use(epoch(), stream);
-  return reinterpret_cast<void*>(request.cache.heap.keep_even({start, size + granule}));
+  return reinterpret_cast<void*>(is_even ? start : start + granule);
 }
 
 void Pool::do_deallocate(void* pointer, std::size_t bytes, StreamRef stream) noexcept {
@@ -150,10 +148,11 @@ void Pool::deallocate_with_lock(Range block, StreamRef stream) noexcept {
   if (!use_cache<BiasedLock::Guard>(key, put)) deallocate_slowly(block, stream);
 }
 
-Request Pool::begin_request(StreamRef stream, std::size_t size) {
-  const std::uint64_t key = key_of(stream);
+// A request about a `live_block` works in that block's arena, whichever the stream's own is.
+Request Pool::begin_request(StreamRef stream, std::size_t size, std::uintptr_t live_block) {
+  std::uint64_t key = key_of(stream);
   StreamState* state = state_of(stream);
-  std::unique_lock lock(mutex_);
+  PoolLock lock(mutexes_);
   ++slow_requests_;
   if (state == nullptr && is_promised_to_last(stream)) {
     auto known = lasting_.find(key);
@@ -162,27 +161,42 @@ Request Pool::begin_request(StreamRef stream, std::size_t size) {
     }
     state = StreamAccess::state(known->second);
   }
+  Arena* arena = live_block != 0 ? arena_under(live_block) : &arenas_[arena_of(stream)];
+  if (arena == nullptr) throw InvalidArgument("the pointer is not a live block of this pool");
+  key ^= std::uint64_t{arena->number ^ arena_of(stream)} << 56U;  // No stream's key has these bits.
   if (!caches_.contains(key)) handover_.sweep();
-  StreamCache& cache = caches_.of(key, state);
+  StreamCache& cache = caches_.of(key, *arena, state);
   cache.last_request = slow_requests_;
   return {std::move(lock), cache, stream, size};
 }
 
+Arena* Pool::arena_under(std::uintptr_t live_block) noexcept {
+  const Owner owner = addresses_.owner_at(aliases_.home_of(live_block));
+  return owner != AddressMap::in_alias ? &arenas_[owner / class_count] : nullptr;
+}
+
+// Frees all or part of a block on the request's stream.
+void Pool::put(const Request& request, Range bytes) noexcept {
+  StreamCache& cache = request.cache;
+  cache.note_use(epoch(), request.stream);
+  if (addresses_.owner_at(bytes.start) != AddressMap::in_alias) return cache.heap.put(bytes);
+  aliases_.free(bytes, cache.heap, cache.key, cache.pending_work(epoch()));
+}
+
 void Pool::deallocate_slowly(Range block, StreamRef stream) noexcept {
-  const bool is_aliased = addresses_.class_at(block.start) == AddressMap::in_alias;
   const bool is_freed = attempt("order a free on its stream", [&] {
-    const Request request = begin_request(stream, block.size);
-    StreamCache& cache = request.cache;
-    cache.count_free(block.size);
-    cache.note_use(epoch(), stream);
-    is_aliased ? aliases_.free(block.start, cache.heap, cache.pending_work(epoch()))
-               : cache.heap.put(block);
+    const Request request = begin_request(stream, block.size, block.start);
+    request.cache.count_free(block.size);
+    put(request, block);
   });
   if (is_freed) return;
-  const std::scoped_lock lock(mutex_);
-  Heap& heap = handover_.unfenced();
+  const PoolLock lock(mutexes_);
+  Arena* arena = arena_under(block.start);
+  if (arena == nullptr) return;
+  Heap& heap = handover_.unfenced(*arena);
   caches_.count_free_without_cache(block.size);
-  is_aliased ? aliases_.free(block.start, heap, PendingWork(epoch())) : heap.put(block);
+  if (addresses_.owner_at(block.start) != AddressMap::in_alias) return heap.put(block);
+  aliases_.free(block, heap, StreamCache::no_stream, PendingWork(epoch()));
 }
 
 void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
@@ -192,37 +206,23 @@ void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
     {
       Request request = begin_request(stream, size);
       request.has_waited = waits != 0;
-      if (const auto start = take_slowly(request)) return reinterpret_cast<void*>(start);
+      assert(slow_requests_ < next_check_ ||
+             invariants_hold(request.cache.heap, request.cache.arena));
+      reserve_nodes(request);
+      // The fast path may have been left only because a report was due.
+      std::uintptr_t start = request.is_shared() ? 0 : request.cache.heap.take(size);
+      if (start == 0) start = take_in_steps(request);
+      if (start != 0) {
+        request.cache.count_allocation(size);
+        if (request.live_bytes == 0) count_live_bytes(request, 0);
+        demand_.note_live(request.live_bytes);
+        return reinterpret_cast<void*>(start);
+      }
       awaited = std::move(request.awaited);
     }
-    if (!awaited || waits == policy.shortage_waits) return nullptr;
+    if (!awaited || waits == most_waits) return nullptr;
     awaited->wait();
   }
-}
-
-std::uintptr_t Pool::take_slowly(Request& request) {
-  const std::size_t size = request.size;
-  assert(slow_requests_ < next_check_ ||
-         invariants_hold({&request.cache.heap, &handover_.shared()}));
-  reserve_nodes(request);
-
-  // The fast path may have been left only because a report was due.
-  std::uintptr_t start = size >= request.cache.least_fast ? request.cache.heap.take(size) : 0;
-  if (start == 0) start = take_without_mapping(request);
-  if (start == 0) {
-    std::unique_lock mapping(mapping_mutex_, std::try_to_lock);
-    if (!mapping) {
-      request.unlocked([&] { mapping.lock(); });
-      start = take_without_mapping(request);
-    }
-    const ContextGuard guard(epoch());
-    if (start == 0) start = take_with_mapping(request);
-  }
-  if (handover_.takes_gaps && slow_requests_ % policy.report_period == 0) update_sharing();
-  request.cache.least_fast =
-      handover_.is_sharing() && !request.cache.is_frameworks() ? policy.largest_block[0] + 1 : 0;
-  if (start != 0) request.cache.count_allocation(size);
-  return start;
 }
 
 // A free needs at most one node for each chunk of its block, and must find them there. A block for
@@ -231,244 +231,95 @@ void Pool::reserve_nodes(Request& request) {
   caches_.report(request.cache);
   store_.reserve(2 * (caches_.live_blocks() + addresses_.chunks().size()) +
                  2 * caches_.queue().size() *
-                     (policy.report_period + 2 * class_count * NodeStore::batch));
-}
-
-// Streams stop taking each other's gaps once the pool has room, or has outgrown that stage.
-void Pool::update_sharing() {
-  const std::size_t reserved = reserved_bytes();
-  const double roomy = growth_.is_at_limit ? policy.roomy_at_limit : policy.roomy;
-  handover_.is_tight =
-      static_cast<double>(reserved) < roomy * static_cast<double>(caches_.live_bytes());
-  handover_.takes_gaps = handover_.is_tight && reserved < 2 * reserved_at_gaps_;
-}
-
-std::uintptr_t Pool::take_without_mapping(Request& request) {
-  if (const auto start = handover_.take_safe(request)) return start;
-  const std::size_t reserved = reserved_bytes();
-  // A request that can never fit must not empty the other streams' caches.
-  const bool is_large = request.size > reserved / policy.chunks_in_pool;
-  if (is_large && !growth_.could_hold(caches_.live_bytes() + request.size, request.size)) return 0;
-  const bool has_room = request.size <= reserved_counter().room();
-  if (!has_room || !rules_.grows_before_handover(reserved, request.size)) {
-    const Threads threads = handover_.is_sharing() ? Threads::all : Threads::own;
-    if (const auto start = handover_.take_finished(request, threads)) return start;
-  }
-  if (!has_room || !rules_.grows_before_interrupting(reserved, request.size)) {
-    const auto start = handover_.take_one_range(request, Threads::others, Waiting::never);
-    if (start != 0) return start;
-  }
-  return take_joined(request);
-}
-
-std::uintptr_t Pool::take_with_mapping(Request& request) {
-  mapper_.lacked_addresses = false;
-  const std::size_t live = caches_.live_bytes() + request.size;
-  if (!growth_.could_hold(live, request.size)) return 0;
-  auto new_peak = rules_.expect_live(live, caches_.live_blocks());
-  const std::uintptr_t start = take_in_order_of_cost(request);
-  if (start != 0) new_peak.commit();
-  return start;
-}
-
-// Each step costs more time than the one before, and `rules_` say how far to grow in its place.
-std::uintptr_t Pool::take_in_order_of_cost(Request& request) {
-  const std::size_t reserved = reserved_bytes();
-  const std::size_t streams = caches_.queue().size();
-  const AddressMap::Site site = growth_.site_for(request, request.size);
-  if (rules_.grows_before_handover(reserved, request.size) ||
-      rules_.grows_before_interrupting(reserved, request.size) ||
-      rules_.grows_before_moving(reserved, site.missing)) {
-    if (const auto start = take_grown(request, site)) return start;
-  }
-
-  if (const auto start = handover_.take_finished(request, Threads::all)) return start;
-  if (const auto start =
-          take_rearranged(request, rules_.grows_before_sharing(reserved, site.missing)))
-    return start;
-
-  if (request.size_class == 0 && streams > 1 && !handover_.takes_gaps &&
-      !request.cache.is_frameworks()) {
-    update_sharing();
-    handover_.takes_gaps = true;
-    reserved_at_gaps_ = reserved;
-    if (const auto start = handover_.take_finished(request, Threads::all)) return start;
-  }
-  if (rules_.grows_before_searching(reserved, site.missing)) {
-    if (const auto start = take_rearranged(request, true)) return start;
-  }
-
-  // Programs count on their streams' not waiting for each other while there is room to grow.
-  const Waiting waiting = waiting_in_a_shortage(request);
-  if (waiting == Waiting::never || reserved_counter().room() >= addresses_.page()) {
-    if (const auto start = take_from_all_streams(request, Waiting::never)) return start;
-  }
-  if (waiting == Waiting::allowed) {
-    if (const auto start = take_from_all_streams(request, waiting)) return start;
-  }
-  if (!request_is_optional) handover_.await_the_rest(request, waiting);
-  return 0;
-}
-
-// A framework's stream 0 may be a green context's, which is out of reach, so the host waits
-// instead. Nothing waits for memory that the caller can do without.
-Waiting Pool::waiting_in_a_shortage(const Request& request) noexcept {
-  return request.cache.is_frameworks() || request_is_optional ? Waiting::never : Waiting::allowed;
-}
-
-std::uintptr_t Pool::take_from_all_streams(Request& request, Waiting waiting) {
-  caches_.sort_by_age();
-  if (const auto start = handover_.take_one_range(request, Threads::all, waiting)) return start;
-  for (std::size_t left = std::min(caches_.queue().size() - 1, policy.busy_streams);
-       left != 0 && handover_.gather_next_stream(request, waiting); --left) {
-    if (const auto start = take_rearranged(request, false)) return start;
-  }
-  if (rules_.grows_before_merging(reserved_bytes(),
-                                  growth_.site_for(request, request.size).missing)) {
-    if (const auto start = take_rearranged(request, true)) return start;
-  }
-
-  handover_.merge_all(request, waiting);
-  if (const auto start = handover_.take_safe(request, FreeSet::all)) return start;
-  if (const auto start = take_rearranged(request, false)) return start;
-  if (const auto start = take_from_any_class(request)) return start;
-  return take_rearranged(request, true);
-}
-
-// Joins the ranges that are safe on the request's stream, and tries them and the aliases over them.
-std::uintptr_t Pool::take_joined(Request& request) {
-  handover_.gather(request);
-  const Range block = request.own().cut(request.size, request.size, policy.fit_search);
-  return !block.empty() ? block.start : aliases_.reuse(request);
-}
-
-// Uses free chunks of any class, in place, moved or through an alias, and may grow by what they
-// lack.
-std::uintptr_t Pool::take_rearranged(Request& request, bool may_grow) {
-  if (const auto start = take_joined(request)) return start;
-  if (const auto start = handover_.take_converted(request)) return start;
-
-  const std::size_t present = aliases_.chunk_bytes_in(request.cache.heap);
-  if (present < request.size) {
-    if (!may_grow) return 0;
-    const AddressMap::Site site = growth_.site_for(request, request.size);
-    const std::size_t lacking = request.size - present;
-    // An alias has to save more than a chunk to be worth making.
-    if (!site.gap.empty() && site.missing <= lacking + policy.least_chunk[request.size_class]) {
-      if (const auto start = take_grown(request, site); start != 0 || present == 0) return start;
-    }
-    if (!growth_.add_chunks(request, lacking)) return 0;
-    if (const auto start = request.own().cut(request.size, request.size).start) return start;
-  }
-  // Any one chunk holds such a block, and `Heap::put_block` relies on its not being aliased.
-  if (request.size <= addresses_.page()) return handover_.take_converted(request);
-  const bool has_room_for_alias = aliases_.retire_some(request, reserved_bytes());
-  if (!aliases_.pay_off() || present < request.size / policy.moved_divisor) {
-    if (const auto start = mover_.take(request, reserved_bytes())) return start;
-  }
-  if (has_room_for_alias) return aliases_.make(request, reserved_bytes());
-  return may_grow ? take_grown(request, growth_.site_for(request, request.size)) : 0;
-}
-
-// Left until late, since the block then pins a chunk that is not of its size.
-std::uintptr_t Pool::take_from_any_class(Request& request) {
-  for (unsigned size_class = 0; size_class < class_count; ++size_class) {
-    for (Heap* source : {&request.cache.heap, &handover_.shared()}) {
-      if (const auto start = source->of_class(size_class).cut(request.size, request.size).start)
-        return start;
-    }
-  }
-  return 0;
-}
-
-std::uintptr_t Pool::take_grown(Request& request, const AddressMap::Site& site) {
-  rules_.note_growth(site.missing);
-  const Range hole = growth_.grow(request, site);
-  if (hole.empty()) return 0;
-  // What the stream has no use for is shared, unless it ends in a range that is the stream's own.
-  const Range kept{hole.start, site.right != 0
-                                   ? hole.size
-                                   : std::min(hole.size, std::max(request.run(), site.left))};
-  request.cache.taken_bytes += kept.size;
-  if (kept.size > request.size) request.own().put(kept.after(request.size));
-  if (kept.size < hole.size)
-    handover_.shared().of_class(request.size_class).put(hole.after(kept.size));
-  return hole.start;
+                     (StreamCache::report_period + 2 * class_count * NodeStore::batch));
 }
 
 void Pool::trim_to(std::size_t kept_bytes) {
-  std::unique_lock lock(mutex_);
-  const std::size_t most = kept_bytes != 0 ? caches_.live_bytes() + kept_bytes : 0;
-  if (kept_bytes != 0 && reserved_bytes() <= most) return;
-  std::vector<PendingWork> pending = handover_.fence_all();
-  aliases_.list_pending_work(pending);
-  mover_.list_pending_work(pending);
-  // Memory that another thread sets aside meanwhile needs a later wait, and this trim's with it.
-  for (std::size_t waits = 0; waits < policy.shortage_waits; ++waits) {
-    lock.unlock();
-    for (const PendingWork& work : std::exchange(pending, {})) work.wait();
-    lock.lock();
-    handover_.list_unfenced_work(pending);
-    if (pending.empty()) break;
+  std::vector<PendingWork> pending;
+  std::size_t excess = 0;
+  {
+    const PoolLock lock(mutexes_);
+    const std::size_t most = kept_bytes != 0 ? caches_.live_bytes() + kept_bytes : 0;
+    if (kept_bytes != 0 && reserved_bytes() <= most) return;
+    excess = reserved_bytes() - most;
+    pending = handover_.seal_all();
+    aliases_.retire_idle();
+    std::ranges::copy(table_.pending_work(), std::back_inserter(pending));
   }
-  lock.unlock();
+  // Memory that another thread sets aside meanwhile needs a later wait, and this trim's with it.
+  for (std::size_t waits = 0; !pending.empty() && waits < most_waits; ++waits) {
+    for (const PendingWork& work : std::exchange(pending, {})) work.wait();
+    const PoolLock lock(mutexes_);
+    if (auto work = handover_.unfenced_work()) pending.push_back(std::move(*work));
+  }
+  {
+    const PoolLock lock(mutexes_);
+    handover_.collect_all();
+    demand_.restart();
+    assert(std::ranges::all_of(
+        arenas_, [&](Arena& arena) { return invariants_hold(arena.unfenced.heap, arena); }));
+  }
 
-  const std::scoped_lock mapping(mapping_mutex_);
-  lock.lock();
-  handover_.collect_all();
-  handover_.takes_gaps = false;
-  assert(invariants_hold({&handover_.shared()}));
-  // All under one lock, or an alias that is freed in between could outlast its chunks.
-  std::vector<UnusedMapping> unused;
-  Chunks chunks;
-  const Rollback give_back([&] {
-    lock.unlock();
-    for (const UnusedMapping& each : unused) mapper_.unmap(each.mapped, each.addresses);
-    growth_.release(chunks);
-  });
-  aliases_.take_finished(unused);
-  mover_.take_finished(unused);
-  growth_.take_free_chunks(most, aliases_.homes(), chunks);
+  // Other threads get the mapping mutex between batches, each of which takes about 1.5 ms.
+  constexpr std::size_t batch = 32;
+  for (bool has_more = true; has_more;) {
+    PoolLock lock(mutexes_);
+    lock.lock_mapping();
+    if (table_.unmap_finished(lock, batch)) continue;
+    const std::size_t released = growth_.release_idle(lock, excess, batch, 0);
+    excess -= std::min(excess, released);
+    has_more = released != 0;
+  }
+  store_.trim();
 }
 
 void Pool::do_enable_peer_access(Device peer) {
-  const std::scoped_lock mapping(mapping_mutex_);
-  std::vector<Range> mapped;
-  {
-    const std::scoped_lock lock(mutex_);
-    for (const auto& [start, chunk] : addresses_.chunks()) mapped.push_back({start, chunk.size});
-    aliases_.list_mapped(mapped);
-  }
-  if (mapper_.open_to(peer, mapped)) return;
+  PoolLock lock(mutexes_);
+  lock.lock_mapping();
+  if (table_.open_to(lock, peer)) return;
   throw OutOfMemory(0, peer.to_string() + " has no memory left to map this pool");
 }
 
 bool Pool::reserve(std::size_t bytes) {
   const ContextGuard guard(epoch());
-  const std::scoped_lock mapping(mapping_mutex_);
   if (!growth_.could_hold(bytes, bytes)) return false;
-  store_.reserve(policy.report_period);
   Request request = begin_request(Stream::legacy(device()), bytes);
-  const Range range = growth_.grow(request, growth_.site_for(request, bytes));
-  if (!range.empty()) handover_.shared().of_class(request.size_class).put(range);
-  return !range.empty();
+  request.lock_mapping();
+  reserve_nodes(request);
+  const bool is_reserved = growth_.add_chunks(request, bytes);
+  request.cache.heap.move_all_to(request.cache.arena.idle);
+  return is_reserved;
+}
+
+BlockChunks Pool::chunks_under(StrategyBlock bytes) {
+  if (!can_export_chunks(device())) return {};
+  const auto start = reinterpret_cast<std::uintptr_t>(bytes.pointer);
+  const PoolLock lock(mutexes_);
+  const std::vector<Mapping::Slot> slots = aliases_.slots_under({start, bytes.bytes});
+  BlockChunks result{.chunks = {}, .offset = start - slots.front().addresses.start};
+  for (const auto& [addresses, chunk] : slots)
+    result.chunks.push_back({addresses.size, chunk->handle});
+  return result;
 }
 
 std::string Pool::describe_unusable_memory(std::size_t requested) {
-  const std::scoped_lock lock(mutex_);
-  if (mapper_.lacked_addresses) return " The process is out of addresses: see ulimit -v.";
+  const PoolLock lock(mutexes_);
+  if (table_.lacked_addresses) return " The process is out of addresses: see ulimit -v.";
   const std::size_t reserved = reserved_bytes();
   const std::size_t live = std::min(caches_.live_bytes(), reserved);
   if (reserved - live < requested) return "";
-  std::array<std::size_t, class_count> by_class{};
-  for (const auto& [start, chunk] : addresses_.chunks())
-    by_class.at(addresses_.class_at(start)) += chunk.size;
-  return " The " + format_size(reserved - live) +
-         " that is free lies in gaps, in chunks that live blocks pin: blocks of up to " +
-         format_size(policy.largest_block[0]) + " pin " + format_size(by_class[0]) +
-         ", blocks of up to " + format_size(policy.largest_block[1]) + " pin " +
-         format_size(by_class[1]) + ", and larger ones pin " + format_size(by_class[2]) +
-         ". Free those that live long, or allocate them together.";
+  std::string text = " The " + format_size(reserved - live) +
+                     " that is free lies in gaps, in chunks that live blocks pin: ";
+  for (unsigned size_class = 0; size_class < class_count; ++size_class) {
+    std::size_t bytes = 0;
+    for (const Arena& arena : arenas_)
+      bytes += addresses_.bytes_of(arena.idle.owner_of(size_class));
+    text += size_class + 1 < class_count
+                ? "blocks of up to " + format_size(policy.largest_block.at(size_class)) + " pin " +
+                      format_size(bytes) + ", "
+                : "and larger ones pin " + format_size(bytes);
+  }
+  return text + ". Free those that live long, or allocate them together.";
 }
 
 }  // namespace quarry::detail

@@ -1,19 +1,16 @@
 #pragma once
 
-#include <mutex>
+#include <span>
+#include <string_view>
+#include <unordered_map>
 
 #include "pool/aliases.hpp"
-#include "pool/chunk_mover.hpp"
 #include "pool/growth.hpp"
-#include "pool/handover.hpp"
 #include "requests/builtin_allocator.hpp"
-#include "support/fair_mutex.hpp"
-#include "support/mutex.hpp"
 
 namespace quarry::detail {
 
-/// Quarry's own pool: the fast path, and the order in which the slow path looks for memory.
-/// docs/pool.md explains the design.
+/// Quarry's own pool. docs/pool.md explains the design.
 class Pool final : public BuiltinAllocator {
  public:
   /// With `lasting_streams`, every bare stream outlives the pool.
@@ -23,7 +20,7 @@ class Pool final : public BuiltinAllocator {
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
 
-  /// Adds `bytes` to the shared heap, before the first request. False if there is no memory.
+  /// Adds `bytes` of idle memory, before the first request. False if there is no memory.
   [[nodiscard]] bool reserve(std::size_t bytes);
 
   /// All the work that the slow path has done, for tests to hold against the bounds.
@@ -31,15 +28,26 @@ class Pool final : public BuiltinAllocator {
     std::uint64_t slow_requests;
     std::uint64_t fences;
     std::uint64_t ranges_moved;
-    std::uint64_t chunks_created;
-    std::uint64_t chunks_moved;
     std::uint64_t stream_waits;
+    std::uint64_t aliases;  ///< How many there are now.
   };
   [[nodiscard]] Work work() {
-    const std::scoped_lock lock(mutex_);
-    return {slow_requests_,         handover_.fences,     handover_.ranges_moved,
-            growth_.chunks_created, mapper_.chunks_moved, handover_.stream_waits};
+    const PoolLock lock(mutexes_);
+    return {slow_requests_, handover_.fences, handover_.ranges_moved, handover_.stream_waits,
+            aliases_.size()};
   }
+
+  /// One way to find memory. Each costs more time than the one before.
+  struct Step {
+    std::string_view description;  ///< As in the manual.
+    /// The pool grows in its place if that keeps it within this.
+    Slack slack;
+    /// Whether it maps chunks. From then on, growth too uses the free chunks first.
+    bool maps;
+    /// Returns the block's start, or 0.
+    std::uintptr_t (Pool::*take)(Request&);
+  };
+  static const std::array<Step, 9> steps;
 
  private:
   void* do_allocate(std::size_t bytes, StreamRef stream) override;
@@ -50,9 +58,9 @@ class Pool final : public BuiltinAllocator {
   BlockChunks chunks_under(StrategyBlock bytes) override;
   void do_trim() override { trim_to(0); }
   void trim_to(std::size_t kept_bytes) override;
-  void clear_own_counters() noexcept override { mapper_.moved_bytes = 0; }
+  void clear_own_counters() noexcept override { table_.moved_bytes = 0; }
   void do_enable_peer_access(Device peer) override;
-  void do_complete_stats(Stats& stats) const override { stats.moved_bytes = mapper_.moved_bytes; }
+  void do_complete_stats(Stats& stats) const override { stats.moved_bytes = table_.moved_bytes; }
   std::string describe_unusable_memory(std::size_t requested) override;
 
   [[nodiscard]] static StreamState* state_of(StreamRef stream) noexcept;
@@ -65,49 +73,60 @@ class Pool final : public BuiltinAllocator {
   std::uintptr_t take_quickly(std::uint64_t key, std::size_t size) noexcept;
   [[gnu::noinline]] void* allocate_with_lock(std::size_t size, StreamRef stream);
   [[gnu::noinline]] void deallocate_with_lock(Range block, StreamRef stream) noexcept;
-  Request begin_request(StreamRef stream, std::size_t size);
   [[gnu::noinline]] void* allocate_slowly(std::size_t size, StreamRef stream);
   [[gnu::noinline]] void deallocate_slowly(Range block, StreamRef stream) noexcept;
-
+  Request begin_request(StreamRef stream, std::size_t size, std::uintptr_t live_block = 0);
+  Arena* arena_under(std::uintptr_t live_block) noexcept;
+  void put(const Request& request, Range bytes) noexcept;
   void reserve_nodes(Request& request);
-  void update_sharing();
-  [[nodiscard]] static Handover::Waiting waiting_in_a_shortage(const Request& request) noexcept;
-  [[nodiscard]] bool invariants_hold(std::initializer_list<Heap*> heaps);
+  [[nodiscard]] bool invariants_hold(Heap& heap, Arena& arena);
 
-  // The steps of the slow path. Each returns the block's start, or 0.
-  std::uintptr_t take_slowly(Request& request);
-  std::uintptr_t take_without_mapping(Request& request);
-  std::uintptr_t take_with_mapping(Request& request);
-  std::uintptr_t take_in_order_of_cost(Request& request);
-  std::uintptr_t take_from_all_streams(Request& request, Handover::Waiting waiting);
+  // The search for memory, in steps.cpp.
+  std::uintptr_t take_in_steps(Request& request);
+  std::uintptr_t take_from_own_thread(Request& request);
+  std::uintptr_t take_from_other_threads(Request& request);
   std::uintptr_t take_joined(Request& request);
-  std::uintptr_t take_rearranged(Request& request, bool may_grow);
+  std::uintptr_t take_remapped(Request& request);
+  std::uintptr_t take_from_all_idle(Request& request);
   std::uintptr_t take_from_any_class(Request& request);
-  std::uintptr_t take_grown(Request& request, const AddressMap::Site& site);
+  std::uintptr_t take_behind_one_stream(Request& request);
+  std::uintptr_t take_behind_streams(Request& request);
+  std::uintptr_t await_the_device(Request& request);
+  std::uintptr_t take_merged(Request& request, Handover::Waits waits);
+  std::uintptr_t take_grown(Request& request, std::size_t most_added);
+  std::uintptr_t take_remapped(Request& request, std::size_t most_added);
+  std::uintptr_t take_aliased(Request& request, Holes& holes, std::size_t most_added);
+  std::uintptr_t keep_hole(Request& request, const Site& site, Range hole, bool is_new);
+  void unmap_some(Request& request);
+  void follow_demand(Request& request);
+  void count_live_bytes(Request& request, std::size_t added);
+  [[nodiscard]] std::size_t room_within(const Request& request, const Slack& slack) const noexcept;
+  [[nodiscard]] Handover::Gaps gaps_for(const Request& request) const noexcept;
+  [[nodiscard]] std::size_t minor_bytes(const Request& request) const noexcept;
+  [[nodiscard]] Holes::Foreign foreign_chunks_for(const Request& request) const noexcept;
+  [[nodiscard]] static Handover::Waits waits_in_a_shortage(const Request& request) noexcept;
 
-  // The steps by which a live block grows, in block_growth.cpp.
-  std::uintptr_t extend(Request& request, Range block, bool may_grow);
-  bool extend_at_home(Request& request, Range block, bool may_grow);
+  // How a live block changes its size, in resize.cpp.
+  std::uintptr_t extend(Request& request, Range block, std::size_t most_added);
+  bool extend_at_home(Request& request, Range block, std::size_t most_added);
 
   const std::uint64_t legacy_key_;
   const bool lasting_streams_;
-  Mapper mapper_;
   NodeStore store_;
-  AddressMap addresses_;
-  WasteRules rules_;
-  StreamCaches caches_{addresses_, store_, rules_};
-  Handover handover_{epoch(), caches_, addresses_, store_, rules_};
-  Growth growth_{device(), addresses_, mapper_, reserved_counter(), handover_.shared()};
-  Aliases aliases_{epoch(), addresses_, mapper_, rules_};
-  ChunkMover mover_{epoch(), addresses_, mapper_, aliases_, rules_};
+  PageTable table_;
+  AddressMap& addresses_ = table_.addresses();
+  Demand demand_;
+  Arenas arenas_{Arena(general_arena, addresses_, store_),
+                 Arena(frameworks_arena, addresses_, store_)};
+  StreamCaches caches_{addresses_, store_, demand_};
+  Handover handover_{epoch(), arenas_, caches_, addresses_, store_};
+  Growth growth_{epoch(), device(), table_, handover_, arenas_, reserved_counter()};
+  Aliases aliases_{epoch(), table_};
   std::unordered_map<std::uint64_t, Stream> lasting_;  // Over the bare streams, by key.
-  std::size_t reserved_at_gaps_ = 0;  // When streams began to take each other's gaps.
   std::uint64_t slow_requests_ = 0;
-  std::uint64_t next_check_ = 0;  // The slow request at which a debug build checks again.
-  // Taken before `mutex_`, and held while the device maps or unmaps. Neither is held while the host
-  // waits for the device.
-  ForkSafe<FairMutex> mapping_mutex_;
-  Mutex mutex_;
+  std::uint64_t next_count_ = 0;  // The slow request at which the live bytes are counted again.
+  std::uint64_t next_check_ = 0;  // That at which a debug build checks the invariants again.
+  PoolMutexes mutexes_;
 };
 
 }  // namespace quarry::detail

@@ -4,24 +4,24 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
 
-#include "platform/stream_state.hpp"
-#include "pool/placement/heap.hpp"
+#include "pool/arena.hpp"
 #include "support/biased_lock.hpp"
 #include "support/log.hpp"
-#include "support/mutex.hpp"
-#include "support/rollback.hpp"
 
 namespace quarry::detail {
 
-/// The memory freed on one stream. That stream may reuse it at once, and any other only behind a
-/// fence or, if the stream is a framework's, after a wait for the device.
+/// The memory of one arena that was freed on one stream. That stream may reuse it at once, and any
+/// other once its `pending_work` has finished.
 struct alignas(thread_spacing) StreamCache {
   static constexpr std::uint64_t no_stream = ~std::uint64_t{0};
 
-  StreamCache(AddressMap& addresses, NodeStore& store) noexcept : heap(addresses, store) {}
+  /// The most allocations that a cache serves before it reports its counts to the pool.
+  static constexpr std::size_t report_period = 1024;
+
+  StreamCache(Arena& arena, const AddressMap& addresses, NodeStore& store) noexcept
+      : heap(addresses, store, arena.number), arena(arena) {}
 
   void count_allocation(std::size_t bytes) noexcept {
     count_bytes(static_cast<std::int64_t>(bytes));
@@ -33,7 +33,7 @@ struct alignas(thread_spacing) StreamCache {
     ++frees;
   }
 
-  /// Takes a freed block, unless it lies in an alias.
+  /// Takes a freed block, unless it lies in an alias or another arena.
   [[nodiscard]] bool put(Range block) noexcept {
     if (!heap.put_block(block)) return false;
     count_free(block.size);
@@ -48,12 +48,22 @@ struct alignas(thread_spacing) StreamCache {
   /// Whether its `Stream` is destroyed. That cannot be known of a bare stream.
   [[nodiscard]] bool has_ended() const noexcept { return state != nullptr && state->ended(); }
 
-  /// It needs `lock` or the pool's mutex.
-  [[nodiscard]] bool is_frameworks() const noexcept {
-    return state != nullptr && state->framework() != nullptr;
+  /// False for a framework's stream, whose blocks any stream may still be using. It needs `lock` or
+  /// the pool's mutex.
+  [[nodiscard]] bool has_fences() const noexcept {
+    return state == nullptr || state->framework() == nullptr;
   }
 
-  [[nodiscard]] bool has_fenced() const noexcept { return fenced != nullptr && !fenced->empty(); }
+  [[nodiscard]] bool has_sealed() const noexcept {
+    return sealed != nullptr && !sealed->heap.empty();
+  }
+
+  /// Call it when its gaps have gone to the idle heap. The few ranges that it gets from now on are
+  /// poor fits, so its small blocks go where they fit best in both heaps.
+  void begin_sharing() noexcept {
+    least_fast = policy.largest_block[0] + 1;
+    frees_when_shared = reported_frees;
+  }
 
   /// Call it when memory that `stream` may still be using enters the heap.
   void note_use(const Epoch& epoch, CUstream stream) noexcept {
@@ -61,18 +71,16 @@ struct alignas(thread_spacing) StreamCache {
     record_failed = !attempt("mark a free", [&] { unshared_event(epoch)->record(stream); });
   }
 
-  /// A fence behind every use of the heap's memory, or null if none can be had now.
-  [[nodiscard]] std::shared_ptr<const Fence> fence(const Epoch& epoch) noexcept {
-    if (is_frameworks() || !epoch.alive() || record_failed) return nullptr;
-    if (state == nullptr || epoch.is_host()) return event != nullptr ? event : Fence::none();
+  /// All the work that may use the heap's memory: that behind a fence or, if none can be had now,
+  /// all the device's.
+  [[nodiscard]] PendingWork pending_work(const Epoch& epoch) noexcept {
+    if (!has_fences() || !epoch.alive() || record_failed) return PendingWork(epoch);
+    if (state == nullptr || epoch.is_host()) {
+      return PendingWork(epoch, event != nullptr ? event : Fence::none());
+    }
     std::shared_ptr<const Fence> fence;
     attempt("fence a stream", [&] { fence = state->fence(unshared_event(epoch)); });
-    return fence;
-  }
-
-  /// All the work that may use the heap's memory.
-  [[nodiscard]] PendingWork pending_work(const Epoch& epoch) noexcept {
-    return PendingWork(epoch, fence(epoch));
+    return PendingWork(epoch, std::move(fence));
   }
 
   /// The event to record next. One that memory is waiting for must stay where it is.
@@ -93,65 +101,24 @@ struct alignas(thread_spacing) StreamCache {
   bool record_failed = false;
   Heap heap;
 
+  /// What it cost another stream to take memory from this one.
+  struct Loss {
+    Effort effort;
+    double amount;
+  };
+
   // Guarded by the pool's mutex.
-  std::unique_ptr<Heap> fenced;  ///< Taken from `heap`, and idle once `fenced_by` has passed.
-  std::shared_ptr<const Fence> fenced_by;
-  std::size_t taken_bytes = 0;  ///< Since another stream last took from it.
+  Arena& arena;
+  std::unique_ptr<SealedHeap> sealed;  ///< Taken from `heap`. Its own stream may still use it.
+  std::optional<Loss> loss;            ///< The latest, until this stream needs memory again.
+  std::size_t taken_bytes = 0;         ///< Since another stream last took from it.
   std::array<std::uintptr_t, class_count> growth_ends{};
   const ThreadSlot* thread = nullptr;  ///< The one that last reported.
-  std::size_t frees_since_handover = 0;
-  std::uint64_t last_request = 0;  ///< Its number among all on the slow path.
-  bool was_used = false;           ///< Since another stream last looked at it.
-  unsigned requests = 0;           ///< How many are under way on the slow path.
-};
-
-/// An allocation or a free on the slow path. It holds the pool's mutex and its stream's cache.
-class Request {
- public:
-  Request(std::unique_lock<Mutex> pool_lock, StreamCache& cache, CUstream stream,
-          std::size_t size) noexcept
-      : cache(cache), stream(stream), size(size), pool_lock_(std::move(pool_lock)) {
-    cache.lock.lock();
-    ++cache.requests;
-  }
-
-  ~Request() {
-    --cache.requests;
-    cache.lock.unlock();
-  }
-
-  Request(const Request&) = delete;
-  Request& operator=(const Request&) = delete;
-
-  /// Lets other threads go on during `call`.
-  template <class Call>
-  auto unlocked(const Call& call) {
-    cache.lock.unlock();
-    pool_lock_.unlock();
-    const Rollback relock([&] {
-      pool_lock_.lock();
-      cache.lock.lock();
-    });
-    return call();
-  }
-
-  /// The stream's own free ranges of the request's class.
-  [[nodiscard]] FreeSet& own() const noexcept { return cache.heap.of_class(size_class); }
-
-  /// How much to take for the stream, the block included. It doubles what the stream has taken, so
-  /// that a busy stream soon has memory of its own, and a quiet one does not.
-  [[nodiscard]] std::size_t run() const noexcept { return std::max(size, cache.taken_bytes); }
-
-  StreamCache& cache;
-  CUstream stream;
-  const std::size_t size;
-  const unsigned size_class = policy.class_of(size);
-  /// If the request fails, it is worth trying again once this has finished.
-  std::optional<PendingWork> awaited;
-  bool has_waited = false;  ///< Whether it is such a later try.
-
- private:
-  std::unique_lock<Mutex> pool_lock_;
+  std::uint64_t last_request = 0;      ///< Its number among all on the slow path.
+  std::uint64_t reported_frees = 0;
+  std::uint64_t frees_when_shared = 0;  ///< Those at the latest `begin_sharing`.
+  bool was_used = false;                ///< Since another stream last looked at it.
+  unsigned requests = 0;                ///< How many are under way on the slow path.
 };
 
 }  // namespace quarry::detail

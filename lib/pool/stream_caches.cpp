@@ -1,15 +1,30 @@
 #include "pool/stream_caches.hpp"
 
 #include <algorithm>
+#include <bit>
 
 namespace quarry::detail {
 
-StreamCache& StreamCaches::of(std::uint64_t key, StreamState* state) {
+StreamCaches::StreamCaches(const AddressMap& addresses, NodeStore& store, Demand& demand)
+    : addresses_(addresses), store_(store), demand_(demand) {
+  add_table(256);
+}
+
+// It starts empty, and each stream enters it with its next request.
+void StreamCaches::add_table(std::size_t slots) {
+  slots_ = tables_.emplace_back(slots + slots_per_key).data();
+  shift_ = std::countl_zero(slots) + 1;
+}
+
+StreamCache& StreamCaches::of(std::uint64_t key, Arena& arena, StreamState* state) {
   auto found = by_key_.find(key);
   if (found == by_key_.end()) {
-    if (retired_.empty()) retired_.emplace_back(addresses_, store_);
-    found = by_key_.emplace(key, retired_.begin()).first;
-    active_.splice(active_.end(), retired_, retired_.begin());
+    const std::size_t slots = tables_.back().size() - slots_per_key;
+    if (active_.size() * slots_per_key > slots) add_table(4 * slots);
+    List& retired = retired_[arena.number];
+    if (retired.empty()) retired.emplace_back(arena, addresses_, store_);
+    found = by_key_.emplace(key, retired.begin()).first;
+    active_.splice(active_.end(), retired, retired.begin());
     const std::scoped_lock lock(active_.back().lock);
     active_.back().key = key;
     if (state != nullptr) active_.back().state = state->shared_from_this();
@@ -20,7 +35,7 @@ StreamCache& StreamCaches::of(std::uint64_t key, StreamState* state) {
   cache.thread = ThreadSlot::mine();
   if (find(key) == &cache) return cache;
 
-  const std::span slots = std::span(slots_).subspan(first_slot(key), slots_per_key);
+  const std::span slots = slots_for(key);
   const auto unused = std::ranges::find_if(slots, [&](const Slot& each) {
     return each.key == key || each.cache == nullptr || each.cache.load()->key != each.key;
   });
@@ -41,7 +56,7 @@ void StreamCaches::requeue(List::iterator place) noexcept {
   const bool was_used = std::exchange(cache.was_used, false);
   const bool seems_dead = cache.state != nullptr ? cache.has_ended() : !was_used;
   if (seems_dead) cache.heap.empty_stacks();
-  if (!seems_dead || cache.requests != 0 || !cache.heap.empty() || cache.has_fenced()) {
+  if (!seems_dead || cache.requests != 0 || !cache.heap.empty() || cache.has_sealed()) {
     return active_.splice(active_.end(), active_, place);
   }
   by_key_.erase(cache.key.exchange(StreamCache::no_stream));
@@ -49,15 +64,19 @@ void StreamCaches::requeue(List::iterator place) noexcept {
   cache.state = nullptr;
   cache.event = nullptr;
   cache.record_failed = false;
-  cache.fenced_by = nullptr;
+  cache.sealed = nullptr;
+  cache.loss.reset();
+  cache.reported_frees = 0;
+  cache.least_fast = 0;
   cache.taken_bytes = 0;
-  retired_.splice(retired_.begin(), active_, place);
+  List& retired = retired_[cache.arena.number];
+  retired.splice(retired.begin(), active_, place);
 }
 
 void StreamCaches::report(StreamCache& cache) noexcept {
   cache.was_used = cache.was_used || cache.allocations + cache.frees != 0;
-  cache.frees_since_handover += cache.frees;
-  rules_.note_allocations(cache.allocations);
+  cache.reported_frees += cache.frees;
+  if (cache.allocations != 0) demand_.note_allocations(cache.allocations);
   blocks_ += static_cast<std::int64_t>(std::exchange(cache.allocations, 0) -
                                        std::exchange(cache.frees, 0));
 }

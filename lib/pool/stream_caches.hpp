@@ -1,12 +1,12 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <list>
 #include <span>
 #include <unordered_map>
+#include <vector>
 
-#include "pool/placement/waste_rules.hpp"
+#include "pool/placement/demand.hpp"
 #include "pool/stream_cache.hpp"
 
 namespace quarry::detail {
@@ -16,12 +16,11 @@ class StreamCaches {
  public:
   using List = std::list<StreamCache>;
 
-  StreamCaches(AddressMap& addresses, NodeStore& store, WasteRules& rules) noexcept
-      : addresses_(addresses), store_(store), rules_(rules) {}
+  StreamCaches(const AddressMap& addresses, NodeStore& store, Demand& demand);
 
   /// The cache that `key` had a moment ago, or null. Check its key again once it is locked.
   [[nodiscard]] StreamCache* find(std::uint64_t key) const noexcept {
-    for (const Slot& slot : std::span(slots_).subspan(first_slot(key), slots_per_key)) {
+    for (const Slot& slot : slots_for(key)) {
       if (slot.key.load(std::memory_order_acquire) == key) return slot.cache.load();
     }
     return nullptr;
@@ -29,11 +28,12 @@ class StreamCaches {
 
   [[nodiscard]] bool contains(std::uint64_t key) const { return by_key_.contains(key); }
 
-  /// The stream's cache, made if need be. `state` is null for a bare stream.
-  [[nodiscard]] StreamCache& of(std::uint64_t key, StreamState* state);
+  /// The cache with that key, made if need be. `state` is null for a bare stream.
+  [[nodiscard]] StreamCache& of(std::uint64_t key, Arena& arena, StreamState* state);
 
   /// The caches, from the one that has gone longest without a slow request or a visit.
   [[nodiscard]] List& queue() noexcept { return active_; }
+  [[nodiscard]] std::size_t size() const noexcept { return active_.size(); }
 
   /// Orders the queue by slow requests alone. The first stream then has the oldest work, and so is
   /// the one to wait for.
@@ -49,9 +49,10 @@ class StreamCaches {
     other_bytes_ -= static_cast<std::int64_t>(size);
   }
 
+  /// It looks at every cache.
   [[nodiscard]] std::size_t live_bytes() const noexcept;
 
-  /// As last reported: each stream may have allocated `Policy::report_period` more.
+  /// As last reported: each stream may have allocated `StreamCache::report_period` more.
   [[nodiscard]] std::size_t live_blocks() const noexcept {
     return std::max<std::int64_t>(blocks_, 0);
   }
@@ -62,19 +63,26 @@ class StreamCaches {
     std::atomic<StreamCache*> cache{nullptr};
   };
 
-  static constexpr unsigned slot_bits = 11;
   static constexpr std::size_t slots_per_key = 4;
 
-  static std::size_t first_slot(std::uint64_t key) noexcept {
-    return hash(key) >> (64 - slot_bits);
+  // A new table is larger, and is stored before its shift. So a stale shift stays within it.
+  [[nodiscard]] std::span<Slot, slots_per_key> slots_for(std::uint64_t key) const noexcept {
+    const std::size_t first = hash(key) >> shift_.load(std::memory_order_acquire);
+    return std::span<Slot, slots_per_key>(slots_.load(std::memory_order_acquire) + first,
+                                          slots_per_key);
   }
 
-  std::array<Slot, (1U << slot_bits) + slots_per_key> slots_{};
-  alignas(thread_spacing) AddressMap& addresses_;
+  void add_table(std::size_t slots);
+
+  std::atomic<Slot*> slots_{nullptr};
+  std::atomic<int> shift_{0};
+  alignas(thread_spacing) const AddressMap& addresses_;
   NodeStore& store_;
-  WasteRules& rules_;
+  Demand& demand_;
+  // No table and no cache is destroyed before the pool, since a thread may be about to use it.
+  std::vector<std::vector<Slot>> tables_;
   List active_;
-  List retired_;  // No cache is destroyed before the pool, since a thread may be about to lock it.
+  std::array<List, std::tuple_size_v<Arenas>> retired_;
   std::unordered_map<std::uint64_t, List::iterator> by_key_;
   std::int64_t other_bytes_ = 0;  // The live bytes that no active cache counts.
   std::int64_t blocks_ = 0;

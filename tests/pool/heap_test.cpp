@@ -7,6 +7,7 @@
 #include <random>
 
 #include "pool/model.hpp"
+#include "pool/placement/holes.hpp"
 
 namespace quarry::detail {
 namespace {
@@ -24,28 +25,40 @@ class Placement : public ::testing::Test {
  protected:
   Placement() { addresses.add_region(pages(0, 65)); }
 
-  /// Backs `range`, which starts where an unbacked gap does, with chunks of one page.
-  Range back(Range range, unsigned size_class) {
+  /// Backs `range`, which starts where an unbacked gap does, with chunks of `chunk` bytes.
+  Range back(Range range, Owner owner, std::size_t chunk = page) {
     Chunks chunks;
-    for (auto start = range.start; start != range.end(); start += page) chunks[start] = {page, 0};
-    addresses.add_chunks(chunks, {.whole_gap_start = range.start}, range, size_class);
+    for (auto start = range.start; start != range.end(); start += chunk) {
+      chunks[start] = std::make_shared<Chunk>(Chunk{{start, chunk}});
+    }
+    addresses.add_chunks(chunks, range.start, owner);
     return range;
   }
 
-  [[nodiscard]] AddressMap::Site site_for(std::size_t size) {
-    return addresses.site_for(size, heap.of_class(2), 0, {});
+  /// The holes of all heaps, for a block of `size_class` from `target`.
+  Holes holes_for(Heap& target, unsigned size_class,
+                  Holes::Foreign foreign = {policy.most_chunk, 0}) {
+    Holes holes(addresses, target, size_class);
+    for (Heap* each : {&heap, &other, &third}) holes.add(*each, foreign);
+    holes.join();
+    return holes;
+  }
+
+  [[nodiscard]] Site site_for(std::size_t size) {
+    return holes_for(heap, 2).best_site(size, 0, {});
   }
 
   NodeStore store;
   AddressMap addresses{page, store};
-  Heap heap{addresses, store};
-  Heap other{addresses, store};
+  Heap heap{addresses, store, 0};
+  Heap other{addresses, store, 0};
+  Heap third{addresses, store, 0};
 };
 
 TEST_F(Placement, GrowsOnlyByWhatTheHoleAtTheEdgeLacks) {
   back(pages(0, 4), 2);
   heap.of_class(2).put(pages(2, 2));
-  const AddressMap::Site site = site_for(5 * page);
+  const Site site = site_for(5 * page);
   EXPECT_EQ(site.gap.start, pages(4, 0).start);
   EXPECT_EQ(site.missing, 3 * page);
   EXPECT_TRUE(site_for(63 * page).gap.empty());
@@ -53,13 +66,13 @@ TEST_F(Placement, GrowsOnlyByWhatTheHoleAtTheEdgeLacks) {
 
 TEST_F(Placement, PrefersToGrowInAGapThatJoinsTwoHoles) {
   back(pages(0, 8), 2);
-  Chunks removed;
-  addresses.remove_chunks(pages(3, 1), removed);
+  addresses.remove_chunk(Chunk{pages(3, 1)});
+  addresses.mark_unbacked(pages(3, 1));
   heap.of_class(2).put(pages(1, 2));
   heap.of_class(2).put(pages(4, 2));
-  const AddressMap::Site site = site_for(5 * page);
+  const Site site = site_for(5 * page);
   EXPECT_EQ(site.gap, pages(3, 1));
-  EXPECT_EQ(site.left + site.missing + site.right, 5 * page);
+  EXPECT_EQ(site.left.size + site.missing + site.right.size, 5 * page);
 }
 
 TEST_F(Placement, CountsOnlyTheChunksThatARangeHoldsWhole) {
@@ -71,10 +84,37 @@ TEST_F(Placement, CountsOnlyTheChunksThatARangeHoldsWhole) {
 TEST_F(Placement, KeepsSmallBlocksOutOfTheChunksOfLargeOnes) {
   heap.of_class(2).put(back(pages(0, 8), 2));
   EXPECT_EQ(heap.take(256), 0U);
-  heap.convert_chunks(0, 256);
-  EXPECT_EQ(heap.take(256), base);
-  EXPECT_EQ(addresses.class_at(base), 0U);
+  EXPECT_EQ(holes_for(heap, 0).take_best_fit(256), base);
+  EXPECT_EQ(addresses.owner_at(base), 0U);
+  EXPECT_THAT(heap.of_class(0).ranges(), ElementsAre(pages(0, 1).after(256)));
   EXPECT_THAT(heap.of_class(2).ranges(), ElementsAre(pages(1, 7)));
+}
+
+TEST_F(Placement, GivesASmallBlockNoChunkThatIsTooLarge) {
+  heap.of_class(2).put(back(pages(0, 8), 2, 8 * page));
+  EXPECT_EQ(holes_for(heap, 0, {page, 0}).take_best_fit(256), 0U);
+  heap.of_class(2).put(back(pages(8, 1), 2));
+  EXPECT_EQ(holes_for(heap, 0, {page, 0}).take_best_fit(256), pages(8, 1).start);
+}
+
+TEST_F(Placement, LaysABlockAcrossHeapsAndLeavesEachTheRest) {
+  back(pages(0, 8), 2);
+  heap.put(pages(0, 3));
+  other.put(pages(3, 5));
+  EXPECT_EQ(holes_for(heap, 2).take_best_fit(6 * page), base);
+  EXPECT_TRUE(heap.empty());
+  EXPECT_THAT(other.of_class(2).ranges(), ElementsAre(pages(6, 2)));
+}
+
+TEST_F(Placement, TradesOnlyWholeChunksBetweenArenas) {
+  Heap of_another_arena(addresses, store, 1);
+  heap.put(back(pages(0, 3), 2).after(256));
+  EXPECT_FALSE(of_another_arena.put_block({base, 256}));
+  EXPECT_EQ(holes_for(of_another_arena, 2).take_best_fit(2 * page + 256), 0U);
+  EXPECT_EQ(holes_for(of_another_arena, 2).take_best_fit(page + 256), base + page);
+  EXPECT_EQ(addresses.bytes_of(of_another_arena.owner_of(2)), 2 * page);
+  EXPECT_THAT(heap.of_class(2).ranges(), ElementsAre(pages(0, 1).after(256)));
+  EXPECT_THAT(of_another_arena.of_class(2).ranges(), ElementsAre(pages(2, 1).after(256)));
 }
 
 TEST_F(Placement, KeepsTheGapsBetweenSmallBlocksWhenItGivesUpItsChunks) {
@@ -84,7 +124,7 @@ TEST_F(Placement, KeepsTheGapsBetweenSmallBlocksWhenItGivesUpItsChunks) {
   heap.of_class(0).put(pages(1, 2));
   EXPECT_EQ(heap.move_without_gaps(other), 1U);
   EXPECT_THAT(heap.of_class(0).ranges(), ElementsAre(Range{base, 512}));
-  EXPECT_THAT(other.large_ranges(), ElementsAre(pages(1, 2)));
+  EXPECT_THAT(other.of_class(0).ranges(), ElementsAre(pages(1, 2)));
 }
 
 class RandomHeaps : public Placement, public ::testing::WithParamInterface<unsigned> {};
@@ -92,7 +132,6 @@ class RandomHeaps : public Placement, public ::testing::WithParamInterface<unsig
 TEST_P(RandomHeaps, NeverHandOutAByteTwiceNorLoseOne) {
   const Range all = back(pages(0, 32), 2);
   std::mt19937 random(GetParam());
-  Heap third(addresses, store);
   const std::array heaps{&heap, &other, &third};
   ModelHeap model(all.size);
   heap.of_class(2).put(all);
@@ -112,26 +151,23 @@ TEST_P(RandomHeaps, NeverHandOutAByteTwiceNorLoseOne) {
       ASSERT_TRUE(model.flip(block, true));
     } else {
       const std::size_t size = granule * (1 + random() % (2U << (random() % 15)));
-      const std::uintptr_t start = source.take(size);
-      if (start == 0) source.convert_chunks(policy.class_of(size), size);
+      std::uintptr_t start = source.take(size);
+      if (start == 0) start = holes_for(source, policy.class_of(size)).take_best_fit(size);
       if (start == 0) continue;
-      ASSERT_EQ(addresses.class_at(start + size - 1), policy.class_of(size));
+      ASSERT_EQ(addresses.owner_at(start + size - 1), policy.class_of(size));
       ASSERT_TRUE(model.flip(live.emplace_back(Range{start, size}), false));
     }
   }
 
   for (const Range block : live) ASSERT_TRUE(other.put_block(block));
-  Heap joined(addresses, store);
+  Heap joined(addresses, store, 0);
   for (Heap* each : heaps) {
     each->empty_stacks();
     EXPECT_TRUE(each->valid());
     each->move_all_to(joined);
   }
-  std::uintptr_t next = all.start;
-  for (const Range range : joined.large_ranges()) {
-    EXPECT_EQ(std::exchange(next, range.end()), range.start);
-  }
-  EXPECT_EQ(next, all.end());
+  joined.move_all_to(heap);
+  EXPECT_THAT(holes_for(heap, 2).all(), ElementsAre(all));
 }
 
 INSTANTIATE_TEST_SUITE_P(Seeds, RandomHeaps, ::testing::Range(1U, 7U));

@@ -171,10 +171,10 @@ TEST_F(PoolPolicy, KeepsABoundedNumberOfAliasesWhenRequestsNeverRepeat) {
     }
     blocks.emplace_back(pool->allocate(bytes, first), bytes);
   }
-  constexpr std::size_t most_mapped = (detail::policy.idle_alias_factor + 2) * 1100_MiB;
+  constexpr std::size_t most_mapped = 34 * 1100_MiB;
   EXPECT_GT(pool->stats().moved_bytes, most_mapped);
   EXPECT_LE(sim::usage().mappings * 4_MiB, most_mapped);
-  EXPECT_LE(sim::usage().address_ranges, detail::policy.idle_aliases + 64);
+  EXPECT_LE(sim::usage().address_ranges, detail::policy.aliases + 64);
   for (const auto& [pointer, bytes] : blocks) pool->deallocate(pointer, bytes, first);
 }
 

@@ -4,9 +4,7 @@
 #include <gtest/gtest.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
-#include <fstream>
 #include <random>
 #include <thread>
 #include <vector>
@@ -18,6 +16,7 @@
 #include "harness/each_device.hpp"
 #include "harness/host_heap.hpp"
 #include "harness/platform.hpp"
+#include "harness/process_memory.hpp"
 #include "harness/sizes.hpp"
 #include "harness/work.hpp"
 #include "pool/model.hpp"
@@ -25,18 +24,6 @@
 
 namespace quarry::test {
 namespace {
-
-struct ProcessMemory {
-  std::size_t addresses = 0;
-  std::size_t resident = 0;
-};
-
-ProcessMemory process_memory() {
-  ProcessMemory pages;
-  std::ifstream("/proc/self/statm") >> pages.addresses >> pages.resident;
-  const auto page = static_cast<std::size_t>(getpagesize());
-  return {pages.addresses * page, pages.resident * page};
-}
 
 class Pool : public OnEachDevice {
  protected:

@@ -9,7 +9,7 @@
 #include "harness/sizes.hpp"
 #include "harness/work.hpp"
 #include "pool/model.hpp"
-#include "pool/placement/policy.hpp"
+#include "pool/pool.hpp"
 
 namespace quarry::test {
 
@@ -37,9 +37,9 @@ struct Service {
     return bytes;
   }
 
-  /// Runs until the pool has found that aliases do not pay.
+  /// Runs until the pool has all the aliases that it keeps, and so begins to move chunks.
   void warm_up() {
-    while (moved_bytes() < (detail::policy.idle_alias_factor + 4) * limit) {
+    while (static_cast<detail::Pool&>(*pool).work().aliases < detail::policy.aliases) {
       request();
       stream.synchronize();
     }

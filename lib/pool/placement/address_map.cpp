@@ -1,10 +1,15 @@
 #include "pool/placement/address_map.hpp"
 
 #include <algorithm>
-#include <tuple>
-#include <utility>
+#include <cassert>
 
 namespace quarry::detail {
+
+std::size_t total_size(const ChunkList& chunks) noexcept {
+  std::size_t size = 0;
+  for (const auto& chunk : chunks) size += chunk->home.size;
+  return size;
+}
 
 void AddressMap::add_region(Range range) {
   regions_.at(region_count_) = {
@@ -14,76 +19,37 @@ void AddressMap::add_region(Range range) {
   unbacked_.put({range.start, range.size - page()});
 }
 
-AddressMap::Site AddressMap::site_for(std::size_t size, const FreeSet& free, std::size_t small_gap,
-                                      std::span<const std::uintptr_t> ends) const {
-  Site best;
-  std::tuple<std::size_t, std::size_t> best_cost{FreeSet::all, 0};
-  for (const Range gap : unbacked_.ranges()) {
-    Site site{gap.start, gap, free.size_ending_at(gap.start), free.size_starting_at(gap.end())};
-    if (site.left + gap.size + site.right < size) continue;
-    const std::size_t present = std::max(site.left, site.right);
-    site.missing = std::clamp(round_up(size - std::min(size, present), page()), page(), gap.size);
-    if (site.missing < gap.size) (site.left == present ? site.right : site.left) = 0;
-
-    const bool is_small = gap.size <= small_gap;
-    const auto end = std::ranges::find(ends, gap.start);
-    const std::tuple cost{site.missing, is_small            ? 0
-                                        : end != ends.end() ? 1 + (end - ends.begin())
-                                                            : FreeSet::all - gap.size};
-    if (cost >= best_cost) continue;
-    if (present == 0 && !is_small && end == ends.end() && entry_for(gap.start - 1) != nullptr) {
-      const std::size_t skipped = (gap.size - site.missing) / 2 / page() * page();
-      site.gap = {gap.start + skipped, gap.size - skipped};
-    }
-    best = site;
-    best_cost = cost;
-  }
-  return best;
-}
-
-AddressMap::Site AddressMap::site_after(Range free, std::size_t size) const noexcept {
-  const Range gap{free.end(), unbacked_.size_starting_at(free.end())};
-  const std::size_t missing = round_up(size - free.size, page());
-  return missing <= gap.size ? Site{gap.start, gap, free.size, 0, missing} : Site{};
-}
-
-void AddressMap::add_chunks(Chunks& added, const Site& site, Range range,
-                            unsigned size_class) noexcept {
-  unbacked_.carve(site.whole_gap_start, range);
+void AddressMap::add_chunks(Chunks& added, std::uintptr_t gap, Owner owner) noexcept {
+  for (const auto& [start, chunk] : added) chunk->home.start = start;
+  const Range range = between(added.begin()->first, added.rbegin()->second->home.end());
+  assert(range.end() <= gap + unbacked_.size_starting_at(gap));
+  unbacked_.carve(gap, range);
   chunks_.merge(added);
-  set_class(range, size_class);
+  write_owner(range, owner);
 }
 
-void AddressMap::move_chunks(const NewHomes& new_homes, const Site& site, Range range,
-                             unsigned size_class) noexcept {
-  Chunks moved;
-  for (const auto& [from, to] : new_homes) {
-    Chunks::node_type chunk = chunks_.extract(from);
-    chunk.key() = to;
-    moved.insert(std::move(chunk));
-  }
-  add_chunks(moved, site, range, size_class);
+void AddressMap::remove_chunk(const Chunk& chunk) noexcept {
+  owned_bytes_[owner_at(chunk.home.start)] -= chunk.home.size;
+  chunks_.erase(chunk.home.start);
 }
 
-void AddressMap::remove_chunks(Range range, Chunks& removed) noexcept {
-  for (auto next = chunks_.find(range.start); next != chunks_.end() && next->first < range.end();) {
-    removed.insert(chunks_.extract(next++));
-  }
-  unbacked_.put(range);
+void AddressMap::set_owner(Range chunks, Owner owner) noexcept {
+  assert(whole_chunks(chunks) == chunks && owner_at(chunks.start) == owner_at(chunks.end() - 1));
+  owned_bytes_[owner_at(chunks.start)] -= chunks.size;
+  write_owner(chunks, owner);
 }
 
-Range AddressMap::whole_chunks(Range range, std::size_t most) const noexcept {
-  Range whole;
-  for (auto next = chunks_.lower_bound(range.start); next != chunks_.end(); ++next) {
-    if (whole.size >= most || next->first + next->second.size > range.end()) break;
-    if (whole.empty()) whole.start = next->first;
-    whole.size += next->second.size;
-  }
-  return whole;
+void AddressMap::write_owner(Range chunks, Owner owner) noexcept {
+  owned_bytes_[owner] += chunks.size;
+  std::fill_n(entry_for(chunks.start), chunks.size / page(), static_cast<std::uint8_t>(owner));
 }
 
-void AddressMap::set_class(Range chunks, unsigned size_class) noexcept {
-  std::fill_n(entry_for(chunks.start), chunks.size / page(), static_cast<std::uint8_t>(size_class));
+Range AddressMap::whole_chunks(Range range) const noexcept {
+  if (range.size < page()) return {range.start, 0};
+  const Range first = chunk_at(range.start)->home;
+  const Range last = chunk_at(range.end() - 1)->home;
+  return between(first.start == range.start ? first.start : first.end(),
+                 last.end() == range.end() ? last.end() : last.start);
 }
 
 }  // namespace quarry::detail

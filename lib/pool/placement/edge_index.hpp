@@ -5,9 +5,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
-#include <new>
-#include <span>
+#include <cstdlib>
 #include <utility>
 
 #include "pool/placement/node_store.hpp"
@@ -17,9 +15,19 @@ namespace quarry::detail {
 
 /// Finds the node that has an edge, its start or its end, at a given address. It is a hash table
 /// chained through the nodes, so adding one needs no memory.
+///
+/// It grows and shrinks one bucket at a time (linear hashing), so no call has to visit every node.
 template <std::uintptr_t Node::* Edge, Node* Node::* Next>
 class EdgeIndex {
  public:
+  EdgeIndex() = default;
+  ~EdgeIndex() {
+    if (buckets_ != first_.data()) std::free(static_cast<void*>(buckets_));  // NOLINT(*-no-malloc)
+  }
+
+  EdgeIndex(const EdgeIndex&) = delete;
+  EdgeIndex& operator=(const EdgeIndex&) = delete;
+
   [[nodiscard]] Node* find(std::uintptr_t address) const noexcept { return *link_to(address); }
 
   /// Starts loading the bucket of `address`.
@@ -46,44 +54,39 @@ class EdgeIndex {
   /// Sizes the table for `nodes` nodes. Without host memory, the chains just get longer.
   void resize(std::size_t nodes) noexcept {
     const std::size_t sparse = std::min(nodes * sparse_buckets_per_node, most_sparse_buckets);
-    const std::size_t wanted =
-        std::bit_ceil(std::max({nodes * buckets_per_node, sparse, first_buckets}));
-    const std::size_t most = std::max(wanted * buckets_per_node, most_sparse_buckets);
-    if (wanted <= buckets_.size() && buckets_.size() <= most) return;
-    Storage storage(wanted > first_buckets ? new (std::nothrow) Node*[wanted]() : nullptr);
-    if (wanted > first_buckets && storage == nullptr) return;
-    const std::span<Node*> old = buckets_;
-    buckets_ = {storage != nullptr ? storage.get() : first_.data(), wanted};
-    shift_ = shift_for(wanted);
-    for (Node*& node : old) {
-      while (node != nullptr) add(std::exchange(node, node->*Next));
+    while (count_ < std::max(nodes * buckets_per_node, sparse)) {
+      if (count_ > mask_ && !set_capacity(2 * count_)) return;
+      const std::size_t halved = count_++ & (mask_ >> 1U);
+      buckets_[count_ - 1] = nullptr;
+      add_again(halved);
     }
-    grown_ = std::move(storage);
+    while (count_ > std::max(2 * nodes * buckets_per_node, most_sparse_buckets)) {
+      add_again(--count_);
+      if (count_ == (mask_ + 1) / 2) set_capacity(count_);
+    }
   }
 
   void swap(EdgeIndex& other) noexcept {
     first_.swap(other.first_);
-    grown_.swap(other.grown_);
     std::swap(buckets_, other.buckets_);
-    std::swap(shift_, other.shift_);
+    std::swap(count_, other.count_);
+    std::swap(mask_, other.mask_);
     for (EdgeIndex* index : {this, &other}) {
-      if (index->grown_ == nullptr) index->buckets_ = index->first_;
+      if (index->mask_ < first_buckets) index->buckets_ = index->first_.data();
     }
   }
 
  private:
-  using Storage = std::unique_ptr<Node*[]>;  // NOLINT(*-avoid-c-arrays)
-
   static constexpr std::size_t first_buckets = 64;
   static constexpr std::size_t buckets_per_node = 4;
   // A collision costs a mispredicted branch, so a table that fits the cache anyway is kept sparser.
   static constexpr std::size_t sparse_buckets_per_node = 16;
   static constexpr std::size_t most_sparse_buckets = 1024;
 
-  static constexpr int shift_for(std::size_t buckets) { return std::countl_zero(buckets) + 1; }
-
+  // A bucket that does not exist yet is still part of the one with its top bit clear.
   [[nodiscard]] std::size_t bucket_of(std::uintptr_t address) const noexcept {
-    return hash(address) >> shift_;
+    const std::size_t bucket = __builtin_bswap64(hash(address)) & mask_;
+    return bucket < count_ ? bucket : bucket & (mask_ >> 1U);
   }
 
   [[nodiscard]] Node** link_to(std::uintptr_t address) const noexcept {
@@ -92,10 +95,27 @@ class EdgeIndex {
     return link;
   }
 
+  void add_again(std::size_t bucket) noexcept {
+    Node* node = std::exchange(buckets_[bucket], nullptr);
+    while (node != nullptr) add(std::exchange(node, node->*Next));
+  }
+
+  // `realloc` moves a large table's pages, where `new` would have to copy them.
+  bool set_capacity(std::size_t capacity) noexcept {
+    const bool is_first = buckets_ == first_.data();
+    void* old = is_first ? nullptr : static_cast<void*>(buckets_);
+    auto** moved = static_cast<Node**>(std::realloc(old, capacity * sizeof(Node*)));  // NOLINT
+    if (moved == nullptr && capacity > mask_) return false;
+    if (is_first) std::ranges::copy(first_, moved);
+    if (moved != nullptr) buckets_ = moved;
+    mask_ = capacity - 1;
+    return true;
+  }
+
   std::array<Node*, first_buckets> first_{};
-  std::span<Node*> buckets_ = first_;
-  int shift_ = shift_for(first_buckets);
-  Storage grown_;
+  Node** buckets_ = first_.data();
+  std::size_t count_ = first_buckets;
+  std::size_t mask_ = first_buckets - 1;  // One less than the buckets that there is room for.
 };
 
 }  // namespace quarry::detail

@@ -15,9 +15,13 @@ void FreeSet::add_spare_nodes() noexcept {
   resize_indexes();
 }
 
-void FreeSet::return_spare_nodes() noexcept {
-  for (const Node* node = spare_; node != nullptr; node = node->next_in_bin) --nodes_;
-  store_.give_back(std::exchange(spare_, nullptr));
+void FreeSet::return_spare_nodes(std::size_t kept) noexcept {
+  Node* returned = nullptr;
+  for (; nodes_ > ranges_ + kept; --nodes_) {
+    Node* node = std::exchange(spare_, spare_->next_in_bin);
+    node->next_in_bin = std::exchange(returned, node);
+  }
+  store_.give_back(returned);
   resize_indexes();
 }
 
@@ -31,9 +35,10 @@ Range FreeSet::extract(Node* node) noexcept {
   bins_.remove(node);
   by_start_.remove(node);
   by_end_.remove(node);
+  const Range range{node->start, size_of(node)};
+  bytes_ -= range.size;
   recycle(node);
-  bytes_ -= size_of(node);
-  return {node->start, size_of(node)};
+  return range;
 }
 
 Node* FreeSet::best_fit(std::size_t least, std::size_t tries) const noexcept {
@@ -69,19 +74,16 @@ std::size_t FreeSet::move_to(FreeSet& other, std::size_t least, std::size_t coun
   std::size_t moved = 0;
   for (Node* node = nullptr; moved < count && (node = bins_.largest()) != nullptr; ++moved) {
     if (node->bin < SizeBins::bin_of(least)) break;
-    // Its node goes along, so a move never needs one from the store.
+    // A node goes along, so a move never needs one from the store.
     const Range range = extract(node);
-    spare_ = node->next_in_bin;
-    other.recycle(node);
+    Node* spare = std::exchange(spare_, spare_->next_in_bin);
+    spare->next_in_bin = std::exchange(other.spare_, spare);
     --nodes_;
-    ++other.nodes_;
-    if (is_power_of_two(other.nodes_)) other.resize_indexes();
+    if (++other.nodes_ % NodeStore::batch == 0) other.resize_indexes();
     other.put(range);
   }
   if (moved == 0) return 0;
-  for (FreeSet* set : {this, &other}) {
-    if (set->nodes_ > 2 * NodeStore::batch) set->return_spare_nodes();
-  }
+  for (FreeSet* set : {this, &other}) set->return_spare_nodes(2 * NodeStore::batch);
   return moved;
 }
 
@@ -90,6 +92,7 @@ std::size_t FreeSet::move_all_to(FreeSet& other) noexcept {
   if (nodes_ > other.nodes_ + moves_per_swap) {
     std::swap(bytes_, other.bytes_);
     std::swap(spare_, other.spare_);
+    std::swap(ranges_, other.ranges_);
     std::swap(nodes_, other.nodes_);
     by_start_.swap(other.by_start_);
     by_end_.swap(other.by_end_);
@@ -100,8 +103,7 @@ std::size_t FreeSet::move_all_to(FreeSet& other) noexcept {
 
 std::vector<Range> FreeSet::ranges(std::size_t least) const {
   std::vector<Range> found;
-  const Node* node = bins_.first_from(SizeBins::bin_of(least));
-  for (; node != nullptr; node = after(node)) found.push_back({node->start, size_of(node)});
+  for_each(least, [&](Range range) { found.push_back(range); });
   return found;
 }
 
@@ -119,7 +121,7 @@ bool FreeSet::valid() const {
     total += range.size;
     previous_end = range.end();
   }
-  return total == bytes_;
+  return total == bytes_ && all.size() == ranges_;
 }
 
 }  // namespace quarry::detail

@@ -56,7 +56,14 @@ class FreeSet {
   /// many it had to move one by one.
   std::size_t move_all_to(FreeSet& other) noexcept;
 
-  /// Every range of about `least` bytes or more, from small to large.
+  /// Calls `visit` with every range of about `least` bytes or more, from small to large.
+  template <class Visit>
+  void for_each(std::size_t least, const Visit& visit) const {
+    const Node* node = bins_.first_from(SizeBins::bin_of(least));
+    for (; node != nullptr; node = after(node)) visit(Range{node->start, size_of(node)});
+  }
+
+  /// The same ranges, as a list.
   [[nodiscard]] std::vector<Range> ranges(std::size_t least = 0) const;
 
   /// The size of the largest range, to within 3%.
@@ -81,19 +88,26 @@ class FreeSet {
   [[nodiscard]] Node* best_fit(std::size_t least, std::size_t tries) const noexcept;
   void resize_indexes() noexcept;
   void add_spare_nodes() noexcept;
-  void return_spare_nodes() noexcept;
+  void return_spare_nodes(std::size_t kept) noexcept;
+
+  /// A set keeps up to this many spare nodes, so that it seldom needs the store's mutex.
+  static constexpr std::size_t most_spares = 16 * NodeStore::batch;
 
   void recycle(Node* node) noexcept {
     node->next_in_bin = spare_;
     spare_ = node;
+    if (--ranges_ + most_spares < nodes_) [[unlikely]] {
+      return_spare_nodes(most_spares / 2);
+    }
   }
 
   std::size_t bytes_ = 0;
   Node* spare_ = nullptr;
+  std::size_t ranges_ = 0;
+  std::size_t nodes_ = 0;  // In use or spare.
   EdgeIndex<&Node::start, &Node::next_by_start> by_start_;
   EdgeIndex<&Node::end, &Node::next_by_end> by_end_;
   SizeBins bins_;
-  std::size_t nodes_ = 0;  // In use or spare.
   NodeStore& store_;
 };
 
@@ -125,6 +139,7 @@ inline void FreeSet::put(Range range) noexcept {
       add_spare_nodes();
     }
     node = std::exchange(spare_, spare_->next_in_bin);
+    ++ranges_;
     node->start = range.start;
     node->end = range.end();
     by_start_.add(node);

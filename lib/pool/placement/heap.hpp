@@ -1,23 +1,24 @@
 #pragma once
 
 #include <array>
+#include <cassert>
 #include <cstddef>
 #include <cstdint>
-#include <span>
-#include <vector>
 
 #include "pool/placement/address_map.hpp"
 
 namespace quarry::detail {
 
-/// Free memory that is all equally safe to use: one stream's, say.
+/// Free memory of one arena that is all equally safe to use: one stream's, say.
 ///
 /// It has a `FreeSet` for each size class. The smallest blocks are first kept on a short stack for
 /// each size, which skips splitting and joining.
 class Heap {
  public:
-  Heap(AddressMap& addresses, NodeStore& store) noexcept
-      : addresses_(addresses), sets_{FreeSet(store), FreeSet(store), FreeSet(store)} {}
+  Heap(const AddressMap& addresses, NodeStore& store, unsigned arena) noexcept
+      : first_owner_(arena * class_count),
+        addresses_(addresses),
+        sets_{FreeSet(store), FreeSet(store), FreeSet(store)} {}
 
   /// The start of a block of `size` bytes, in constant time; 0 if none is found that quickly.
   [[nodiscard]] std::uintptr_t take(std::size_t size) noexcept {
@@ -44,9 +45,10 @@ class Heap {
     return is_even ? block.start : block.start + granule;
   }
 
-  /// Takes a block from this heap or any other. False if it lies in an alias. Blocks that are small
-  /// enough to stack never do, since only those larger than a page are aliased.
+  /// Takes a block from this heap or any other. False if it lies in an alias or another arena.
   [[nodiscard]] bool put_block(Range block) noexcept {
+    const unsigned size_class = class_at(block.start);
+    if (size_class >= class_count) return false;
     if (block.size <= largest_stacked) {
       Stack& stack = stacks_[block.size / granule - 1];
       if (stack.count != stack.starts.size()) {
@@ -55,23 +57,26 @@ class Heap {
         return true;
       }
     }
-    const unsigned size_class = addresses_.class_at(block.start);
-    if (size_class == AddressMap::in_alias) return false;
     sets_[size_class].put(block);
     return true;
   }
 
   /// Takes a range of home addresses, and joins it to its neighbours at once.
-  void put(Range range) noexcept { sets_[addresses_.class_at(range.start)].put(range); }
+  void put(Range range) noexcept {
+    assert(class_at(range.start) < class_count &&
+           class_at(range.start) == class_at(range.end() - 1));
+    sets_[class_at(range.start)].put(range);
+  }
+
+  /// The owner of the chunks under a class's ranges.
+  [[nodiscard]] Owner owner_of(unsigned size_class) const noexcept {
+    return first_owner_ + size_class;
+  }
 
   [[nodiscard]] FreeSet& of_class(unsigned size_class) noexcept { return sets_[size_class]; }
 
   /// Moves the stacked blocks into the sets. The methods below see only the sets.
   void empty_stacks() noexcept;
-
-  /// Moves the ranges that could help to make a block of `size` bytes into `other`: the largest
-  /// ones, up to a batch more than the block has pages. Returns how many it moved.
-  std::size_t move_useful_to(Heap& other, std::size_t size) noexcept;
 
   /// Moves a batch of each class's largest ranges, but no gap. A gap is a range of the first class
   /// that is too small to hold a chunk. There can be millions.
@@ -79,15 +84,6 @@ class Heap {
 
   /// Moves every range into `other`.
   std::size_t move_all_to(Heap& other) noexcept;
-
-  /// Moves free chunks from another class into `size_class`, if that makes a hole of `size` bytes.
-  void convert_chunks(unsigned size_class, std::size_t size);
-
-  /// The ranges of any class that may hold a whole chunk, by address.
-  [[nodiscard]] std::vector<Range> large_ranges() const;
-
-  /// Removes `parts`, which lie in `ranges`, the latest result of `large_ranges`.
-  void carve(std::vector<Range> parts, std::span<const Range> ranges) noexcept;
 
   [[nodiscard]] bool has_more_than_gaps() const noexcept;
   [[nodiscard]] bool empty() const noexcept;
@@ -101,8 +97,13 @@ class Heap {
     std::array<std::uintptr_t, 7> starts{};  // A stack fills one cache line.
   };
 
+  [[nodiscard]] unsigned class_at(std::uintptr_t address) const noexcept {
+    return addresses_.owner_at(address) - first_owner_;
+  }
+
   std::uint64_t used_stacks_ = 0;
-  AddressMap& addresses_;
+  const Owner first_owner_;
+  const AddressMap& addresses_;
   alignas(64) std::array<Stack, largest_stacked / granule> stacks_{};
   std::array<FreeSet, class_count> sets_;
 };

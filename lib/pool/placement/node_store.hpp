@@ -37,20 +37,25 @@ class NodeStore {
   /// Takes back such a list, of any length.
   void give_back(Node* list) noexcept;
 
+  /// Gives the system back the memory of the nodes that are not in use.
+  void trim() noexcept;
+
  private:
+  struct Page;
   struct Unmap {
-    void operator()(Node* nodes) const noexcept;
-    std::size_t count;
+    void operator()(void* slab) const noexcept;
+    std::size_t bytes;
   };
 
   void add_slab(std::size_t count);
+  Page& page_with_a_free_node() noexcept;
 
   Mutex mutex_;
-  std::vector<std::unique_ptr<Node, Unmap>> slabs_;
-  std::size_t slab_ = 0;  // The first with nodes that were never used, and how many of its were.
-  std::size_t used_ = 0;
-  Node* returned_ = nullptr;
-  std::size_t capacity_ = 0;
+  std::vector<std::unique_ptr<void, Unmap>> slabs_;
+  Page* open_ = nullptr;      // A list of the pages that have a free node.
+  Page* unused_ = nullptr;    // Another, of those that `trim` is about to give back.
+  std::vector<Page*> blank_;  // Those that take no memory. It has room for all pages.
+  std::size_t pages_ = 0;
   std::atomic<std::size_t> available_{0};
 };
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 
 #include "support/arithmetic.hpp"
@@ -11,82 +12,107 @@
 namespace quarry::detail {
 
 inline constexpr unsigned class_count = 3;
+inline constexpr unsigned large_class = class_count - 1;
+
+/// A kind of slow work that a larger pool would have been spared.
+enum class Effort : std::uint8_t {
+  handover,      ///< A stream asked for memory after it had lost some to one of the same thread.
+  interruption,  ///< The same, after it had lost some to another thread's.
+  remapping,     ///< A free chunk was mapped again.
+};
+inline constexpr std::size_t effort_count = 3;
+
+/// What a program has asked of the pool lately. `Demand` keeps track of it.
+struct Recent {
+  std::size_t peak_bytes = 0;  ///< Of live blocks.
+  std::size_t streams = 0;
+  std::array<double, effort_count> efforts{};
+};
+
+/// How far the pool may grow past the recent peak, as a share of it, to spare itself a step.
+struct Slack {
+  double least = 0;
+  /// It rises to this as the program goes from the usual amount of `effort` to twice that.
+  double most = least;
+  std::optional<Effort> effort{};
+};
 
 /// Every number by which the pool trades time against memory. docs/pool.md has the bounds that
 /// follow from them.
 struct Policy {
   /// The largest block of each size class but the last. A class has chunks of its own, so a small
   /// block that lives long cannot pin a large chunk.
-  std::array<std::size_t, class_count - 1> largest_block{1 * mib, 4 * mib};
+  std::array<std::size_t, large_class> largest_block{1 * mib, 4 * mib};
 
-  // A chunk takes as long to map whatever its size, but a live block pins all of it.
-  std::array<std::size_t, class_count> least_chunk{2 * mib, 4 * mib, 16 * mib};
-  std::size_t most_chunk = 128 * mib;  ///< Up to this, a chunk is as large as its first block,
-  std::size_t chunks_in_pool = 64;     ///< but no more than this part of the pool.
-  // A limit says that memory is scarce, and how large the pool may become.
+  // A chunk takes about 50 µs to map, whatever its size, but a live block pins all of it.
+
+  /// Chunks of this size are mapped at 600 GB/s, which few programs can outrun.
+  std::size_t usual_chunk = 32 * mib;
+  /// The chunks of the largest blocks. 40 GiB of them are mapped in 16 ms.
+  std::size_t most_chunk = 128 * mib;
+  /// Large blocks get chunks beyond the usual size only in a class that holds this many of them.
+  std::size_t chunks_in_class = 32;
+  /// Smaller blocks get the smallest chunks that hold them until their class has this many, which
+  /// take 60 ms to map. Then a chunk holds this many of its first block.
+  std::size_t small_chunks = 1024;
+  std::size_t blocks_in_chunk = 32;
+  /// A limit has room for at least this many chunks, since gaps in them cause refusals,
   std::size_t chunks_in_limit = 256;
-  std::size_t chunks_in_limited_block = 2;
-  std::size_t least_limited_chunk = 8 * mib;
+  /// and a large block gets this many, down to this part of that size.
+  std::size_t chunks_in_limited_block = 4;
+  /// A class that holds under this share of the pool neither gives nor takes chunks before the pool
+  /// is hard pressed. Each trade changes a loop's layout, and would save little.
+  double minor_share = 1.0 / 8;
 
-  std::size_t report_period = 1024;  ///< Allocations between a stream's reports to the pool.
-  std::size_t batch = 64;            ///< The most large ranges of a class that move in one step.
-  std::size_t fit_search = 16;       ///< How many ranges of nearly the right size are looked at.
-  std::size_t join_divisor = 8;      ///< Ranges under this part of a request are not worth joining.
-  std::size_t busy_streams = 8;      ///< How many streams a request finds busy before it gives up.
-  std::size_t swept_streams = 4;     ///< How many old streams each new one checks for being dead.
+  /// The peak is the highest of the last two windows of this many allocations. One holds dozens of
+  /// a trainer's steps.
+  std::size_t window = 250'000;
 
-  // What the slow path costs on an H100, in ns.
-  double range_ns = 40;
-  double fence_ns = 600;
-  double other_thread_ns = 20'000;  ///< Interrupting another thread, to look at its stream's cache.
-  double chunk_ns = 45'000;
-  double allowed_ns = 30;  ///< What an allocation may spend on handovers without running up debt,
-  double allowed_other_thread_ns = 1;  ///< and on interrupts, which hold up every thread.
+  /// How much of each `Effort` is usual, and over how many allocations it is counted.
+  struct Pace {
+    double usual;
+    std::size_t allocations;
+  };
+  std::array<Pace, effort_count> paces{{
+      {16, 500},      // A handover takes 1 µs, so these add 30 ns to each allocation.
+      {8, window},    // An interruption holds up all threads for 20 µs.
+      {200, window},  // A loop remaps about this many chunks in its first rounds, and then none.
+  }};
 
-  // How far the pool grows past the peak of live bytes, as a share of that, rather than ...
-  double free_waste = 0.02;    ///< ... try anything else first,
-  double gap_waste = 0.24;     ///< ... take the gaps between other streams' small blocks,
-  double search_waste = 0.48;  ///< ... search all streams for memory that they are done with,
-  double debt_waste = 0.44;    ///< ... go on with handovers or moves that cost too much,
-  double most_waste = 1;  ///< ... or go on interrupting other threads, or join all free memory.
-  std::size_t extra_bytes = 32 * mib;  ///< What a small pool may add to those.
+  /// The slack that every program gets. A lower value saves memory, and costs more remapping.
+  double usual_slack = 0.05;
+  /// Past this, streams give up the gaps between their small blocks too, and huge blocks are
+  /// always remapped.
+  double tight_slack = 0.24;
+  /// Best fit leaves requests that never repeat about this much in holes. With less they keep
+  /// passing memory between streams, or remapping it.
+  double hole_slack = 0.44;
+  /// The pool passes this only if no idle memory can serve a request.
+  double most_slack = 1;
+  /// A small pool's waste is cheap. So these bytes come on top of `hole_slack` and any larger one,
+  /// and a part of them on top of a smaller one.
+  std::size_t extra_bytes = 32 * mib;
+  /// With thousands of streams, this much for each takes their place, so that each keeps a few
+  /// blocks.
+  std::size_t extra_bytes_per_stream = 16 * kib;
+  /// A huge block is over this share of the peak. Remapping is cheap beside the work on it.
+  double huge_share = 1.0 / 16;
 
-  /// How often a request that the pool has no room for waits for the device and tries again. Other
-  /// threads may take the memory that it has waited for.
-  std::size_t shortage_waits = 8;
+  /// Streams count as taking turns after this many slow requests with no sign of overlap.
+  std::size_t calm_requests = 64;
+  /// A stream that shares its gaps gives them up again after this many frees, for one fence.
+  std::size_t frees_per_fence = 16;
 
-  /// A loop moves chunks only in its first round. Past this many, each move allows more waste.
-  double free_moves = 700;
-  double waste_per_move = 0.002;
-  /// Moves are cheap beside the work on a few huge blocks. So they allow only this much waste, and
-  /// `moving_bytes_per_block` more for each live block.
-  double moving_waste = 0.2;
-  std::size_t moving_bytes_per_block = 8 * mib;
-
-  /// Streams that take each other's gaps, and each place their own blocks, need this many times the
-  /// live bytes. In a smaller pool they place all small blocks together, and give up their gaps
-  /// after `sharing_batch` frees. At its limit the pool cannot afford to be wrong about that.
-  double roomy = 1.7;
-  double roomy_at_limit = 2.5;
-  std::size_t sharing_batch = 16;
-
-  /// A program that needs more aliases than are kept is no loop, so its chunks get new homes
-  /// instead. It may become one, so aliases are tried again after this many requests that map.
-  std::size_t remappings_without_aliases = 4096;
-  /// Even in a loop, free chunks get new homes if their block is this many times as large as they.
-  std::size_t moved_divisor = 8;
-
-  // Aliases that no block uses are kept for the next round of a loop, within these bounds.
-  std::size_t idle_aliases = 128;
-  std::size_t idle_remappings = 128;   ///< How long, in a program that is no loop.
-  std::size_t idle_alias_factor = 32;  ///< Times the reserved bytes.
-  std::size_t idle_alias_shares = 4;   ///< Of the `address_shares`.
-  std::size_t busy_alias_factor = 2;   ///< How far past those it goes while work still uses them.
-  std::size_t alias_room_factor = 4;   ///< An alias has the addresses to grow this many times.
-
-  std::size_t addresses_per_limit = 8;
-  std::size_t addresses_per_device = 2;
-  std::size_t address_shares = 32;  ///< The parts of what `ulimit -v` still allows.
+  /// How many aliases are kept for the next round of a loop. A request may look at each, for 0.1
+  /// µs.
+  std::size_t aliases = 128;
+  /// An alias maps the whole block. So free chunks move instead if they are under this share of it,
+  /// and an older alias is extended only if it saves that much.
+  double least_saving = 1.0 / 8;
+  /// Rather than stall a request for the 16 ms that this many take, the pool uses `most_slack`.
+  std::size_t most_remapped_chunks = 256;
+  /// An alias makes way for a new one once it has been idle while this many chunks were remapped.
+  std::size_t alias_lifetime = 16'384;
 
   [[nodiscard]] constexpr unsigned class_of(std::size_t size) const noexcept {
     unsigned size_class = 0;
@@ -94,16 +120,44 @@ struct Policy {
     return size_class;
   }
 
-  /// The size of the chunks for a block of `size` bytes, in a pool of `reserved`.
-  [[nodiscard]] constexpr std::size_t chunk_size(std::size_t size, std::size_t reserved,
+  /// The size of new chunks for a block of `size` bytes, in a class that holds `class_bytes`.
+  [[nodiscard]] constexpr std::size_t chunk_size(std::size_t size, std::size_t class_bytes,
                                                  std::optional<std::size_t> limit) const noexcept {
-    const std::size_t least = least_chunk[class_of(size)];
-    if (!limit)
-      return std::bit_floor(
-          std::clamp(std::min(size, reserved / chunks_in_pool), least, most_chunk));
-    const std::size_t wanted = std::clamp(size / chunks_in_limited_block,
-                                          std::min(least, least_limited_chunk), most_chunk);
-    return std::bit_floor(std::min(wanted, *limit / chunks_in_limit));
+    const std::size_t cap = limit.value_or(SIZE_MAX) / chunks_in_limit;
+    const std::size_t limited = std::min(std::max(size, cap) / chunks_in_limited_block, cap);
+    if (const unsigned size_class = class_of(size); size_class != large_class) {
+      const std::size_t least = std::max(largest_block[size_class], 2 * largest_block[0]);
+      const std::size_t most = std::clamp(blocks_in_chunk * size, least, usual_chunk);
+      return std::bit_floor(std::min(class_bytes < small_chunks * least ? least : most, limited));
+    }
+    const std::size_t most = std::clamp(size, usual_chunk, most_chunk);
+    if (limit) return std::bit_floor(std::min(most, limited));
+    return std::bit_floor(std::clamp(class_bytes / chunks_in_class,
+                                     std::min(std::bit_ceil(size), usual_chunk), most));
+  }
+
+  [[nodiscard]] constexpr Slack slack_for(Effort effort) const noexcept {
+    return {effort == Effort::remapping ? usual_slack : 0,
+            effort == Effort::interruption ? most_slack : hole_slack, effort};
+  }
+
+  /// How far past its usual amount an effort is, from 0 to 1.
+  [[nodiscard]] constexpr double excess(const Recent& recent, Effort effort) const noexcept {
+    const auto index = static_cast<std::size_t>(effort);
+    return std::clamp((recent.efforts[index] / paces[index].usual) - 1, 0.0, 1.0);
+  }
+
+  /// The bytes that the pool may hold under `slack`, for a block of `size` bytes.
+  [[nodiscard]] constexpr double allowed_bytes(const Recent& recent, const Slack& slack,
+                                               std::size_t size) const noexcept {
+    const auto peak = static_cast<double>(recent.peak_bytes);
+    double share = slack.least;
+    if (slack.effort) share += excess(recent, *slack.effort) * (slack.most - slack.least);
+    if (slack.effort == Effort::remapping && static_cast<double>(size) > huge_share * peak) {
+      share = std::min(share, tight_slack);
+    }
+    const std::size_t extra = std::max(extra_bytes, recent.streams * extra_bytes_per_stream);
+    return peak + (share * peak) + (std::min(share / hole_slack, 1.0) * static_cast<double>(extra));
   }
 };
 

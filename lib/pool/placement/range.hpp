@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -27,7 +28,18 @@ struct Range {
     return address - start < size;
   }
 
+  /// The part that is in `other` too.
+  [[nodiscard]] constexpr Range overlap(Range other) const noexcept {
+    const std::uintptr_t first = std::max(start, other.start);
+    return {first, std::max(first, std::min(end(), other.end())) - first};
+  }
+
   friend constexpr bool operator==(const Range&, const Range&) noexcept = default;
 };
+
+/// The addresses from `start` up to `end`.
+constexpr Range between(std::uintptr_t start, std::uintptr_t end) noexcept {
+  return {start, std::max(start, end) - start};
+}
 
 }  // namespace quarry::detail

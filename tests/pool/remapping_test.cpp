@@ -49,28 +49,36 @@ TEST_F(PoolMoves, WaitForNoQueuedWorkAndUnmapTheOldHomesAfterIt) {
 TEST_F(PoolMoves, GiveWayToAliasesWhileTheStreamNeverCatchesUp) {
   const std::size_t moved = service.moved_bytes();
   const std::size_t aliases = sim::calls("cuMemAddressReserve");
-  while (service.moved_bytes() < moved + 12 * Service::limit) service.request();
+  while (service.moved_bytes() < moved + 24 * Service::limit) service.request();
   EXPECT_GT(sim::calls("cuMemAddressReserve"), aliases + 30);
 }
 
 TEST_F(PoolMoves, RetireTheAliasesThatAreNotUsedAgain) {
-  for (std::size_t step = 0; step < 4 * detail::policy.idle_remappings; ++step) {
+  const std::size_t chunks = sim::calls("cuMemMap");
+  while (sim::calls("cuMemMap") < chunks + (2 * detail::policy.alias_lifetime)) {
     service.request();
     sim::finish_work();
   }
-  EXPECT_GT(sim::calls("cuMemAddressReserve"), detail::policy.idle_aliases);
-  EXPECT_LT(sim::usage().address_ranges - before.address_ranges, 8U);
+  EXPECT_GT(sim::calls("cuMemAddressFree"), detail::policy.aliases / 4);
+  EXPECT_LE(sim::usage().address_ranges - before.address_ranges, detail::policy.aliases + 2);
 }
 
 TEST_F(PoolMoves, GetTheirOldHomesBackInATrim) {
   service.free_all();
   service.pool->trim();
   const std::size_t reservations = sim::calls("cuMemAddressReserve");
-  for (int round = 0; round < 40; ++round) {
-    for (int step = 0; step < 20; ++step) service.request();
-    service.free_all();
+  const std::size_t moved = service.moved_bytes();
+  constexpr std::size_t rounds = 120;  // The old homes come to more than the pool's addresses.
+  for (std::size_t round = 0; round < rounds; ++round) {
+    void* freed = service.pool->allocate(48_MiB, service.stream);
+    void* between = service.pool->allocate(16_MiB, service.stream);
+    service.pool->deallocate(freed, 48_MiB, service.stream);
+    service.pool->deallocate(service.pool->allocate(500_MiB, service.stream), 500_MiB,
+                             service.stream);
+    service.pool->deallocate(between, 16_MiB, service.stream);
     service.pool->trim();
   }
+  EXPECT_EQ(service.moved_bytes() - moved, rounds * 48_MiB);
   EXPECT_EQ(sim::calls("cuMemAddressReserve"), reservations);
 }
 
@@ -142,11 +150,11 @@ TEST(PoolAfterMoves, UnmapsTheOldHomesWhenItEndsAfterAReset) {
     {
       const auto pool = make_allocator(0, "pool");
       const Stream stream = Stream::create(0);
-      void* freed = pool->allocate(32_MiB, stream);
+      void* freed = pool->allocate(96_MiB, stream);
       std::ignore = pool->allocate(16_MiB, stream);
-      pool->deallocate(freed, 32_MiB, stream);
+      pool->deallocate(freed, 96_MiB, stream);
       std::ignore = pool->allocate(1_GiB, stream);
-      ASSERT_EQ(pool->stats().moved_bytes, 32_MiB);
+      ASSERT_EQ(pool->stats().moved_bytes, 96_MiB);
       ASSERT_EQ(cudaDeviceReset(), cudaSuccess);
     }
     EXPECT_EQ(sim::usage().mappings, mappings);

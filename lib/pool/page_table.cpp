@@ -1,0 +1,265 @@
+#include "pool/page_table.hpp"
+
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+
+namespace quarry::detail {
+namespace {
+
+/// The size of a GPU's pages. The host's are smaller, which would only make more chunks.
+constexpr std::size_t usual_page = 2 * mib;
+
+std::size_t page_size(const Pages& pages, std::optional<std::size_t> limit) {
+  const std::size_t most = limit ? *limit / policy.chunks_in_limit : usual_page;
+  return std::max(std::bit_floor(std::min(usual_page, most)), pages.granularity());
+}
+
+}  // namespace
+
+PageTable::PageTable(Device device, std::optional<std::size_t> limit, ReservedCounter& reserved,
+                     NodeStore& store)
+    : pages_(Pages::of(device)),
+      reserved_(reserved),
+      addresses_(page_size(*pages_, limit), store),
+      users_{device} {}
+
+PageTable::~PageTable() {
+  for (const auto& [home, chunk] : addresses_.chunks()) destroy(home, *chunk);
+  for (const Range range : reservations_) pages_->free_addresses(range.start, range.size);
+  for (const auto& [range, owners] : addresses_.regions())
+    pages_->free_addresses(range.start, range.size);
+}
+
+std::size_t PageTable::address_share() {
+  constexpr std::size_t shares = 32;
+  rlimit allowed{RLIM_INFINITY, RLIM_INFINITY};
+  getrlimit(RLIMIT_AS, &allowed);
+  std::size_t used_pages = 0;
+  if (allowed.rlim_cur != RLIM_INFINITY) std::ifstream("/proc/self/statm") >> used_pages;
+  const std::size_t used = std::min<std::size_t>(used_pages * getpagesize(), allowed.rlim_cur);
+  return (allowed.rlim_cur - used) / shares;
+}
+
+Range PageTable::reserve_addresses(std::size_t least, std::size_t wanted) {
+  assert(least % addresses_.page() == 0);
+  for (wanted = std::min(wanted, address_share());; wanted /= 2) {
+    const std::size_t bytes = std::max(least, round_up(wanted, addresses_.page()));
+    if (const auto start = pages_->reserve_addresses(bytes)) return {*start, bytes};
+    if (bytes == least) break;
+  }
+  lacked_addresses = true;
+  return {};
+}
+
+bool PageTable::add_region(std::size_t least, std::size_t wanted) {
+  const Range region = reserve_addresses(least, wanted);
+  if (region.empty()) return false;
+  Rollback rollback([&] { pages_->free_addresses(region.start, region.size); });
+  addresses_.add_region(region);
+  rollback.commit();
+  return true;
+}
+
+std::shared_ptr<Mapping> PageTable::add_alias(std::size_t least, std::size_t wanted) {
+  auto alias = std::make_shared<Mapping>();
+  reservations_.reserve(std::bit_ceil(reservations_.size() + 1));
+  alias->reservation = reserve_addresses(least, wanted);
+  if (alias->reservation.empty()) return nullptr;
+  reservations_.push_back(alias->reservation);
+  return alias;
+}
+
+Range PageTable::back(PoolLock& lock, const Site& site, const Backing& backing, Owner owner) {
+  assert(lock.may_map());
+  const std::size_t moved = total_size(backing.moved);
+  const Range range = site.place(moved + backing.new_bytes);
+  assert(!range.empty() && range.size <= site.gap.size);
+
+  // All that needs host memory comes first. Until it has slots, the entry stands for nothing.
+  Chunks chunks;
+  std::vector<Mapping::Slot> slots;
+  for (std::uintptr_t next = range.start; const auto& chunk : backing.moved) {
+    chunks[std::exchange(next, next + chunk->home.size)] = chunk;
+    slots.push_back({chunk->home, chunk});
+  }
+  const auto old_homes = moved != 0 ? std::make_shared<Mapping>() : nullptr;
+  if (moved != 0) unused_.add(old_homes, backing.last_use);
+
+  const auto map_all = [&] {
+    if (!map_again(range.start, backing.moved)) return false;
+    Rollback unmap_moved([&] { unmap(range.start, backing.moved); });
+    Chunks created;
+    Rollback destroy_created([&] {
+      for (const auto& [home, chunk] : created) destroy(home, *chunk);
+    });
+    if (!create(range.after(moved), backing.chunk_size, created) || !open(range)) return false;
+    destroy_created.commit();
+    unmap_moved.commit();
+    chunks.merge(created);
+    return true;
+  };
+  const auto map_unlocked = [&] { return lock.unlocked(map_all); };
+  if (!(backing.new_bytes != 0 ? reserved_.obtain(backing.new_bytes, map_unlocked)
+                               : map_unlocked()))
+    return {};
+
+  for (const auto& [home, chunk] : slots) {
+    addresses_.remove_chunk(*chunk);
+    chunk->other_addresses.back() = home.start;
+    vacate(home);
+  }
+  addresses_.add_chunks(chunks, site.whole_gap_start, owner);
+  moved_bytes += moved;
+  chunks_moved += slots.size();
+  old_home_bytes_ += moved;
+  unused_chunks_ += slots.size();
+  if (moved != 0) old_homes->slots = std::move(slots);
+  log(Level::debug, "pool moved ", moved, " bytes and grew by ", backing.new_bytes, " to ",
+      reserved_.bytes());
+  return range;
+}
+
+bool PageTable::append(PoolLock& lock, Mapping& alias, const ChunkList& chunks) {
+  assert(lock.may_map());
+  const Range range{
+      alias.slots.empty() ? alias.reservation.start : alias.slots.back().addresses.end(),
+      total_size(chunks)};
+  assert(range.end() <= alias.reservation.end());
+  alias.slots.reserve(alias.slots.size() + chunks.size());
+  const bool is_mapped = lock.unlocked([&] {
+    if (!map_again(range.start, chunks)) return false;
+    Rollback rollback([&] { unmap(range.start, chunks); });
+    if (!open(range)) return false;
+    rollback.commit();
+    return true;
+  });
+  if (!is_mapped) return false;
+  for (std::uintptr_t next = range.start; const auto& chunk : chunks) {
+    alias.slots.push_back(
+        {{std::exchange(next, next + chunk->home.size), chunk->home.size}, chunk});
+  }
+  moved_bytes += range.size;
+  chunks_moved += chunks.size();
+  log(Level::debug, "pool mapped ", range.size, " bytes again");
+  return true;
+}
+
+void PageTable::retire(const std::shared_ptr<Mapping>& alias, std::span<const PendingWork> works) {
+  for (const PendingWork& work : works) unused_.add(alias, work);
+  unused_.add(alias, PendingWork());
+  unused_chunks_ += alias->slots.size();
+}
+
+bool PageTable::unmap_finished(PoolLock& lock, std::size_t most) {
+  assert(lock.may_map());
+  std::size_t unmapped = 0;
+  std::shared_ptr<Mapping> mapping;
+  while (unmapped < most &&
+         unused_.take_finished(1, [&](auto& each) { mapping = std::move(each); }) != 0) {
+    if (mapping.use_count() != 1) continue;  // It waits for other work too.
+    const Range reservation = mapping->reservation;
+    lock.unlocked([&] {
+      for (const auto& [addresses, chunk] : mapping->slots) unmap(addresses.start, *chunk);
+      if (!reservation.empty()) pages_->free_addresses(reservation.start, reservation.size);
+    });
+    std::erase(reservations_, reservation);
+    unmapped += 1 + mapping->slots.size();
+    unused_chunks_ -= mapping->slots.size();
+    if (!reservation.empty()) continue;
+    for (const auto& [home, chunk] : mapping->slots) {
+      addresses_.mark_unbacked(home);
+      old_home_bytes_ -= home.size;
+    }
+  }
+  return unmapped != 0;
+}
+
+bool PageTable::is_congested() const noexcept {
+  constexpr std::size_t most_unused_chunks = 16'384;  // A trim takes 0.4 s to unmap them.
+  return unused_chunks_ > most_unused_chunks;
+}
+
+// Since no work uses them, they can be unmapped even from aliases that are in use.
+void PageTable::release(PoolLock& lock, const ChunkList& chunks) noexcept {
+  assert(lock.may_map());
+  for (const auto& chunk : chunks) {
+    addresses_.remove_chunk(*chunk);
+    addresses_.mark_unbacked(chunk->home);
+    const std::uintptr_t home = std::exchange(chunk->home.start, 0);
+    lock.unlocked([&] { destroy(home, *chunk); });
+    reserved_.unreserve(chunk->home.size);
+  }
+}
+
+void PageTable::vacate(Range range) noexcept {
+  const std::size_t page = pages_->granularity();
+  const Range pages = between(round_up(range.start, page), range.end() / page * page);
+  if (!pages.empty()) pages_->vacate(pages.start, pages.size);
+}
+
+bool PageTable::open_to(PoolLock& lock, Device peer) {
+  assert(lock.may_map());
+  if (std::ranges::find(users_, peer) != users_.end()) return true;
+  return lock.unlocked([&] {
+    for (const auto& [home, chunk] : addresses_.chunks()) {
+      const auto open_at = [&](std::uintptr_t start) {
+        return pages_->open_to(peer, start, chunk->home.size);
+      };
+      if (!open_at(home) || !std::ranges::all_of(chunk->other_addresses, open_at)) return false;
+    }
+    users_.push_back(peer);
+    return true;
+  });
+}
+
+bool PageTable::map_again(std::uintptr_t start, const ChunkList& chunks) {
+  Rollback rollback([&] { unmap(start, chunks); });
+  for (std::uintptr_t next = start; const auto& chunk : chunks) {
+    chunk->other_addresses.reserve(std::bit_ceil(chunk->other_addresses.size() + 1));
+    if (!pages_->map(next, chunk->home.size, chunk->handle)) return false;
+    chunk->other_addresses.push_back(std::exchange(next, next + chunk->home.size));
+  }
+  rollback.commit();
+  return true;
+}
+
+bool PageTable::create(Range range, std::size_t chunk_size, Chunks& created) {
+  for (std::uintptr_t start = range.start; start < range.end(); start += chunk_size) {
+    const Range home{start, std::min(chunk_size, range.end() - start)};
+    const std::optional<Pages::Chunk> handle = pages_->create(home.size);
+    if (!handle) return false;
+    Rollback rollback([&] {
+      created.erase(start);
+      pages_->release(*handle);
+    });
+    created.emplace(start, std::make_shared<Chunk>(Chunk{home, *handle}));
+    if (!pages_->map(start, home.size, *handle)) return false;
+    rollback.commit();
+  }
+  return true;
+}
+
+bool PageTable::open(Range range) {
+  return std::ranges::all_of(
+      users_, [&](Device user) { return pages_->open_to(user, range.start, range.size); });
+}
+
+// It does nothing if the chunk is not mapped there, as when it has been released.
+void PageTable::unmap(std::uintptr_t address, Chunk& chunk) noexcept {
+  if (std::erase(chunk.other_addresses, address) != 0) pages_->unmap(address, chunk.home.size);
+}
+
+void PageTable::unmap(std::uintptr_t start, const ChunkList& chunks) noexcept {
+  for (const auto& chunk : chunks) unmap(std::exchange(start, start + chunk->home.size), *chunk);
+}
+
+void PageTable::destroy(std::uintptr_t home, Chunk& chunk) noexcept {
+  while (!chunk.other_addresses.empty()) unmap(chunk.other_addresses.back(), chunk);
+  pages_->unmap(home, chunk.home.size);
+  pages_->release(chunk.handle);
+}
+
+}  // namespace quarry::detail

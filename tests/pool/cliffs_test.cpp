@@ -1,0 +1,220 @@
+// What a pool did earlier, and how much it holds, must not change what a program costs.
+
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <functional>
+#include <thread>
+#include <vector>
+
+#include <quarry/detail/frameworks.hpp>
+#include <quarry/quarry.hpp>
+
+#include "harness/process_memory.hpp"
+#include "harness/sizes.hpp"
+#include "harness/work.hpp"
+#include "pool/pool.hpp"
+#include "simulator/simulator.hpp"
+
+namespace quarry::test {
+namespace {
+
+class PoolCliffs : public ::testing::Test {
+ protected:
+  std::vector<void*> take(std::size_t count, std::size_t bytes) {
+    std::vector<void*> blocks(count);
+    for (void*& block : blocks) block = pool->allocate(bytes, stream);
+    return blocks;
+  }
+
+  void give(const std::vector<void*>& blocks, std::size_t bytes) {
+    for (void* block : blocks) pool->deallocate(block, bytes, stream);
+  }
+
+  /// The peak of reserved bytes while a cache is replaced by ever larger ones, between results.
+  std::size_t peak_of_a_growing_cache() {
+    pool->reset_peaks();
+    std::vector<void*> results;
+    std::vector<void*> cache;
+    for (std::size_t size = 5_MiB; size < 128_MiB; size += 1_MiB) {
+      give(std::exchange(cache, take(1, size)), size - 1_MiB);
+      if (size % 8_MiB == 0) results.push_back(pool->allocate(5_MiB, stream));
+    }
+    give(cache, 127_MiB);
+    give(results, 5_MiB);
+    return pool->stats().peak_reserved_bytes;
+  }
+
+  /// What one survivor in every 16 MiB of small blocks pins.
+  std::size_t pinned_by_survivors(std::size_t total) {
+    std::vector<void*> blocks = take(total / 64_KiB, 64_KiB);
+    std::vector<void*> survivors;
+    for (std::size_t index = 0; index < blocks.size(); index += 256) {
+      survivors.push_back(std::exchange(blocks[index], nullptr));
+    }
+    give(blocks, 64_KiB);
+    pool->trim();
+    const std::size_t pinned = pool->stats().reserved_bytes;
+    give(survivors, 64_KiB);
+    pool->trim();
+    return pinned;
+  }
+
+  detail::Pool::Work work() { return static_cast<detail::Pool&>(*pool).work(); }
+
+  std::shared_ptr<Allocator> pool = make_allocator(0, "pool");
+  Stream stream = Stream::create(0);
+};
+
+TEST_F(PoolCliffs, ATrimEndsAnOldPeak) {
+  const std::size_t when_new = peak_of_a_growing_cache();
+  give(take(120, 100_MiB), 100_MiB);
+  pool->trim();
+  EXPECT_LE(peak_of_a_growing_cache(), when_new * 11 / 10);
+}
+
+TEST_F(PoolCliffs, AnOldPeakFadesWithoutATrim) {
+  // A peak of 7.5 GiB leaves room to grow for a block that fits no hole.
+  for (const std::size_t allocations : {std::size_t{1}, 2 * detail::policy.window + 5000}) {
+    const std::vector<void*> row = take(60, 128_MiB);
+    for (std::size_t index = 0; index < row.size(); index += 2) give({row[index]}, 128_MiB);
+    for (std::size_t count = 0; count < allocations; ++count)
+      pool->deallocate(pool->allocate(256, stream), 256, stream);
+    const std::size_t reserved = pool->stats().reserved_bytes;
+    give(take(1, 200_MiB), 200_MiB);
+    EXPECT_EQ(pool->stats().reserved_bytes > reserved, allocations == 1);
+    for (std::size_t index = 1; index < row.size(); index += 2) give({row[index]}, 128_MiB);
+    pool->trim();
+  }
+}
+
+TEST_F(PoolCliffs, EarlierLargeBlocksMakeNoDifferenceToWhatSmallOnesPin) {
+  for (const std::size_t total : {512_MiB, 4_GiB}) {
+    const std::size_t when_new = pinned_by_survivors(total);
+    EXPECT_EQ(when_new, total / 8);
+    give(take(4, total / 4), total / 4);
+    sim::finish_work();
+    pool->reset_peaks();
+    EXPECT_EQ(pinned_by_survivors(total), when_new);
+    EXPECT_LT(pool->stats().peak_reserved_bytes, total * 3 / 2);
+  }
+}
+
+TEST_F(PoolCliffs, ManySmallBlocksTakeFewChunks) {
+  for (const std::size_t size : {512_KiB, 2_MiB, 5_MiB}) {
+    const std::size_t before = sim::calls("cuMemCreate");
+    give(take(16_GiB / size, size), size);
+    EXPECT_LT(sim::calls("cuMemCreate") - before, 2100U) << size;
+    pool->trim();
+  }
+}
+
+TEST_F(PoolCliffs, ATrimLetsAnotherThreadMapLongBeforeItEnds) {
+  give(take(2000, 1_MiB), 1_MiB);
+  const Stream other = Stream::create(0);
+  std::atomic<bool> is_served = false;
+  std::size_t released_when_served = 0;
+  std::jthread asker;
+  std::function<void()> before_release = [&] {
+    if (!asker.joinable()) {
+      asker = std::jthread([&] {
+        pool->deallocate(pool->allocate(4_GiB, other), 4_GiB, other);
+        is_served = true;
+      });
+    }
+    if (!is_served) {
+      ++released_when_served;
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    }
+  };
+  std::function<void()> again = [&] {
+    if (!is_served) sim::around_next_call("cuMemRelease", before_release, again);
+  };
+  again();
+  pool->trim();
+  asker.join();
+  give(take(1, 256), 256);
+  pool->trim();  // This ends the interruptions, whatever has happened.
+  EXPECT_LT(released_when_served, 500U);
+}
+
+TEST_F(PoolCliffs, AHugeBlockIsNotMadeOfAThousandSmallChunksWhileThereIsRoom) {
+  give(take(2000, 1_MiB), 1_MiB);
+  const std::vector<void*> in_the_way = take(1, 1_MiB);
+  const std::size_t maps = sim::calls("cuMemMap");
+  give(take(1, 4_GiB), 4_GiB);
+  EXPECT_LT(sim::calls("cuMemMap") - maps, 100U);
+  give(in_the_way, 1_MiB);
+}
+
+TEST_F(PoolCliffs, ThousandsOfStreamsAllStayOnTheFastPath) {
+  std::vector<Stream> streams;
+  while (streams.size() < 3000) streams.push_back(Stream::create(Device::host()));
+  pool = make_allocator(Device::host(), "pool");
+  const auto round = [&] {
+    for (const Stream& each : streams) pool->deallocate(pool->allocate(4_KiB, each), 4_KiB, each);
+  };
+  for (int count = 0; count < 4; ++count) round();
+  const std::uint64_t before = work().slow_requests;
+  round();
+  EXPECT_LT(work().slow_requests - before, streams.size() / 50);
+}
+
+TEST_F(PoolCliffs, ATrimReturnsTheHostMemoryThatItsRecordsTook) {
+  pool = make_allocator(Device::host(), "pool");
+  stream = Stream::create(Device::host());
+  std::vector<void*> blocks = take(1'000'000, 256);
+  const std::size_t before = process_memory().resident;
+  for (std::size_t index = 0; index < blocks.size(); index += 2) {
+    pool->deallocate(std::exchange(blocks[index], nullptr), 256, stream);
+  }
+  const std::size_t records = process_memory().resident - before;
+  ASSERT_GT(records, 30_MiB);
+  give(blocks, 256);
+  pool->trim();
+  EXPECT_LT(process_memory().resident, before + (records / 4));
+}
+
+TEST_F(PoolCliffs, AStreamThatIsSometimesBusyDoesNotKeepAnothersMemory) {
+  const Stream side = Stream::create(0);
+  for (int round = 0; round < 300; ++round) {
+    for (const auto& [each, bytes] : {std::pair(stream, 2_GiB), std::pair(side, 64_MiB)}) {
+      void* block = pool->allocate(bytes, each);
+      write(0, each, {block, bytes, 1});
+      pool->deallocate(block, bytes, each);
+    }
+    sim::finish_work();
+  }
+  EXPECT_LE(pool->stats().reserved_bytes, 2_GiB + 192_MiB);
+}
+
+TEST_F(PoolCliffs, ATensorSharesNoChunkWithOtherBlocks) {
+  const Stream pytorchs = framework_stream(detail::Framework::pytorch, 0, stream,
+                                           detail::StreamLifetime::outlives_its_blocks);
+  const auto page_of = [](void* block) { return reinterpret_cast<std::uintptr_t>(block) / 2_MiB; };
+  void* tensor = pool->allocate(4_KiB, pytorchs);
+  void* kept = pool->allocate(4_KiB, pytorchs);
+  pool->deallocate(tensor, 4_KiB, stream);  // It goes back to its own arena all the same.
+  sim::finish_work();
+  const std::vector<void*> others = take(1000, 4_KiB);
+  for (void* block : others) ASSERT_NE(page_of(block), page_of(kept));
+  give(others, 4_KiB);
+  pool->deallocate(kept, 4_KiB, pytorchs);
+}
+
+TEST_F(PoolCliffs, ArenasTradeTheirMemoryAtTheLimit) {
+  const Stream pytorchs = framework_stream(detail::Framework::pytorch, 0, nullptr,
+                                           detail::StreamLifetime::outlives_its_blocks);
+  pool->set_limit(256_MiB);
+  for (int round = 0; round < 3; ++round) {
+    for (const Stream& each : {stream, pytorchs}) {
+      void* block = pool->allocate(256_MiB, each);
+      write(0, each, {block, 256_MiB, 1});
+      pool->deallocate(block, 256_MiB, each);
+    }
+  }
+  EXPECT_EQ(sim::calls("cuMemRelease"), 0U);
+}
+
+}  // namespace
+}  // namespace quarry::test

@@ -20,6 +20,7 @@ test_libraries += static_library(
   'tests-cutlass',
   'cutlass_test.cpp',
   dependencies: [test_dep, declare_dependency(compile_args: cutlass_flags).as_system()],
+  override_options: {'optimization': '0'},
 )
 
 test(

@@ -7,9 +7,13 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+
+from join_sources import join
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = {".c", ".cpp", ".cu"}
@@ -17,7 +21,27 @@ HEADERS = {".h", ".hpp", ".cuh"}
 # These include another project's headers, so only a build that found that project has their flags.
 OPTIONAL = ROOT / "tools/benchmark/optional"
 
+# Joined tests lie among the others, so that tests/.clang-tidy applies to them.
+JOINED_TESTS = ROOT / "tests/.cache"
+TESTS_PER_JOINED_FILE = 24
+# The checks whose findings depend on where one file ends and the next begins.
+CHECKS_OF_ONE_FILE = [
+    "clang-diagnostic-*",
+    "misc-unused-alias-decls",
+    "misc-unused-using-decls",
+    "modernize-concat-nested-namespaces",
+    "readability-duplicate-include",
+]
+
 Command = list[str | Path]
+
+
+@dataclass
+class Shortcut:
+    """A command that passes only if `in_full` would. If it fails, those have the last word."""
+
+    command: Command
+    in_full: list[Command]
 
 
 def output_of(*command: str) -> str:
@@ -62,7 +86,7 @@ def precompiled_test_flags(build: Path) -> list[str]:
     return [*flags, f"-fmodules-cache-path={build}/lint-modules", "-include", str(header)]
 
 
-def tidy_commands(files: list[Path], build: Path) -> Iterator[Command]:
+def tidy_flags(files: list[Path], build: Path) -> Iterator[tuple[Path, list[str]]]:
     known = flags_by_file(build)
     cuda = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parents[1]
     gcc = Path(output_of("g++", "-print-libgcc-file-name").strip()).parent
@@ -87,14 +111,46 @@ def tidy_commands(files: list[Path], build: Path) -> Iterator[Command]:
             flags += precompiled_test_flags(build)
         if file.suffix in HEADERS:
             flags += ["-Wno-pragma-once-outside-header", "-Wno-unused"]
-        yield ["clang-tidy", "--quiet", file, "--", *flags]
+        yield file, flags
+
+
+def tidy(file: Path, flags: Sequence[str], checks: Iterable[str] = ()) -> Command:
+    return ["clang-tidy", "--quiet", f"--checks={','.join(checks)}", file, "--", *flags]
+
+
+def tidy_together(tests: list[Path], flags: Sequence[str]) -> Iterator[Command | Shortcut]:
+    """Most of a test's time goes into checking its headers, so several share that."""
+    JOINED_TESTS.mkdir(exist_ok=True)
+    joined = JOINED_TESTS / "-".join(tests[0].relative_to(ROOT).parts)
+    join(tests, [joined])
+    folders = [f"-iquote{folder}" for folder in sorted({test.parent for test in tests})]
+    others = [f"-{check}" for check in CHECKS_OF_ONE_FILE]
+    yield Shortcut(tidy(joined, [*flags, *folders], others), [tidy(test, flags) for test in tests])
+    for test in tests:
+        yield tidy(test, flags, ["-*", *CHECKS_OF_ONE_FILE])
+
+
+def tidy_commands(files: list[Path], build: Path) -> Iterator[Command | Shortcut]:
+    tests_by_flags: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+    for file, flags in tidy_flags(files, build):
+        if file.name.endswith("_test.cpp") and "\n#define" not in file.read_text():
+            tests_by_flags[tuple(flags)].append(file)
+        else:
+            yield tidy(file, flags)
+    for shared_flags, tests in tests_by_flags.items():
+        for start in range(0, len(tests), TESTS_PER_JOINED_FILE):
+            group = tests[start : start + TESTS_PER_JOINED_FILE]
+            if len(group) == 1:
+                yield tidy(group[0], shared_flags)
+            else:
+                yield from tidy_together(group, shared_flags)
 
 
 def is_shell_script(file: Path) -> bool:
     return file.suffix == ".sh" or file.read_bytes().startswith(b"#!/usr/bin/env bash")
 
 
-def commands(named: list[Path], build: Path) -> Iterator[Command]:
+def commands(named: list[Path], build: Path) -> Iterator[Command | Shortcut]:
     files = named or project_files()
     if cpp := [file for file in files if file.suffix in SOURCES | HEADERS]:
         yield ["clang-format", "--dry-run", "--Werror", *cpp]
@@ -111,7 +167,11 @@ def commands(named: list[Path], build: Path) -> Iterator[Command]:
         yield ["shellcheck", "--severity=warning", "-x", "--source-path=tools", *scripts]
 
 
-def passes(command: Command) -> bool:
+def passes(command: Command | Shortcut) -> bool:
+    if isinstance(command, Shortcut):
+        if subprocess.run(command.command, cwd=ROOT, capture_output=True).returncode == 0:
+            return True
+        return [passes(each) for each in command.in_full].count(False) == 0
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout + result.stderr, end="", flush=True)

@@ -21,9 +21,7 @@ HEADERS = {".h", ".hpp", ".cuh"}
 # These include another project's headers, so only a build that found that project has their flags.
 OPTIONAL = ROOT / "tools/benchmark/optional"
 
-# Joined tests lie among the others, so that tests/.clang-tidy applies to them.
-JOINED_TESTS = ROOT / "tests/.cache"
-TESTS_PER_JOINED_FILE = 24
+FILES_PER_JOINED_FILE = 24
 # The checks whose findings depend on where one file ends and the next begins.
 CHECKS_OF_ONE_FILE = [
     "clang-diagnostic-*",
@@ -38,7 +36,7 @@ Command = list[str | Path]
 
 @dataclass
 class Shortcut:
-    """A command that passes only if `in_full` would. If it fails, those have the last word."""
+    """A quick command in place of several. If it fails, they run and have the last word."""
 
     command: Command
     in_full: list[Command]
@@ -118,28 +116,37 @@ def tidy(file: Path, flags: Sequence[str], checks: Iterable[str] = ()) -> Comman
     return ["clang-tidy", "--quiet", f"--checks={','.join(checks)}", file, "--", *flags]
 
 
-def tidy_together(tests: list[Path], flags: Sequence[str]) -> Iterator[Command | Shortcut]:
-    """Most of a test's time goes into checking its headers, so several share that."""
-    JOINED_TESTS.mkdir(exist_ok=True)
-    joined = JOINED_TESTS / "-".join(tests[0].relative_to(ROOT).parts)
-    join(tests, [joined])
-    folders = [f"-iquote{folder}" for folder in sorted({test.parent for test in tests})]
+def can_be_joined(file: Path) -> bool:
+    """The names in the tools and in the tests' helpers may clash."""
+    in_library = file.suffix == ".cpp" and file.is_relative_to(ROOT / "lib")
+    return (in_library or file.name.endswith("_test.cpp")) and "\n#define" not in file.read_text()
+
+
+def tidy_together(files: list[Path], flags: Sequence[str]) -> Iterator[Command | Shortcut]:
+    """Much of a file's time goes into checking its headers, so several share that."""
+    first = files[0].relative_to(ROOT)
+    # Where a file lies decides which .clang-tidy applies.
+    folder = ROOT / ("tests/.cache" if first.is_relative_to("tests") else ".cache")
+    folder.mkdir(exist_ok=True)
+    joined = folder / "-".join(first.parts)
+    join(files, [joined])
+    homes = [f"-iquote{home}" for home in sorted({file.parent for file in files})]
     others = [f"-{check}" for check in CHECKS_OF_ONE_FILE]
-    yield Shortcut(tidy(joined, [*flags, *folders], others), [tidy(test, flags) for test in tests])
-    for test in tests:
-        yield tidy(test, flags, ["-*", *CHECKS_OF_ONE_FILE])
+    yield Shortcut(tidy(joined, [*flags, *homes], others), [tidy(file, flags) for file in files])
+    for file in files:
+        yield tidy(file, flags, ["-*", *CHECKS_OF_ONE_FILE])
 
 
 def tidy_commands(files: list[Path], build: Path) -> Iterator[Command | Shortcut]:
-    tests_by_flags: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+    joinable: dict[tuple[str, ...], list[Path]] = defaultdict(list)
     for file, flags in tidy_flags(files, build):
-        if file.name.endswith("_test.cpp") and "\n#define" not in file.read_text():
-            tests_by_flags[tuple(flags)].append(file)
+        if can_be_joined(file):
+            joinable[tuple(flags)].append(file)
         else:
             yield tidy(file, flags)
-    for shared_flags, tests in tests_by_flags.items():
-        for start in range(0, len(tests), TESTS_PER_JOINED_FILE):
-            group = tests[start : start + TESTS_PER_JOINED_FILE]
+    for shared_flags, alike in joinable.items():
+        for start in range(0, len(alike), FILES_PER_JOINED_FILE):
+            group = alike[start : start + FILES_PER_JOINED_FILE]
             if len(group) == 1:
                 yield tidy(group[0], shared_flags)
             else:

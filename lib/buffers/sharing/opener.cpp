@@ -150,7 +150,7 @@ class Mapping : public OpenedBlock {
   std::size_t mapped_ = 0;
 };
 
-void close(const Mapping* mapping) noexcept {
+void close_mapping(const Mapping* mapping) noexcept {
   outside_host_function(mapping->epoch(), [mapping] { delete mapping; });
 }
 
@@ -161,7 +161,7 @@ std::shared_ptr<const OpenedBlock> open_block(Device device, std::span<const std
   if (fields.bytes == 0) return std::make_shared<const OpenedBlock>();
   if (device.is_host())
     throw Unsupported("shared memory is a GPU's, so the host device cannot open it");
-  const std::shared_ptr<Mapping> mapping(new Mapping(device, fields), close);
+  const std::shared_ptr<Mapping> mapping(new Mapping(device, fields), close_mapping);
   mapping->map(fields);
   return mapping;
 }

@@ -78,16 +78,16 @@ std::shared_ptr<Connection> connect_to(const Token& owner) {
   return connection;
 }
 
-class Mapping : public OpenedBlock {
+class SharedMapping : public OpenedBlock {
  public:
-  Mapping(Device device, const HandleFields& fields)
+  SharedMapping(Device device, const HandleFields& fields)
       : device_(device),
         epoch_(Epoch::current(device)),
         pages_(Pages::of(device)),
         connection_(connect_to(fields.owner)),
         block_(fields.block) {}
 
-  ~Mapping() {
+  ~SharedMapping() {
     if (forked) return;
     // Unmapping does not wait for kernels, and the owner may reuse the memory afterwards.
     if (pointer != nullptr && epoch_.alive()) {
@@ -98,8 +98,8 @@ class Mapping : public OpenedBlock {
     if (is_open_) std::ignore = connection_->socket.send(Question{Question::Kind::close, block_});
   }
 
-  Mapping(const Mapping&) = delete;
-  Mapping& operator=(const Mapping&) = delete;
+  SharedMapping(const SharedMapping&) = delete;
+  SharedMapping& operator=(const SharedMapping&) = delete;
 
   void map(const HandleFields& fields) {
     const ContextGuard guard(epoch_);
@@ -150,7 +150,7 @@ class Mapping : public OpenedBlock {
   std::size_t mapped_ = 0;
 };
 
-void close_mapping(const Mapping* mapping) noexcept {
+void close_mapping(const SharedMapping* mapping) noexcept {
   outside_host_function(mapping->epoch(), [mapping] { delete mapping; });
 }
 
@@ -161,7 +161,7 @@ std::shared_ptr<const OpenedBlock> open_block(Device device, std::span<const std
   if (fields.bytes == 0) return std::make_shared<const OpenedBlock>();
   if (device.is_host())
     throw Unsupported("shared memory is a GPU's, so the host device cannot open it");
-  const std::shared_ptr<Mapping> mapping(new Mapping(device, fields), close_mapping);
+  const std::shared_ptr<SharedMapping> mapping(new SharedMapping(device, fields), close_mapping);
   mapping->map(fields);
   return mapping;
 }

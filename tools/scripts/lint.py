@@ -7,9 +7,13 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+
+from join_sources import join
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = {".c", ".cpp", ".cu"}
@@ -17,7 +21,25 @@ HEADERS = {".h", ".hpp", ".cuh"}
 # These include another project's headers, so only a build that found that project has their flags.
 OPTIONAL = ROOT / "tools/benchmark/optional"
 
+FILES_PER_JOINED_FILE = 24
+# The checks whose findings depend on where one file ends and the next begins.
+CHECKS_OF_ONE_FILE = [
+    "clang-diagnostic-*",
+    "misc-unused-alias-decls",
+    "misc-unused-using-decls",
+    "modernize-concat-nested-namespaces",
+    "readability-duplicate-include",
+]
+
 Command = list[str | Path]
+
+
+@dataclass
+class Shortcut:
+    """A quick command in place of several. If it fails, they run and have the last word."""
+
+    command: Command
+    in_full: list[Command]
 
 
 def output_of(*command: str) -> str:
@@ -62,7 +84,7 @@ def precompiled_test_flags(build: Path) -> list[str]:
     return [*flags, f"-fmodules-cache-path={build}/lint-modules", "-include", str(header)]
 
 
-def tidy_commands(files: list[Path], build: Path) -> Iterator[Command]:
+def tidy_flags(files: list[Path], build: Path) -> Iterator[tuple[Path, list[str]]]:
     known = flags_by_file(build)
     cuda = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parents[1]
     gcc = Path(output_of("g++", "-print-libgcc-file-name").strip()).parent
@@ -87,14 +109,55 @@ def tidy_commands(files: list[Path], build: Path) -> Iterator[Command]:
             flags += precompiled_test_flags(build)
         if file.suffix in HEADERS:
             flags += ["-Wno-pragma-once-outside-header", "-Wno-unused"]
-        yield ["clang-tidy", "--quiet", file, "--", *flags]
+        yield file, flags
+
+
+def tidy(file: Path, flags: Sequence[str], checks: Iterable[str] = ()) -> Command:
+    return ["clang-tidy", "--quiet", f"--checks={','.join(checks)}", file, "--", *flags]
+
+
+def can_be_joined(file: Path) -> bool:
+    """The names in the tools and in the tests' helpers may clash."""
+    in_library = file.suffix == ".cpp" and file.is_relative_to(ROOT / "lib")
+    return (in_library or file.name.endswith("_test.cpp")) and "\n#define" not in file.read_text()
+
+
+def tidy_together(files: list[Path], flags: Sequence[str]) -> Iterator[Command | Shortcut]:
+    """Much of a file's time goes into checking its headers, so several share that."""
+    first = files[0].relative_to(ROOT)
+    # Where a file lies decides which .clang-tidy applies.
+    folder = ROOT / ("tests/.cache" if first.is_relative_to("tests") else ".cache")
+    folder.mkdir(exist_ok=True)
+    joined = folder / "-".join(first.parts)
+    join(files, [joined])
+    homes = [f"-iquote{home}" for home in sorted({file.parent for file in files})]
+    others = [f"-{check}" for check in CHECKS_OF_ONE_FILE]
+    yield Shortcut(tidy(joined, [*flags, *homes], others), [tidy(file, flags) for file in files])
+    for file in files:
+        yield tidy(file, flags, ["-*", *CHECKS_OF_ONE_FILE])
+
+
+def tidy_commands(files: list[Path], build: Path) -> Iterator[Command | Shortcut]:
+    joinable: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+    for file, flags in tidy_flags(files, build):
+        if can_be_joined(file):
+            joinable[tuple(flags)].append(file)
+        else:
+            yield tidy(file, flags)
+    for shared_flags, alike in joinable.items():
+        for start in range(0, len(alike), FILES_PER_JOINED_FILE):
+            group = alike[start : start + FILES_PER_JOINED_FILE]
+            if len(group) == 1:
+                yield tidy(group[0], shared_flags)
+            else:
+                yield from tidy_together(group, shared_flags)
 
 
 def is_shell_script(file: Path) -> bool:
     return file.suffix == ".sh" or file.read_bytes().startswith(b"#!/usr/bin/env bash")
 
 
-def commands(named: list[Path], build: Path) -> Iterator[Command]:
+def commands(named: list[Path], build: Path) -> Iterator[Command | Shortcut]:
     files = named or project_files()
     if cpp := [file for file in files if file.suffix in SOURCES | HEADERS]:
         yield ["clang-format", "--dry-run", "--Werror", *cpp]
@@ -111,7 +174,11 @@ def commands(named: list[Path], build: Path) -> Iterator[Command]:
         yield ["shellcheck", "--severity=warning", "-x", "--source-path=tools", *scripts]
 
 
-def passes(command: Command) -> bool:
+def passes(command: Command | Shortcut) -> bool:
+    if isinstance(command, Shortcut):
+        if subprocess.run(command.command, cwd=ROOT, capture_output=True).returncode == 0:
+            return True
+        return [passes(each) for each in command.in_full].count(False) == 0
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout + result.stderr, end="", flush=True)

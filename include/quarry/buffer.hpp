@@ -3,6 +3,7 @@
 #include <quarry/detail/needs_cpp20.hpp>
 #ifdef QUARRY_DETAIL_HAS_CPP20
 
+#include <algorithm>
 #include <cstddef>
 #include <functional>
 #include <initializer_list>
@@ -151,10 +152,10 @@ class Buffer {
   }
 
   /// Makes room for exactly `count` elements if there is less, keeping the present ones. On `pool`,
-  /// more than 4 MiB with no special alignment grow by mapping pages, with no copy. Either way
+  /// more than 4 MiB with no special alignment need no room for a copy. Either way
   /// `data()` may change.
   void reserve(std::size_t count) {
-    if (count > capacity_) grow_to(count, detail::Need::required);
+    if (count > capacity_) set_capacity(count, detail::Need::required);
   }
 
   /// Changes the size, keeping the elements that fit. New ones are uninitialised.
@@ -205,9 +206,10 @@ class Buffer {
     size_ = count;
   }
 
-  /// Gives back the memory beyond the size, by moving the elements.
+  /// Gives back the memory beyond the size. Where `reserve` needs no room for a copy, nor does
+  /// this. `data()` may change.
   void shrink_to_fit() {
-    if (size_ < capacity_) move_to_capacity(size_, detail::Need::required);
+    if (size_ < capacity_) set_capacity(size_, detail::Need::required);
   }
 
   /// A new buffer with the same elements.
@@ -261,13 +263,18 @@ class Buffer {
     return detail::Region::flat(data() + size_, count * sizeof(T), &stream());
   }
 
-  [[nodiscard]] bool grows_in_place() const {
-    return detail::can_grow(block_, capacity_ * sizeof(T));
+  [[nodiscard]] detail::InPlace when_to_resize() const {
+    return detail::when_to_resize(block_, capacity_ * sizeof(T));
   }
 
-  void grow_to(std::size_t count, detail::Need need) {
-    if (!grows_in_place()) return move_to_capacity(count, need);
-    detail::grow(block_, capacity_ * sizeof(T), detail::checked_bytes(count, sizeof(T)), need);
+  void set_capacity(std::size_t count, detail::Need need) {
+    const detail::InPlace when = count != 0 ? when_to_resize() : detail::InPlace::never;
+    if (when == detail::InPlace::never) return move_to_capacity(count, need);
+    try {
+      if (when == detail::InPlace::if_short) return move_to_capacity(count, detail::Need::optional);
+    } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): in place it needs less.
+    }
+    detail::resize(block_, capacity_ * sizeof(T), detail::checked_bytes(count, sizeof(T)), need);
     capacity_ = count;
   }
 
@@ -278,15 +285,17 @@ class Buffer {
     copied_into(std::move(moved)).swap(*this);
   }
 
-  /// Growing in place costs by the step and not by the byte, so its steps can be small. When memory
-  /// is short, it takes as much room as there is, so that the next append need not move again.
+  /// Growing in place costs by the step and not by the byte, so its steps can be small. If a step
+  /// does not fit, it takes as much room as there is, so that the next append need not move again.
   void reserve_with_room(std::size_t count) {
     if (count <= capacity_) return;
     constexpr std::size_t steps_to_double_in_place = 32;
-    std::size_t step = capacity_ / (grows_in_place() ? steps_to_double_in_place : 1);
+    std::size_t step = detail::spare_room(block_, capacity_);
+    if (when_to_resize() == detail::InPlace::always)
+      step = std::min(step, capacity_ / steps_to_double_in_place);
     for (; capacity_ + step > count; step /= 2) {
       try {
-        return grow_to(capacity_ + step, detail::Need::optional);
+        return set_capacity(capacity_ + step, detail::Need::optional);
       } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): a smaller step may fit.
       }
     }

@@ -57,16 +57,29 @@ void note_release(const Block& block, std::size_t bytes, std::size_t used_bytes)
   });
 }
 
-bool can_grow(const Block& block, std::size_t bytes) {
-  return block.pointer != nullptr &&
-         requests_of(*block.binding->allocator).can_grow({block.pointer, bytes}) &&
-         mode_of(live_epoch(block.binding->stream), block.binding->stream) == StreamMode::running;
+InPlace when_to_resize(const Block& block, std::size_t bytes) {
+  if (block.pointer == nullptr) return InPlace::never;
+  const InPlace when =
+      requests_of(*block.binding->allocator).when_to_resize({block.pointer, bytes});
+  const Stream& stream = block.binding->stream;
+  const bool can_map =
+      when != InPlace::never && mode_of(live_epoch(stream), stream) == StreamMode::running;
+  return can_map ? when : InPlace::never;
 }
 
-void grow(Block& block, std::size_t bytes, std::size_t new_bytes, Need need) {
+void resize(Block& block, std::size_t bytes, std::size_t new_bytes, Need need) {
   const auto is_optional = set_for_scope(request_is_optional, need == Need::optional);
   RequestPath& requests = requests_of(*block.binding->allocator);
-  block.pointer = requests.grow({block.pointer, bytes}, new_bytes, block.binding->stream);
+  block.pointer = requests.resize({block.pointer, bytes}, new_bytes, block.binding->stream);
+}
+
+// If every live block took as much, they would use a third of the room that is left.
+std::size_t spare_room(const Block& block, std::size_t capacity) {
+  constexpr double least_share = 1.0 / 64;
+  if (capacity == 0) return 0;
+  const double share = requests_of(*block.binding->allocator).room_over_live() / 3;
+  return static_cast<std::size_t>(static_cast<double>(capacity) *
+                                  std::clamp(share, least_share, 1.0));
 }
 
 Block allocate_replacement(const Block& block, std::size_t bytes, std::size_t alignment,

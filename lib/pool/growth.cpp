@@ -86,7 +86,9 @@ Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList m
       .moved = std::move(moved),
       .last_use = moved_bytes != 0 ? request.cache.pending_work(epoch_) : PendingWork(),
       .new_bytes = lacking != 0 ? std::max(lacking, std::min(chunk, room)) : 0,
-      .chunk_size = std::max(chunk, std::min(round_up(one_block, page), policy.most_chunk))};
+      .chunk_size = table_.has_limit()
+                        ? chunk
+                        : std::clamp(round_up(one_block, page), chunk, policy.most_chunk)};
   Range added = table_.back(request, site, backing, request.owner());
   if (added.empty() && std::exchange(backing.new_bytes, lacking) > lacking) {
     added = table_.back(request, site, backing, request.owner());

@@ -32,7 +32,7 @@ class Growth {
 
   /// Backs what a site misses with the `moved` chunks of `holes`, and then with new ones. Returns
   /// the hole, which is in no heap; empty if there is no memory. `one_block` is how much of it is
-  /// known to go to one block, and so may be one large chunk.
+  /// known to go to one block, and so may be one large chunk unless there is a limit.
   [[nodiscard]] Range fill(Request& request, Holes& holes, const Site& site, ChunkList moved = {},
                            std::size_t one_block = 0);
 

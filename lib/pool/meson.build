@@ -16,4 +16,5 @@ lib_sources += placement_sources + files(
   'resize.cpp',
   'steps.cpp',
   'stream_caches.cpp',
+  'trim.cpp',
 )

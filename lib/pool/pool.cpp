@@ -9,10 +9,6 @@
 
 namespace quarry::detail {
 
-/// How often a request or a trim waits for the device and tries again. Other threads may take the
-/// memory that it has waited for.
-constexpr std::size_t most_waits = 8;
-
 // No cache has it, not even one without a stream.
 constexpr std::uint64_t unknown_key = StreamCache::no_stream - 1;
 
@@ -201,19 +197,21 @@ void Pool::deallocate_slowly(Range block, StreamRef stream) noexcept {
 
 void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
   epoch().require("allocator");
+  return serve(stream, size, {}, &Pool::take_block);
+}
+
+// Calls `take` until it has found memory, with waits for the device in between if it asks for them.
+void* Pool::serve(StreamRef stream, std::size_t size, Range old,
+                  std::uintptr_t (Pool::*take)(Request&, Range)) {
   for (std::size_t waits = 0;; ++waits) {
     std::optional<PendingWork> awaited;
     {
-      Request request = begin_request(stream, size);
+      Request request = begin_request(stream, size, old.start);
       request.has_waited = waits != 0;
       assert(slow_requests_ < next_check_ ||
              invariants_hold(request.cache.heap, request.cache.arena));
       reserve_nodes(request);
-      // The fast path may have been left only because a report was due.
-      std::uintptr_t start = request.is_shared() ? 0 : request.cache.heap.take(size);
-      if (start == 0) start = take_in_steps(request);
-      if (start != 0) {
-        request.cache.count_allocation(size);
+      if (const std::uintptr_t start = (this->*take)(request, old)) {
         if (request.live_bytes == 0) count_live_bytes(request, 0);
         demand_.note_live(request.live_bytes);
         return reinterpret_cast<void*>(start);
@@ -225,6 +223,14 @@ void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
   }
 }
 
+std::uintptr_t Pool::take_block(Request& request, Range /*old*/) {
+  // The fast path may have been left only because a report was due.
+  std::uintptr_t start = request.is_shared() ? 0 : request.cache.heap.take(request.size);
+  if (start == 0) start = take_in_steps(request);
+  if (start != 0) request.cache.count_allocation(request.size);
+  return start;
+}
+
 // A free needs at most one node for each chunk of its block, and must find them there. A block for
 // a texture may also have left a gap beside it.
 void Pool::reserve_nodes(Request& request) {
@@ -232,45 +238,6 @@ void Pool::reserve_nodes(Request& request) {
   store_.reserve(2 * (caches_.live_blocks() + addresses_.chunks().size()) +
                  2 * caches_.queue().size() *
                      (StreamCache::report_period + 2 * class_count * NodeStore::batch));
-}
-
-void Pool::trim_to(std::size_t kept_bytes) {
-  std::vector<PendingWork> pending;
-  std::size_t excess = 0;
-  {
-    const PoolLock lock(mutexes_);
-    const std::size_t most = kept_bytes != 0 ? caches_.live_bytes() + kept_bytes : 0;
-    if (kept_bytes != 0 && reserved_bytes() <= most) return;
-    excess = reserved_bytes() - most;
-    pending = handover_.seal_all();
-    aliases_.retire_idle();
-    std::ranges::copy(table_.pending_work(), std::back_inserter(pending));
-  }
-  // Memory that another thread sets aside meanwhile needs a later wait, and this trim's with it.
-  for (std::size_t waits = 0; !pending.empty() && waits < most_waits; ++waits) {
-    for (const PendingWork& work : std::exchange(pending, {})) work.wait();
-    const PoolLock lock(mutexes_);
-    if (auto work = handover_.unfenced_work()) pending.push_back(std::move(*work));
-  }
-  {
-    const PoolLock lock(mutexes_);
-    handover_.collect_all();
-    demand_.restart();
-    assert(std::ranges::all_of(
-        arenas_, [&](Arena& arena) { return invariants_hold(arena.unfenced.heap, arena); }));
-  }
-
-  // Other threads get the mapping mutex between batches, each of which takes about 1.5 ms.
-  constexpr std::size_t batch = 32;
-  for (bool has_more = true; has_more;) {
-    PoolLock lock(mutexes_);
-    lock.lock_mapping();
-    if (table_.unmap_finished(lock, batch)) continue;
-    const std::size_t released = growth_.release_idle(lock, excess, batch, 0);
-    excess -= std::min(excess, released);
-    has_more = released != 0;
-  }
-  store_.trim();
 }
 
 void Pool::do_enable_peer_access(Device peer) {

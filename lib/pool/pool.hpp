@@ -50,14 +50,19 @@ class Pool final : public BuiltinAllocator {
   static const std::array<Step, 9> steps;
 
  private:
+  /// How often a request or a trim waits for the device and tries again. Other threads may take the
+  /// memory that it has waited for.
+  static constexpr std::size_t most_waits = 8;
+
   void* do_allocate(std::size_t bytes, StreamRef stream) override;
   void do_deallocate(void* pointer, std::size_t bytes, StreamRef stream) noexcept override;
   void* allocate_for_texture(std::size_t bytes, StreamRef stream) override;
-  bool can_grow(StrategyBlock block) override;
-  void* grow(StrategyBlock block, std::size_t bytes, const Stream& stream) override;
+  bool can_resize(StrategyBlock block) override;
+  void* resize(StrategyBlock block, std::size_t bytes, const Stream& stream) override;
   BlockChunks chunks_under(StrategyBlock bytes) override;
   void do_trim() override { trim_to(0); }
   void trim_to(std::size_t kept_bytes) override;
+  bool gains_from_a_trim() override;
   void clear_own_counters() noexcept override { table_.moved_bytes = 0; }
   void do_enable_peer_access(Device peer) override;
   void do_complete_stats(Stats& stats) const override { stats.moved_bytes = table_.moved_bytes; }
@@ -75,6 +80,9 @@ class Pool final : public BuiltinAllocator {
   [[gnu::noinline]] void deallocate_with_lock(Range block, StreamRef stream) noexcept;
   [[gnu::noinline]] void* allocate_slowly(std::size_t size, StreamRef stream);
   [[gnu::noinline]] void deallocate_slowly(Range block, StreamRef stream) noexcept;
+  void* serve(StreamRef stream, std::size_t size, Range old,
+              std::uintptr_t (Pool::*take)(Request&, Range));
+  std::uintptr_t take_block(Request& request, Range old);
   Request begin_request(StreamRef stream, std::size_t size, std::uintptr_t live_block = 0);
   Arena* arena_under(std::uintptr_t live_block) noexcept;
   void put(const Request& request, Range bytes) noexcept;
@@ -107,6 +115,9 @@ class Pool final : public BuiltinAllocator {
   [[nodiscard]] static Handover::Waits waits_in_a_shortage(const Request& request) noexcept;
 
   // How a live block changes its size, in resize.cpp.
+  std::uintptr_t take_resized(Request& request, Range old);
+  std::uintptr_t take_copy(Request& request, Range old);
+  std::uintptr_t take_larger(Request& request, Range old);
   std::uintptr_t extend(Request& request, Range block, std::size_t most_added);
   bool extend_at_home(Request& request, Range block, std::size_t most_added);
 

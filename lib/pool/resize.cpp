@@ -13,56 +13,56 @@ constexpr std::size_t most_copied_chunks = 4;
 
 }  // namespace
 
-bool Pool::can_grow(StrategyBlock block) { return block.bytes > policy.largest_block[1]; }
+bool Pool::can_resize(StrategyBlock block) { return block.bytes > policy.largest_block[1]; }
 
-void* Pool::grow(StrategyBlock block, std::size_t bytes, const Stream& stream) {
+void* Pool::resize(StrategyBlock block, std::size_t bytes, const Stream& stream) {
   const Range old{reinterpret_cast<std::uintptr_t>(block.pointer), round_up(block.bytes, granule)};
+  const std::size_t size = round_up(bytes, granule);
   const ContextGuard guard(epoch());
-  Request request = begin_request(stream, round_up(bytes, granule), old.start);
-  if (request.size == old.size) return block.pointer;
+  return size != old.size ? serve(stream, size, old, &Pool::take_resized) : block.pointer;
+}
+
+std::uintptr_t Pool::take_resized(Request& request, Range old) {
   request.lock_mapping();
-  reserve_nodes(request);
-  const auto change = static_cast<std::int64_t>(request.size - old.size);
-  const std::size_t live = caches_.live_bytes() + change;
-  request.live_bytes = live;
-  table_.lacked_addresses = false;
-
-  const auto copy = [&]() -> std::uintptr_t {
-    const std::size_t kept = std::min(old.size, request.size);
-    const std::size_t chunk =
-        addresses_.chunk_at(aliases_.home_of(old.start + kept - 1))->home.size;
-    if (kept > most_copied_chunks * chunk) return 0;
-    const auto is_optional = set_for_scope(request_is_optional, true);
-    const Range place{take_in_steps(request), request.size};
-    if (place.start == 0) return 0;
-    Rollback rollback([&] { put(request, place); });
-    request.unlocked(
-        [&] { table_.pages().move_contents(place.start, old.start, kept, 0, stream); });
-    rollback.commit();
-    put(request, old);
-    return place.start;
-  };
-
-  std::uintptr_t start = 0;
-  if (change < 0) {
-    start = copy();
-    if (start == 0) put(request, old.after(request.size));
-    if (start == 0) start = old.start;
-  } else if (growth_.could_hold(live, request.size)) {
-    const std::size_t room = room_within(request, policy.slack_for(Effort::remapping));
-    start = extend_at_home(request, old, room) ? old.start : copy();
-    if (start == 0) start = extend(request, old, room);
-    for (const auto waits : {Handover::Waits::never, waits_in_a_shortage(request)}) {
-      if (start != 0) break;
-      request.is_hard_pressed = true;
-      handover_.merge_all(request, waits);
-      start = extend(request, old, reserved_counter().room());
-    }
+  request.live_bytes = caches_.live_bytes() + request.size - old.size;
+  const bool shrinks = request.size < old.size;
+  std::uintptr_t start = shrinks ? take_copy(request, old) : take_larger(request, old);
+  if (start == 0 && shrinks) {
+    put(request, old.after(request.size));
+    start = old.start;
   }
-  if (start == 0) return nullptr;
-  request.cache.count_bytes(change);
-  demand_.note_live(live);
-  return reinterpret_cast<void*>(start);
+  if (start != 0) request.cache.count_bytes(static_cast<std::int64_t>(request.size - old.size));
+  return start;
+}
+
+std::uintptr_t Pool::take_copy(Request& request, Range old) {
+  const std::size_t kept = std::min(old.size, request.size);
+  const std::size_t chunk = addresses_.chunk_at(aliases_.home_of(old.start + kept - 1))->home.size;
+  if (kept > most_copied_chunks * chunk) return 0;
+  const auto is_optional = set_for_scope(request_is_optional, true);
+  const Range place{take_in_steps(request), request.size};
+  if (place.start == 0) return 0;
+  Rollback rollback([&] { put(request, place); });
+  request.unlocked(
+      [&] { table_.pages().move_contents(place.start, old.start, kept, 0, request.stream); });
+  rollback.commit();
+  put(request, old);
+  return place.start;
+}
+
+std::uintptr_t Pool::take_larger(Request& request, Range old) {
+  if (!growth_.could_hold(request.live_bytes, request.size)) return 0;
+  table_.lacked_addresses = false;
+  const std::size_t room = room_within(request, policy.slack_for(Effort::remapping));
+  if (extend_at_home(request, old, room)) return old.start;
+  if (const auto start = take_copy(request, old)) return start;
+  if (const auto start = extend(request, old, room)) return start;
+  request.is_hard_pressed = true;
+  for (const auto waits : {Handover::Waits::never, waits_in_a_shortage(request)}) {
+    handover_.merge_all(request, waits);
+    if (const auto start = extend(request, old, reserved_counter().room())) return start;
+  }
+  return await_the_device(request);
 }
 
 std::uintptr_t Pool::extend(Request& request, Range block, std::size_t most_added) {

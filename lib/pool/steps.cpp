@@ -47,7 +47,7 @@ std::uintptr_t Pool::take_in_steps(Request& request) {
 
   // A request that can never fit must not empty the other streams' caches.
   if (request.size > reserved_bytes() / policy.chunks_in_class) next_count_ = 0;
-  count_live_bytes(request, request.size);
+  if (request.live_bytes == 0) count_live_bytes(request, request.size);
   if (!growth_.could_hold(request.live_bytes, request.size)) return 0;
   table_.lacked_addresses = false;
   const ContextGuard guard(epoch());
@@ -62,7 +62,10 @@ std::uintptr_t Pool::take_in_steps(Request& request) {
     const std::size_t room = room_within(request, step.slack);
     const bool may_grow = room > tried_room && room >= addresses_.page();
     // Another thread may have mapped what this one needs.
-    if ((may_grow || step.maps) && request.lock_mapping()) return take_in_steps(request);
+    if ((may_grow || step.maps) && request.lock_mapping()) {
+      request.live_bytes = 0;
+      return take_in_steps(request);
+    }
     if (may_grow) {
       if (const auto start = remaps ? take_remapped(request, room) : take_grown(request, room))
         return start;

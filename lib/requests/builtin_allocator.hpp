@@ -59,12 +59,12 @@ class BuiltinAllocator : public Allocator {
     return nullptr;
   }
 
-  /// Whether `grow` is worth calling for a block.
-  [[nodiscard]] virtual bool can_grow(StrategyBlock /*block*/) { return false; }
+  /// Whether `resize` is worth calling for a block.
+  [[nodiscard]] virtual bool can_resize(StrategyBlock /*block*/) { return false; }
 
-  /// Enlarges a block to `bytes` without room for a second one, and returns its address from now
-  /// on. Null, with nothing changed, if there is no memory.
-  virtual void* grow(StrategyBlock /*block*/, std::size_t /*bytes*/, const Stream& /*stream*/) {
+  /// Makes a block larger or smaller without room for a second one, and returns its address from
+  /// now on. Null, with nothing changed, if there is no memory.
+  virtual void* resize(StrategyBlock /*block*/, std::size_t /*bytes*/, const Stream& /*stream*/) {
     return nullptr;
   }
 
@@ -73,6 +73,9 @@ class BuiltinAllocator : public Allocator {
 
   /// Like `do_trim`, but may keep up to `kept_bytes` of unused memory.
   virtual void trim_to(std::size_t /*kept_bytes*/) { do_trim(); }
+
+  /// False if it has just refused a request that a trim would not make room for under its limit.
+  [[nodiscard]] virtual bool gains_from_a_trim() { return true; }
 
   /// Frees a block that a reset has left allocated. By default the block has gone with the reset,
   /// or goes when the strategy is destroyed.

@@ -257,7 +257,7 @@ void DeferredFrees::return_temporary(const BlockRecord& record) noexcept {
     DeferredBlock block{.record = record, .holds = {record.capture}, .needs_device_wait = true};
     held_blocks_.add(block, nullptr);
     if (!strategy_.is_budget()) return;
-    live_.change({.bytes = static_cast<std::int64_t>(counted_bytes(record)), .allocations = 1});
+    live_.change({.bytes = static_cast<std::int64_t>(counted_bytes(record)), .frees = -1});
   });
 }
 

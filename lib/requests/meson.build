@@ -12,5 +12,6 @@ lib_sources += files(
   'out_of_memory_message.cpp',
   'recovery.cpp',
   'request_path.cpp',
+  'resizing.cpp',
   'strategy_calls.cpp',
 )

@@ -301,58 +301,6 @@ void RequestPath::deallocate_from_every_stream(StrategyBlock block, DeviceWait w
 
 void RequestPath::flush_full_batch() const noexcept { root().batched_frees.flush_if_full(); }
 
-bool RequestPath::can_grow(StrategyBlock block) const {
-  BuiltinAllocator* builtin = parts_.strategy.builtin();
-  if (builtin == nullptr || !builtin->can_grow(block) || parts_.debug.touches_blocks())
-    return false;
-  const std::optional<BlockRecord> record = parts_.blocks.find(block.pointer);
-  return !(record && record->is_special());
-}
-
-// To the counters and the trace, it is a free and then an allocation.
-void* RequestPath::grow(StrategyBlock block, std::size_t bytes, const Stream& stream) {
-  prepare(stream);
-  require_servable(epoch_, stream);
-  const std::size_t added = bytes - block.bytes;
-  if (bytes > largest_request) refuse({.bytes = bytes}, stream, "");
-  // The old address may be another thread's as soon as the strategy has moved the block.
-  const LabelText label = parts_.blocks.remove(block.pointer).value_or(BlockRecord{}).label;
-  if (tracer_ != nullptr) tracer_->write("free", block.pointer, block.bytes, stream);
-  const AtScopeEnd record_the_result([&] {
-    if (tracer_ != nullptr)
-      tracer_->write("allocate", block.pointer, block.bytes, stream, label.get());
-    if (label == nullptr) return;
-    const bool keeps_label = attempt("keep a block's label", [&] {
-      parts_.blocks.edit(block.pointer, [&](BlockRecord& record) {
-        record = {
-            .pointer = block.pointer, .bytes = block.bytes, .underlying = block, .label = label};
-      });
-    });
-    if (!keeps_label) parts_.labels.remove(*label, block.bytes);
-  });
-
-  // Counting is a budget's check.
-  const bool counts_first = parts_.strategy.is_budget();
-  const auto ask = [&]() -> void* {
-    if (counts_first && !parts_.live.add(added)) return nullptr;
-    Rollback uncount([&] { counts_first ? parts_.live.remove(added) : void(); });
-    void* pointer = parts_.strategy.builtin()->grow(block, bytes, stream);
-    if (pointer != nullptr) uncount.commit();
-    return pointer;
-  };
-  if (label != nullptr) parts_.labels.enlarge(*label, added);
-  Rollback shrink_label([&] { label != nullptr ? parts_.labels.enlarge(*label, -added) : void(); });
-  void* pointer = ask();
-  if (pointer == nullptr) pointer = parts_.recovery.retry(added, bytes, ask);
-  if (pointer == nullptr) refuse({.bytes = bytes, .label = label}, stream, "");
-  shrink_label.commit();
-  const LiveCounter::Change growth{
-      .bytes = static_cast<std::int64_t>(added), .allocations = 1, .frees = 1};
-  parts_.live.change(counts_first ? LiveCounter::Change{.frees = 1} : growth);
-  block = {pointer, bytes};
-  return pointer;
-}
-
 void RequestPath::use_on(void* pointer, const Stream& stream) {
   if (pointer == nullptr || stream.device().is_host()) return;
   parts_.strategy.epoch().require("allocator");

@@ -3,6 +3,8 @@
 #include <atomic>
 #include <cstddef>
 
+#include <quarry/detail/in_place.hpp>
+
 #include "accounting/label_counter.hpp"
 #include "accounting/live_counter.hpp"
 #include "platform/other_contexts.hpp"
@@ -79,12 +81,15 @@ class RequestPath {
   /// Frees the blocks of `DeviceWait::later`, if they are enough to be worth a wait.
   void flush_full_batch() const noexcept;
 
-  /// Whether `grow` works for a block. If not, it has to be copied.
-  [[nodiscard]] bool can_grow(StrategyBlock block) const;
+  /// When to call `resize` for a block, rather than copy it.
+  [[nodiscard]] InPlace when_to_resize(StrategyBlock block) const;
 
-  /// Enlarges a block to `bytes` on a running stream, and returns its address from now on. Throws
-  /// `OutOfMemory`.
-  [[nodiscard]] void* grow(StrategyBlock block, std::size_t bytes, const Stream& stream);
+  /// Gives a block `bytes`, on a running stream, and returns its address from now on. That stream
+  /// waits for those named to `use_on`. Throws `OutOfMemory`.
+  [[nodiscard]] void* resize(StrategyBlock block, std::size_t bytes, const Stream& stream);
+
+  /// The bytes that can still be allocated, over those that are live.
+  [[nodiscard]] double room_over_live() const;
 
   void use_on(void* pointer, const Stream& stream);
 

@@ -80,10 +80,12 @@ class Budget final : public BuiltinAllocator {
     parent_->deallocate(block.pointer, block.bytes, cudaStreamLegacy);
   }
 
-  bool can_grow(StrategyBlock block) override { return parent_core_.requests.can_grow(block); }
+  bool can_resize(StrategyBlock block) override {
+    return parent_core_.requests.when_to_resize(block) == InPlace::always;
+  }
 
-  void* grow(StrategyBlock block, std::size_t bytes, const Stream& stream) override {
-    return from_parent(bytes, [&] { return parent_core_.requests.grow(block, bytes, stream); });
+  void* resize(StrategyBlock block, std::size_t bytes, const Stream& stream) override {
+    return from_parent(bytes, [&] { return parent_core_.requests.resize(block, bytes, stream); });
   }
 
   BlockChunks chunks_under(StrategyBlock bytes) override {

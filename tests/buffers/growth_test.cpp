@@ -235,6 +235,78 @@ TEST_P(Growth, LeavesTheOldMemoryToAnotherStreamThatReadsIt) {
   EXPECT_EQ(mismatches(device()), 0U);
 }
 
+TEST_P(Growth, ByALittlePinsNoChunkForEachBuffer) {
+  const Context ctx = context("pool");
+  std::vector<Buffer<char>> buffers;
+  while (buffers.size() < 20) buffers.push_back(ctx.allocate<char>(5_MiB));
+  for (auto& buffer : buffers) buffer.resize(5_MiB + 4_KiB);
+  EXPECT_LE(ctx.allocator()->stats().peak_reserved_bytes, 130_MiB);
+}
+
+TEST_P(Growth, OfManyBuffersFillsALimit) {
+  // The first are large enough to grow in place, and the second are copied.
+  for (const auto& [count, step] : {std::pair(160, 3_MiB / 2), std::pair(1024, 32_KiB)}) {
+    const Context ctx = context("pool:limit=1GiB");
+    {
+      const auto batch = ctx.allocate<char>(step);
+      std::vector<Buffer<char>> buffers;
+      while (std::ssize(buffers) < count) buffers.push_back(ctx.allocate<char>(0));
+      for (std::size_t total = 0; total < 1_GiB * 9 / 10; total += step) {
+        ASSERT_NO_THROW(buffers[total / step % count].append(batch)) << count << " at " << total;
+      }
+    }
+    expect_all_returned(ctx);
+  }
+}
+
+TEST_P(Growth, OfABufferThatAnotherStreamReadsFillsABudget) {
+  const Context ctx = context("pool");
+  ctx.set_allocator(make_budget(ctx.allocator(), 100_MiB));
+  const Stream reader = Stream::create(device());
+  auto buffer = ctx.allocate<char>(60_MiB);
+  for (const std::size_t size : {70_MiB, 100_MiB, 55_MiB}) {
+    const Pattern old = fresh_pattern(buffer);
+    write(device(), ctx.stream(), old);
+    reader.wait(Event(ctx.stream()));
+    buffer.use_on(reader);
+    check(device(), reader, old, slowly);
+    buffer.resize(size);
+    buffer.shrink_to_fit();
+    ASSERT_EQ(ctx.allocator()->stats().live_bytes, size);
+  }
+  write(device(), ctx.stream(), fresh_pattern(buffer));
+  EXPECT_EQ(mismatches(device()), 0U);
+}
+
+TEST_P(Growth, IsUndoneWithNoRoomForACopy) {
+  for (const std::size_t kept : {300_MiB + 4, 20_MiB, 1_KiB}) {
+    const Context ctx = context("pool:limit=512MiB");
+    {
+      const Label label("rows");
+      Column column(ctx);
+      column.grow(kept);
+      const auto in_the_way = ctx.allocate<char>(6_MiB);
+      column.buffer.reserve(500_MiB);
+      column.buffer.shrink_to_fit();
+      ctx.allocator()->trim();
+      EXPECT_EQ(ctx.allocator()->holders().at(0).live_bytes, kept + 6_MiB);
+      EXPECT_LE(ctx.allocator()->stats().reserved_bytes, kept + 16_MiB);
+      column.grow(100_MiB);
+      column.check_all();
+    }
+    expect_all_returned(ctx);
+  }
+}
+
+TEST_P(Growth, ThatABudgetsParentRefusesCountsNoRequest) {
+  const Context ctx = context("pool:limit=64MiB");
+  ctx.set_allocator(make_budget(ctx.allocator(), 1_GiB));
+  auto buffer = ctx.allocate<char>(40_MiB);
+  EXPECT_THROW(buffer.resize(100_MiB), OutOfMemory);
+  EXPECT_EQ(ctx.allocator()->stats().allocations, 1U);
+  EXPECT_EQ(ctx.allocator()->stats().deallocations, 0U);
+}
+
 TEST_P(EveryStrategy, AppendsRangesViewsAndItselfInAmortisedSteps) {
   const Context ctx = new_context();
   auto values = ctx.allocate<int>(0);

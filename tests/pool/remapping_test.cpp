@@ -27,7 +27,13 @@ class PoolMoves : public ::testing::Test {
     EXPECT_EQ(mismatches(0), 0U);
   }
 
-  sim::Usage before = sim::usage();
+  /// An earlier test's graph may have left memory for the next trim to collect.
+  static sim::Usage usage_after_a_trim() {
+    make_allocator(0, "pool")->trim();
+    return sim::usage();
+  }
+
+  sim::Usage before = usage_after_a_trim();
   Service service{0};
 };
 

@@ -5,6 +5,7 @@
 
 #include <quarry/detail/binding.hpp>
 #include <quarry/detail/export.hpp>
+#include <quarry/detail/in_place.hpp>
 #include <quarry/detail/region.hpp>
 
 namespace quarry::detail {
@@ -27,14 +28,16 @@ struct Adopted {
 QUARRY_API void note_release(const Block& block, std::size_t bytes,
                              std::size_t used_bytes) noexcept;
 
-/// Whether a block of `bytes` can grow without room for a second one.
-[[nodiscard]] QUARRY_API bool can_grow(const Block& block, std::size_t bytes);
+[[nodiscard]] QUARRY_API InPlace when_to_resize(const Block& block, std::size_t bytes);
 
 /// For optional memory, no cache is emptied and no handler is called before `OutOfMemory`.
 enum class Need : bool { optional, required };
 
-/// Grows such a block from `bytes` to `new_bytes`, which may change its address.
-QUARRY_API void grow(Block& block, std::size_t bytes, std::size_t new_bytes, Need need);
+/// Changes a block from `bytes` to `new_bytes` in place, which may still change its address.
+QUARRY_API void resize(Block& block, std::size_t bytes, std::size_t new_bytes, Need need);
+
+/// How much to add to a `capacity` that is used up: as much again, or less as memory gets short.
+[[nodiscard]] QUARRY_API std::size_t spare_room(const Block& block, std::size_t capacity);
 
 /// Allocates the block that is to replace `block`, from its allocator and under its label.
 [[nodiscard]] QUARRY_API Block allocate_replacement(const Block& block, std::size_t bytes,

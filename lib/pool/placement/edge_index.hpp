@@ -100,17 +100,25 @@ class EdgeIndex {
     while (node != nullptr) add(std::exchange(node, node->*Next));
   }
 
-  // `realloc` moves a large table's pages, where `new` would have to copy them.
+  // `realloc` moves a large table's pages, where `new` would have to copy them. A small table gets
+  // a new place, so that it pins no part of what it had when it was large.
+  // NOLINTBEGIN(*-no-malloc, *-owning-memory)
   bool set_capacity(std::size_t capacity) noexcept {
-    const bool is_first = buckets_ == first_.data();
-    void* old = is_first ? nullptr : static_cast<void*>(buckets_);
-    auto** moved = static_cast<Node**>(std::realloc(old, capacity * sizeof(Node*)));  // NOLINT
+    void* old = buckets_ != first_.data() ? static_cast<void*>(buckets_) : nullptr;
+    const bool is_small = capacity <= most_sparse_buckets;
+    auto** moved =
+        static_cast<Node**>(std::realloc(is_small ? nullptr : old, capacity * sizeof(Node*)));
     if (moved == nullptr && capacity > mask_) return false;
-    if (is_first) std::ranges::copy(first_, moved);
-    if (moved != nullptr) buckets_ = moved;
     mask_ = capacity - 1;
+    if (moved == nullptr) return true;
+    if (is_small) {
+      std::copy_n(buckets_, count_, moved);
+      std::free(old);
+    }
+    buckets_ = moved;
     return true;
   }
+  // NOLINTEND(*-no-malloc, *-owning-memory)
 
   std::array<Node*, first_buckets> first_{};
   Node** buckets_ = first_.data();

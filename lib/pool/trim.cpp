@@ -1,0 +1,55 @@
+// How the pool gives memory back.
+
+#include <algorithm>
+#include <iterator>
+
+#include "pool/pool.hpp"
+
+namespace quarry::detail {
+
+void Pool::trim_to(std::size_t kept_bytes) {
+  std::vector<PendingWork> pending;
+  std::size_t excess = 0;
+  {
+    const PoolLock lock(mutexes_);
+    const std::size_t most = kept_bytes != 0 ? caches_.live_bytes() + kept_bytes : 0;
+    if (kept_bytes != 0 && reserved_bytes() <= most) return;
+    excess = reserved_bytes() - most;
+    pending = handover_.seal_all();
+    aliases_.retire_idle();
+    std::ranges::copy(table_.pending_work(), std::back_inserter(pending));
+  }
+  // Memory that another thread sets aside meanwhile needs a later wait, and this trim's with it.
+  for (std::size_t waits = 0; !pending.empty() && waits < most_waits; ++waits) {
+    for (const PendingWork& work : std::exchange(pending, {})) work.wait();
+    const PoolLock lock(mutexes_);
+    if (auto work = handover_.unfenced_work()) pending.push_back(std::move(*work));
+  }
+  {
+    const PoolLock lock(mutexes_);
+    handover_.collect_all();
+    demand_.restart();
+    assert(std::ranges::all_of(
+        arenas_, [&](Arena& arena) { return invariants_hold(arena.unfenced.heap, arena); }));
+  }
+
+  // Other threads get the mapping mutex between batches, each of which takes about 1.5 ms.
+  constexpr std::size_t batch = 32;
+  for (bool has_more = true; has_more;) {
+    PoolLock lock(mutexes_);
+    lock.lock_mapping();
+    if (table_.unmap_finished(lock, batch)) continue;
+    const std::size_t released = growth_.release_idle(lock, excess, batch, 0);
+    excess -= std::min(excess, released);
+    has_more = released != 0;
+  }
+  store_.trim();
+}
+
+// Free chunks serve a request as well as new ones would. But a trim also frees addresses.
+bool Pool::gains_from_a_trim() {
+  const PoolLock lock(mutexes_);
+  return table_.lacked_addresses || table_.is_congested();
+}
+
+}  // namespace quarry::detail

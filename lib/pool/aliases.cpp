@@ -159,8 +159,7 @@ Aliases::Mapped Aliases::make(Request& request, Holes& holes) {
     const Range end = between(round_up(start, texture_alignment), mapped.end());
     if (end.size > free_end.size) std::tie(best, free_end) = std::pair(&alias, end);
   }
-  if (best != nullptr && static_cast<double>(free_end.size) >
-                             policy.least_saving * static_cast<double>(request.size)) {
+  if (best != nullptr && !policy.is_minor(free_end.size, request.size)) {
     const std::optional<bool> is_mapped =
         extend(request, holes, *best, {free_end.start, request.size});
     if (is_mapped) return {.start = *is_mapped ? free_end.start : 0};
@@ -260,6 +259,13 @@ bool Aliases::map_and_occupy(Request& request, Holes& holes, Alias& alias, const
   put_back.commit();
   for (const Range home : homes) table_.vacate(home);
   return true;
+}
+
+void Aliases::free(const Request& request, Range bytes) noexcept {
+  StreamCache& cache = request.cache;
+  cache.note_use(epoch_, request.stream);
+  if (addresses_.owner_at(bytes.start) != AddressMap::in_alias) return cache.heap.put(bytes);
+  free(bytes, cache.heap, cache.key, cache.pending_work(epoch_));
 }
 
 void Aliases::free(Range block, Heap& heap, std::uint64_t stream_key, PendingWork work) noexcept {

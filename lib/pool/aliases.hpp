@@ -41,6 +41,9 @@ class Aliases {
   /// is its piece of that chunk copied.
   [[nodiscard]] Mapped grow(Request& request, Holes& holes, Range block);
 
+  /// Frees all or part of a block, in an alias or not, on the request's stream.
+  void free(const Request& request, Range bytes) noexcept;
+
   /// Frees all or part of a block that lies in an alias into `heap`. `work` may still use it, and
   /// replaces any earlier work of the same `stream_key`.
   void free(Range block, Heap& heap, std::uint64_t stream_key, PendingWork work) noexcept;

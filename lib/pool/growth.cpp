@@ -38,6 +38,43 @@ std::size_t Growth::chunk_size(const Request& request, std::size_t added) const 
                   policy.chunk_size(request.size, class_bytes, reserved_.limit()));
 }
 
+// A small block gets no chunk that is larger than one made for it would be, since it pins all of
+// it.
+Holes::Foreign Growth::foreign_chunks_for(const Request& request) const noexcept {
+  const double minor_share = request.is_hard_pressed ? 0 : policy.minor_share;
+  return {
+      .largest_chunk = request.size_class == large_class ? policy.most_chunk : chunk_size(request),
+      .least_owned =
+          static_cast<std::size_t>(minor_share * static_cast<double>(reserved_.bytes()))};
+}
+
+std::uintptr_t Growth::take(Request& request, std::size_t most_added) {
+  Holes own = holes(request, Holes::no_foreign);
+  if (const auto start = own.take_best_fit(request.size)) return start;
+  const Site site = site_for(request, own, request.size);
+  return site.missing <= most_added ? take_at(request, own, site, {}) : 0;
+}
+
+std::uintptr_t Growth::take_at(Request& request, Holes& holes, const Site& site, ChunkList moved) {
+  assert(site.left.size < request.size);
+  // The rest of the hole is idle if it is all new memory. A stream that has the turn takes that
+  // too.
+  const bool keeps_all =
+      !moved.empty() || !site.right.empty() ||
+      (request.size_class == large_class && handover_.has_the_turn(request.cache));
+  const Range hole = fill(request, holes, site, std::move(moved));
+  if (hole.empty()) return 0;
+  const Range kept{hole.start, keeps_all ? hole.size : std::min(hole.size, request.run())};
+  if (request.size_class != large_class) request.cache.taken_bytes += kept.size;
+  if (kept.size > request.size) request.own().put(kept.after(request.size));
+  if (kept.size < hole.size) request.cache.arena.idle.put(hole.after(kept.size));
+  return hole.start;
+}
+
+void Growth::unmap_some(Request& request) {
+  table_.unmap_finished(request, 2 + (request.size / chunk_size(request)));
+}
+
 Holes Growth::holes(Request& request, const Holes::Foreign& foreign) {
   std::vector<std::uintptr_t> edges;
   addresses_.unbacked().for_each(
@@ -68,7 +105,7 @@ Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList m
   const std::size_t page = addresses_.page();
   const std::size_t moved_bytes = total_size(moved);
   const std::size_t lacking = site.missing - std::min(site.missing, moved_bytes);
-  if (site.gap.empty() || lacking > reserved_.room()) return {};
+  if (site.gap.empty() || lacking > reserved_.room() || lacking >= request.refused_bytes) return {};
   const std::size_t chunk = chunk_size(request, lacking);
   const std::size_t room = std::min(reserved_.room() / page * page, site.gap.size - moved_bytes);
 
@@ -93,6 +130,7 @@ Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList m
   if (added.empty() && std::exchange(backing.new_bytes, lacking) > lacking) {
     added = table_.back(request, site, backing, request.owner());
   }
+  if (added.empty() && lacking != 0) request.refused_bytes = lacking;
   if (added.empty()) return {};
   put_back.commit();
   if (lacking != 0) {

@@ -19,9 +19,20 @@ class Growth {
   /// in one block. It needs no mutex.
   [[nodiscard]] bool could_hold(std::size_t total, std::size_t block) const noexcept;
 
-  /// The size of the chunks that would be made for the request. It needs only the pool's mutex.
-  [[nodiscard]] std::size_t chunk_size(const Request& request,
-                                       std::size_t added = 0) const noexcept;
+  /// The chunks of other classes and arenas that the request may have. It needs only the pool's
+  /// mutex.
+  [[nodiscard]] Holes::Foreign foreign_chunks_for(const Request& request) const noexcept;
+
+  /// Grows by up to `most_added` bytes for the request's block, and returns its start; or 0.
+  [[nodiscard]] std::uintptr_t take(Request& request, std::size_t most_added);
+
+  /// The same from the hole that `fill` makes at `site`.
+  [[nodiscard]] std::uintptr_t take_at(Request& request, Holes& holes, const Site& site,
+                                       ChunkList moved);
+
+  /// Unmaps a few more unused chunks than the request can add, so that they dwindle with no long
+  /// pause. Call it before remapping.
+  void unmap_some(Request& request);
 
   /// As `Handover::holes`, with the ranges beside every site.
   [[nodiscard]] Holes holes(Request& request, const Holes::Foreign& foreign);
@@ -50,6 +61,9 @@ class Growth {
     const ThreadSlot* thread = nullptr;
     std::uintptr_t end = 0;
   };
+
+  [[nodiscard]] std::size_t chunk_size(const Request& request,
+                                       std::size_t added = 0) const noexcept;
 
   const Epoch epoch_;
   PageTable& table_;

@@ -13,8 +13,8 @@ lib_sources += placement_sources + files(
   'invariants.cpp',
   'page_table.cpp',
   'pool.cpp',
-  'resize.cpp',
-  'steps.cpp',
+  'resizer.cpp',
+  'search.cpp',
   'stream_caches.cpp',
   'trim.cpp',
 )

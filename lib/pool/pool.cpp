@@ -120,7 +120,7 @@ void* Pool::allocate_for_texture(std::size_t bytes, StreamRef stream) {
   const Request request = begin_request(stream, size);
   rollback.commit();
   const bool is_even = start % texture_alignment == 0;
-  put(request, {is_even ? start + size : start, granule});
+  aliases_.free(request, {is_even ? start + size : start, granule});
   request.cache.count_bytes(-static_cast<std::int64_t>(granule));
   return reinterpret_cast<void*>(is_even ? start : start + granule);
 }
@@ -171,19 +171,11 @@ Arena* Pool::arena_under(std::uintptr_t live_block) noexcept {
   return owner != AddressMap::in_alias ? &arenas_[owner / class_count] : nullptr;
 }
 
-// Frees all or part of a block on the request's stream.
-void Pool::put(const Request& request, Range bytes) noexcept {
-  StreamCache& cache = request.cache;
-  cache.note_use(epoch(), request.stream);
-  if (addresses_.owner_at(bytes.start) != AddressMap::in_alias) return cache.heap.put(bytes);
-  aliases_.free(bytes, cache.heap, cache.key, cache.pending_work(epoch()));
-}
-
 void Pool::deallocate_slowly(Range block, StreamRef stream) noexcept {
   const bool is_freed = attempt("order a free on its stream", [&] {
     const Request request = begin_request(stream, block.size, block.start);
     request.cache.count_free(block.size);
-    put(request, block);
+    aliases_.free(request, block);
   });
   if (is_freed) return;
   const PoolLock lock(mutexes_);
@@ -195,25 +187,20 @@ void Pool::deallocate_slowly(Range block, StreamRef stream) noexcept {
   aliases_.free(block, heap, StreamCache::no_stream, PendingWork(epoch()));
 }
 
-void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
-  epoch().require("allocator");
-  return serve(stream, size, {}, &Pool::take_block);
-}
-
 // Calls `take` until it has found memory, with waits for the device in between if it asks for them.
-void* Pool::serve(StreamRef stream, std::size_t size, Range old,
-                  std::uintptr_t (Pool::*take)(Request&, Range)) {
+template <class Take>
+void* Pool::serve(StreamRef stream, std::size_t size, std::uintptr_t live_block, const Take& take) {
   for (std::size_t waits = 0;; ++waits) {
     std::optional<PendingWork> awaited;
     {
-      Request request = begin_request(stream, size, old.start);
+      Request request = begin_request(stream, size, live_block);
       request.has_waited = waits != 0;
       assert(slow_requests_ < next_check_ ||
              invariants_hold(request.cache.heap, request.cache.arena));
       reserve_nodes(request);
-      if (const std::uintptr_t start = (this->*take)(request, old)) {
-        if (request.live_bytes == 0) count_live_bytes(request, 0);
-        demand_.note_live(request.live_bytes);
+      table_.lacked_addresses = false;
+      if (const std::uintptr_t start = take(request)) {
+        search_.note_served(request);
         return reinterpret_cast<void*>(start);
       }
       awaited = std::move(request.awaited);
@@ -223,12 +210,26 @@ void* Pool::serve(StreamRef stream, std::size_t size, Range old,
   }
 }
 
-std::uintptr_t Pool::take_block(Request& request, Range /*old*/) {
-  // The fast path may have been left only because a report was due.
-  std::uintptr_t start = request.is_shared() ? 0 : request.cache.heap.take(request.size);
-  if (start == 0) start = take_in_steps(request);
-  if (start != 0) request.cache.count_allocation(request.size);
-  return start;
+void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
+  epoch().require("allocator");
+  return serve(stream, size, 0, [&](Request& request) {
+    // The fast path may have been left only because a report was due.
+    std::uintptr_t start = request.is_shared() ? 0 : request.cache.heap.take(size);
+    if (start == 0) start = search_.take(request);
+    if (start != 0) request.cache.count_allocation(size);
+    return start;
+  });
+}
+
+bool Pool::can_resize(StrategyBlock block) { return policy.class_of(block.bytes) == large_class; }
+
+void* Pool::resize(StrategyBlock block, std::size_t bytes, const Stream& stream) {
+  const Range old{reinterpret_cast<std::uintptr_t>(block.pointer), round_up(block.bytes, granule)};
+  const std::size_t size = round_up(bytes, granule);
+  if (size == old.size) return block.pointer;
+  const ContextGuard guard(epoch());
+  return serve(stream, size, old.start,
+               [&](Request& request) { return resizer_.resize(request, old); });
 }
 
 // A free needs at most one node for each chunk of its block, and must find them there. A block for

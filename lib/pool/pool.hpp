@@ -1,16 +1,14 @@
 #pragma once
 
-#include <span>
-#include <string_view>
 #include <unordered_map>
 
-#include "pool/aliases.hpp"
-#include "pool/growth.hpp"
+#include "pool/resizer.hpp"
 #include "requests/builtin_allocator.hpp"
 
 namespace quarry::detail {
 
-/// Quarry's own pool. docs/pool.md explains the design.
+/// Quarry's own pool: its fast path, and the parts of its slow path. docs/pool.md explains the
+/// design.
 class Pool final : public BuiltinAllocator {
  public:
   /// With `lasting_streams`, every bare stream outlives the pool.
@@ -36,18 +34,6 @@ class Pool final : public BuiltinAllocator {
     return {slow_requests_, handover_.fences, handover_.ranges_moved, handover_.stream_waits,
             aliases_.size()};
   }
-
-  /// One way to find memory. Each costs more time than the one before.
-  struct Step {
-    std::string_view description;  ///< As in the manual.
-    /// The pool grows in its place if that keeps it within this.
-    Slack slack;
-    /// Whether it maps chunks. From then on, growth too uses the free chunks first.
-    bool maps;
-    /// Returns the block's start, or 0.
-    std::uintptr_t (Pool::*take)(Request&);
-  };
-  static const std::array<Step, 9> steps;
 
  private:
   /// How often a request or a trim waits for the device and tries again. Other threads may take the
@@ -80,46 +66,12 @@ class Pool final : public BuiltinAllocator {
   [[gnu::noinline]] void deallocate_with_lock(Range block, StreamRef stream) noexcept;
   [[gnu::noinline]] void* allocate_slowly(std::size_t size, StreamRef stream);
   [[gnu::noinline]] void deallocate_slowly(Range block, StreamRef stream) noexcept;
-  void* serve(StreamRef stream, std::size_t size, Range old,
-              std::uintptr_t (Pool::*take)(Request&, Range));
-  std::uintptr_t take_block(Request& request, Range old);
+  template <class Take>
+  void* serve(StreamRef stream, std::size_t size, std::uintptr_t live_block, const Take& take);
   Request begin_request(StreamRef stream, std::size_t size, std::uintptr_t live_block = 0);
   Arena* arena_under(std::uintptr_t live_block) noexcept;
-  void put(const Request& request, Range bytes) noexcept;
   void reserve_nodes(Request& request);
   [[nodiscard]] bool invariants_hold(Heap& heap, Arena& arena);
-
-  // The search for memory, in steps.cpp.
-  std::uintptr_t take_in_steps(Request& request);
-  std::uintptr_t take_from_own_thread(Request& request);
-  std::uintptr_t take_from_other_threads(Request& request);
-  std::uintptr_t take_joined(Request& request);
-  std::uintptr_t take_remapped(Request& request);
-  std::uintptr_t take_from_all_idle(Request& request);
-  std::uintptr_t take_from_any_class(Request& request);
-  std::uintptr_t take_behind_one_stream(Request& request);
-  std::uintptr_t take_behind_streams(Request& request);
-  std::uintptr_t await_the_device(Request& request);
-  std::uintptr_t take_merged(Request& request, Handover::Waits waits);
-  std::uintptr_t take_grown(Request& request, std::size_t most_added);
-  std::uintptr_t take_remapped(Request& request, std::size_t most_added);
-  std::uintptr_t take_aliased(Request& request, Holes& holes, std::size_t most_added);
-  std::uintptr_t keep_hole(Request& request, const Site& site, Range hole, bool is_new);
-  void unmap_some(Request& request);
-  void follow_demand(Request& request);
-  void count_live_bytes(Request& request, std::size_t added);
-  [[nodiscard]] std::size_t room_within(const Request& request, const Slack& slack) const noexcept;
-  [[nodiscard]] Handover::Gaps gaps_for(const Request& request) const noexcept;
-  [[nodiscard]] std::size_t minor_bytes(const Request& request) const noexcept;
-  [[nodiscard]] Holes::Foreign foreign_chunks_for(const Request& request) const noexcept;
-  [[nodiscard]] static Handover::Waits waits_in_a_shortage(const Request& request) noexcept;
-
-  // How a live block changes its size, in resize.cpp.
-  std::uintptr_t take_resized(Request& request, Range old);
-  std::uintptr_t take_copy(Request& request, Range old);
-  std::uintptr_t take_larger(Request& request, Range old);
-  std::uintptr_t extend(Request& request, Range block, std::size_t most_added);
-  bool extend_at_home(Request& request, Range block, std::size_t most_added);
 
   const std::uint64_t legacy_key_;
   const bool lasting_streams_;
@@ -133,10 +85,13 @@ class Pool final : public BuiltinAllocator {
   Handover handover_{epoch(), arenas_, caches_, addresses_, store_};
   Growth growth_{epoch(), device(), table_, handover_, arenas_, reserved_counter()};
   Aliases aliases_{epoch(), table_};
+  const Search::Parts parts_{epoch(), reserved_counter(), table_,  demand_,
+                             caches_, handover_,          growth_, aliases_};
+  Search search_{parts_};
+  Resizer resizer_{parts_, search_};
   std::unordered_map<std::uint64_t, Stream> lasting_;  // Over the bare streams, by key.
   std::uint64_t slow_requests_ = 0;
-  std::uint64_t next_count_ = 0;  // The slow request at which the live bytes are counted again.
-  std::uint64_t next_check_ = 0;  // That at which a debug build checks the invariants again.
+  std::uint64_t next_check_ = 0;  // The slow request at which a debug build checks again.
   PoolMutexes mutexes_;
 };
 

@@ -91,7 +91,8 @@ class Request : public PoolLock {
   CUstream stream;
   const std::size_t size;
   const unsigned size_class = policy.class_of(size);
-  std::size_t live_bytes = 0;    ///< Those of the pool if it succeeds. 0 until they are counted.
+  std::size_t live_bytes = 0;  ///< Those of the pool if it succeeds. 0 until they are counted.
+  std::size_t refused_bytes = FreeSet::all;  ///< The least growth that the device has refused it.
   bool is_hard_pressed = false;  ///< Whether it has come to joining all the free memory.
   /// If the request fails, it is worth trying again once this has finished.
   std::optional<PendingWork> awaited;

@@ -298,6 +298,19 @@ TEST_F(PoolPolicy, TrimsTheTailOfAnAliasThatAShorterBlockHasTakenOver) {
   for (std::size_t i = 1; i < blocks.size(); i += 2) pool->deallocate(blocks.at(i), 16_MiB, first);
 }
 
+TEST_F(PoolPolicy, JoinsTheLastFreeChunksToTheLastOfItsRoom) {
+  const Stream pytorchs =
+      framework_stream(detail::Framework::pytorch, 0, nullptr, detail::StreamLifetime::unknown);
+  pool->set_limit(1_GiB);
+  std::vector<void*> small(100);  // Their class is too small to be asked before step 5.
+  for (void*& block : small) block = pool->allocate(1_MiB, pytorchs);
+  void* kept = pool->allocate(880_MiB, pytorchs);
+  for (void* block : small) pool->deallocate(block, 1_MiB, pytorchs);
+  use(*pool, 140_MiB, pytorchs);
+  EXPECT_EQ(host_waits() + sim::calls("cuMemRelease"), 0U);
+  pool->deallocate(kept, 880_MiB, pytorchs);
+}
+
 TEST_F(PoolPolicy, MakesTheLegacyStreamWaitForNoneWhileABlockingOneCaptures) {
   pool->set_limit(64_MiB);
   use(*pool, 64_MiB, first);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <utility>
 
 #include "pool/placement/policy.hpp"
@@ -33,13 +34,22 @@ class Demand {
     recent_.efforts[static_cast<std::size_t>(effort)] += amount;
   }
 
+  /// `total` is the number of chunks that the pool has ever remapped.
+  void note_remapped(std::uint64_t total) noexcept {
+    note_effort(Effort::remapping, static_cast<double>(total - std::exchange(remapped_, total)));
+  }
+
   /// Forgets everything, as a trim must: the program has said that its old needs are over.
-  void restart() noexcept { *this = {}; }
+  void restart() noexcept {
+    recent_ = {};
+    window_peak_ = 0;
+  }
 
  private:
   Recent recent_;
   std::size_t window_peak_ = 0;
   std::size_t window_allocations_ = 0;
+  std::uint64_t remapped_ = 0;
 };
 
 }  // namespace quarry::detail

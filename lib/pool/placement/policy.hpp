@@ -5,7 +5,9 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <optional>
+#include <string_view>
 
 #include "support/arithmetic.hpp"
 
@@ -60,8 +62,8 @@ struct Policy {
   std::size_t chunks_in_limit = 256;
   /// and a large block gets this many, down to this part of that size.
   std::size_t chunks_in_limited_block = 4;
-  /// A class that holds under this share of the pool neither gives nor takes chunks before the pool
-  /// is hard pressed. Each trade changes a loop's layout, and would save little.
+  /// A part that is under this share of its whole is not worth rearranging: a size class of the
+  /// pool, or the free chunks of a block. It would save little, and change a loop's layout.
   double minor_share = 1.0 / 8;
 
   /// The peak is the highest of the last two windows of this many allocations. One holds dozens of
@@ -89,12 +91,9 @@ struct Policy {
   double hole_slack = 0.44;
   /// The pool passes this only if no idle memory can serve a request.
   double most_slack = 1;
-  /// A small pool's waste is cheap. So these bytes come on top of `hole_slack` and any larger one,
-  /// and a part of them on top of a smaller one.
-  std::size_t extra_bytes = 32 * mib;
-  /// With thousands of streams, this much for each takes their place, so that each keeps a few
-  /// blocks.
-  std::size_t extra_bytes_per_stream = 16 * kib;
+  /// A small pool's waste is cheap, so a usual chunk comes on top of `hole_slack`, and a part of
+  /// one on top of less. Thousands of streams get this much each instead, to keep a few blocks.
+  std::size_t bytes_per_stream = 16 * kib;
   /// A huge block is over this share of the peak. Remapping is cheap beside the work on it.
   double huge_share = 1.0 / 16;
 
@@ -106,9 +105,6 @@ struct Policy {
   /// How many aliases are kept for the next round of a loop. A request may look at each, for 0.1
   /// µs.
   std::size_t aliases = 128;
-  /// An alias maps the whole block. So free chunks move instead if they are under this share of it,
-  /// and an older alias is extended only if it saves that much.
-  double least_saving = 1.0 / 8;
   /// Rather than stall a request for the 16 ms that this many take, the pool uses `most_slack`.
   std::size_t most_remapped_chunks = 256;
   /// An alias makes way for a new one once it has been idle while this many chunks were remapped.
@@ -118,6 +114,10 @@ struct Policy {
     unsigned size_class = 0;
     for (const std::size_t largest : largest_block) size_class += size > largest ? 1 : 0;
     return size_class;
+  }
+
+  [[nodiscard]] constexpr bool is_minor(std::size_t part, std::size_t whole) const noexcept {
+    return static_cast<double>(part) < minor_share * static_cast<double>(whole);
   }
 
   /// The size of new chunks for a block of `size` bytes, in a class that holds `class_bytes`.
@@ -156,11 +156,57 @@ struct Policy {
     if (slack.effort == Effort::remapping && static_cast<double>(size) > huge_share * peak) {
       share = std::min(share, tight_slack);
     }
-    const std::size_t extra = std::max(extra_bytes, recent.streams * extra_bytes_per_stream);
+    const std::size_t extra = std::max(usual_chunk, recent.streams * bytes_per_stream);
     return peak + (share * peak) + (std::min(share / hole_slack, 1.0) * static_cast<double>(extra));
   }
 };
 
 inline constexpr Policy policy;
+
+/// One way to find memory when a stream's cache has none.
+struct Step {
+  enum Way : std::uint8_t {
+    own_thread,
+    other_threads,
+    join,
+    remap,
+    all_idle,
+    any_class,
+    one_stream,
+    streams,
+    device
+  };
+
+  Way way;
+  Slack slack;                   ///< The pool grows in its place if that keeps it within this.
+  std::string_view description;  ///< As in docs/pool.md.
+};
+
+/// Programs count on their streams' not waiting for each other while there is room to grow.
+inline constexpr Slack while_there_is_room{std::numeric_limits<double>::infinity()};
+
+/// Each costs more time than the one before.
+// clang-format off
+inline constexpr std::array<Step, 9> steps{{
+    {Step::own_thread,    policy.slack_for(Effort::handover),
+     "Collect what this thread's other streams have finished with"},
+    {Step::other_threads, policy.slack_for(Effort::interruption),
+     "Take what other threads' streams have finished with"},
+    {Step::join,          Slack{0},
+     "Join free ranges and chunks of any class, or use an alias again"},
+    {Step::remap,         policy.slack_for(Effort::remapping),
+     "Remap free chunks, or exchange them for smaller ones"},
+    {Step::all_idle,      Slack{policy.hole_slack},
+     "Join all idle memory"},
+    {Step::any_class,     Slack{policy.most_slack},
+     "Use a hole among blocks of another size"},
+    {Step::one_stream,    while_there_is_room,
+     "Make the stream wait for the oldest work on a range that fits"},
+    {Step::streams,       while_there_is_room,
+     "Make the stream wait for others, and join their memory"},
+    {Step::device,        while_there_is_room,
+     "Wait for the device, join all free memory, and start again"},
+}};
+// clang-format on
 
 }  // namespace quarry::detail

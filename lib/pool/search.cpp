@@ -1,0 +1,210 @@
+#include "pool/search.hpp"
+
+#include "requests/recovery.hpp"
+
+namespace quarry::detail {
+
+using Gaps = Handover::Gaps;
+using Threads = Handover::Threads;
+using Waits = Handover::Waits;
+
+std::uintptr_t Search::take(Request& request) {
+  follow_demand(request);
+  if (const auto start = parts_.handover.take_safe(request)) return start;
+
+  // A request that can never fit must not empty the other streams' caches.
+  if (request.size > parts_.reserved.bytes() / policy.chunks_in_class) requests_until_count_ = 0;
+  if (request.live_bytes == 0) count_live_bytes(request, request.size);
+  if (!parts_.growth.could_hold(request.live_bytes, request.size)) return 0;
+  const ContextGuard guard(parts_.epoch);
+
+  for (const Step& step : steps) {
+    const std::size_t room = room_within(request, step.slack);
+    const bool may_grow = room >= parts_.table.addresses().page();
+    if ((may_grow || step.way >= Step::remap) && request.lock_mapping()) {
+      // Another thread may have mapped what this one needs.
+      request.live_bytes = 0;
+      return take(request);
+    }
+    std::uintptr_t start = 0;
+    if (may_grow) {
+      start =
+          step.way > Step::remap ? take_remapped(request, room) : parts_.growth.take(request, room);
+    }
+    if (start == 0) start = take_by(step.way, request);
+    if (start != 0) return start;
+  }
+  return 0;
+}
+
+std::uintptr_t Search::take_by(Step::Way way, Request& request) const {
+  Handover& handover = parts_.handover;
+  const bool may_wait = waits_in_a_shortage(request) == Waits::allowed;
+  switch (way) {
+    case Step::own_thread:
+      return handover.take_finished(request, Threads::own, gaps_for(request));
+    case Step::other_threads:
+      if (const auto start = handover.take_one_range(request, Threads::others, Waits::never))
+        return start;
+      return handover.take_finished(request, Threads::others, gaps_for(request));
+    case Step::join:
+      return take_joined(request);
+    case Step::remap:
+      if (const auto start = take_remapped(request, 0)) return start;
+      return take_exchanged(request);
+    case Step::all_idle:
+      // At the limit, the steps that wait find the idle memory too, and mostly with fewer fences.
+      if (may_wait && parts_.reserved.room() < parts_.table.addresses().page()) return 0;
+      return take_merged(request, Waits::never);
+    case Step::any_class:
+      return handover.take_from_any_class(request);
+    case Step::one_stream:
+      return may_wait ? handover.take_one_range(request, Threads::all, Waits::allowed) : 0;
+    case Step::streams:
+      return may_wait ? take_behind_streams(request) : 0;
+    case Step::device:
+      await_the_device(request);
+      break;
+  }
+  return 0;
+}
+
+void Search::note_served(Request& request) {
+  if (request.live_bytes == 0) count_live_bytes(request, 0);
+  parts_.demand.note_live(request.live_bytes);
+  parts_.demand.note_remapped(parts_.table.chunks_moved);
+}
+
+void Search::follow_demand(Request& request) const {
+  StreamCache& cache = request.cache;
+  if (const auto loss = std::exchange(cache.loss, std::nullopt))
+    parts_.demand.note_effort(loss->effort, loss->amount);
+  const Recent& recent = parts_.demand.recent();
+  const bool is_lean = static_cast<double>(parts_.reserved.bytes()) <=
+                       policy.allowed_bytes(recent, {policy.hole_slack}, 0);
+  parts_.handover.pass_turn(request, is_lean && policy.excess(recent, Effort::handover) == 0);
+
+  if (!request.is_shared()) return;
+  if (gaps_for(request) == Gaps::left ||
+      request.own().bytes() > cache.arena.idle.of_class(0).bytes()) {
+    cache.least_fast = 0;
+  } else if (cache.reported_frees > cache.frees_when_shared + policy.frees_per_fence) {
+    parts_.handover.collect_own(request, Gaps::taken);
+  }
+}
+
+// Counting looks at every stream, so it is done the less often the more there are.
+void Search::count_live_bytes(Request& request, std::size_t added) {
+  constexpr std::size_t streams_per_request = 16;
+  if (requests_until_count_ != 0 && --requests_until_count_ != 0) return;
+  requests_until_count_ = parts_.caches.size() / streams_per_request;
+  request.live_bytes = parts_.caches.live_bytes() + added;
+}
+
+std::size_t Search::room_within(const Request& request, const Slack& slack) const noexcept {
+  Recent recent = parts_.demand.recent();
+  recent.peak_bytes = std::max(recent.peak_bytes, request.live_bytes);
+  recent.streams = parts_.caches.size();
+  const double room = policy.allowed_bytes(recent, slack, request.size) -
+                      static_cast<double>(parts_.reserved.bytes());
+  const auto most = static_cast<double>(std::min(parts_.reserved.room(), largest_request));
+  return room > 0 ? static_cast<std::size_t>(std::min(room, most)) : 0;
+}
+
+Gaps Search::gaps_for(const Request& request) const noexcept {
+  const bool is_tight =
+      room_within(request, {policy.tight_slack}) < parts_.table.addresses().page();
+  return request.size_class == 0 && is_tight ? Gaps::taken : Gaps::left;
+}
+
+// A framework's stream 0 may be a green context's, which is out of reach, so the host waits
+// instead. Nothing waits for memory that the caller can do without.
+Waits Search::waits_in_a_shortage(const Request& request) noexcept {
+  return !request.cache.has_fences() || request_is_optional ? Waits::never : Waits::allowed;
+}
+
+std::uintptr_t Search::take_joined(Request& request) const {
+  Holes holes = parts_.handover.holes(request, parts_.growth.foreign_chunks_for(request));
+  const std::uintptr_t start = holes.take_best_fit(request.size);
+  return start != 0 || holes.all().empty() ? start : parts_.aliases.reuse(request, holes);
+}
+
+// Moves free chunks or makes an alias of them, and grows by up to `most_added` if they are too few.
+std::uintptr_t Search::take_remapped(Request& request, std::size_t most_added) const {
+  Growth& growth = parts_.growth;
+  const bool fits_any_chunk = request.size <= parts_.table.addresses().page();
+  if (!fits_any_chunk) growth.unmap_some(request);
+  if (fits_any_chunk || parts_.table.is_congested())
+    return most_added != 0 ? growth.take(request, most_added) : 0;
+  Holes holes = growth.holes(request, growth.foreign_chunks_for(request));
+  if (const auto start = holes.take_best_fit(request.size)) return start;
+
+  const Site site = growth.site_for(request, holes, request.size);
+  ChunkList moved = holes.chunks_to_move(site);
+  if (moved.size() > policy.most_remapped_chunks && site.missing < request.refused_bytes &&
+      site.missing <= room_within(request, {policy.most_slack})) {
+    // If the device refuses that, a later step remaps them after all.
+    return growth.take_at(request, holes, site, {});
+  }
+  // An alias maps the whole block, but serves each round of a loop. A move maps only what is
+  // missing, but serves once, as growth does.
+  const std::size_t lacking = site.missing - std::min(site.missing, total_size(moved));
+  const bool has_room_for_alias = !moved.empty() && parts_.aliases.make_room();
+  const bool prefers_alias =
+      has_room_for_alias && (lacking == 0 || !policy.is_minor(total_size(moved), request.size));
+  const bool can_fill =
+      !site.gap.empty() && lacking <= most_added && (moved.empty() || parts_.table.can_move());
+  if (can_fill && !prefers_alias) return growth.take_at(request, holes, site, std::move(moved));
+  return take_aliased(request, holes, most_added);
+}
+
+std::uintptr_t Search::take_aliased(Request& request, Holes& holes, std::size_t most_added) const {
+  const auto [start, lacking] = parts_.aliases.make(request, holes);
+  if (lacking == 0 || lacking > most_added || !parts_.growth.add_chunks(request, lacking))
+    return start;
+  return take_remapped(request, 0);
+}
+
+// An idle chunk that is too large for the block makes way for a smaller one.
+std::uintptr_t Search::take_exchanged(Request& request) const {
+  Growth& growth = parts_.growth;
+  const Holes::Foreign foreign = growth.foreign_chunks_for(request);
+  if (request.size_class == large_class ||
+      parts_.table.addresses().bytes_of(request.owner()) < foreign.least_owned ||
+      parts_.handover.holes(request, {policy.most_chunk, 0}).all().empty()) {
+    return 0;
+  }
+  parts_.handover.collect_own(request, Gaps::left);
+  const std::size_t released = growth.release_idle(request, request.size, 1, foreign.largest_chunk);
+  if (released == 0) return 0;
+  request.refused_bytes = FreeSet::all;
+  return growth.take(request, released);
+}
+
+std::uintptr_t Search::take_merged(Request& request, Waits waits) const {
+  request.is_hard_pressed = true;
+  parts_.handover.merge_all(request, waits);
+  if (const auto start = parts_.handover.take_safe(request, FreeSet::all)) return start;
+  if (const auto start = take_joined(request)) return start;
+  return take_by(Step::remap, request);
+}
+
+std::uintptr_t Search::take_behind_streams(Request& request) const {
+  constexpr std::size_t most_single_streams = 8;
+  for (std::size_t count = 0;
+       count < most_single_streams && parts_.handover.take_over_next_stream(request); ++count) {
+    if (const auto start = parts_.handover.take_safe(request)) return start;
+    if (const auto start = take_joined(request)) return start;
+    if (const auto start = take_remapped(request, 0)) return start;
+  }
+  if (const auto start = take_merged(request, Waits::allowed)) return start;
+  return parts_.handover.take_from_any_class(request);
+}
+
+void Search::await_the_device(Request& request) const {
+  if (request_is_optional) return;
+  if (parts_.table.is_congested()) request.awaited = parts_.table.pending_work().front();
+  parts_.handover.await_the_rest(request, waits_in_a_shortage(request));
+}
+
+}  // namespace quarry::detail

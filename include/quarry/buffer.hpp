@@ -152,7 +152,7 @@ class Buffer {
   }
 
   /// Makes room for exactly `count` elements if there is less, keeping the present ones. On `pool`,
-  /// more than 4 MiB with no special alignment need no room for a copy. Either way
+  /// elements with no special alignment need no room for a copy. Either way
   /// `data()` may change.
   void reserve(std::size_t count) {
     if (count > capacity_) set_capacity(count, detail::Need::required);

@@ -268,6 +268,11 @@ void Aliases::free(const Request& request, Range bytes) noexcept {
   free(bytes, cache.heap, cache.key, cache.pending_work(epoch_));
 }
 
+std::uintptr_t Aliases::keep_even(const Request& request, Range block) noexcept {
+  free(request, odd_granule_of(block));
+  return round_up(block.start, texture_alignment);
+}
+
 void Aliases::free(Range block, Heap& heap, std::uint64_t stream_key, PendingWork work) noexcept {
   Alias* alias = find(block.start);
   if (alias == nullptr) return;
@@ -361,8 +366,10 @@ void Aliases::retire_idle() {
 }
 
 void Aliases::retire(List::iterator alias) {
-  std::vector<PendingWork> works{alias->unlisted_use};
+  std::vector<PendingWork> works;
   for (const auto& [stream_key, work] : alias->uses) works.push_back(work);
+  if (!alias->unlisted_use.is_finished()) works.push_back(alias->unlisted_use);
+  if (works.empty()) works.emplace_back();
   table_.retire(alias->mapping, works);
   aliases_.erase(alias);
 }

@@ -44,6 +44,9 @@ class Aliases {
   /// Frees all or part of a block, in an alias or not, on the request's stream.
   void free(const Request& request, Range bytes) noexcept;
 
+  /// Likewise frees a block's first or last granule, and returns the even start of the rest.
+  [[nodiscard]] std::uintptr_t keep_even(const Request& request, Range block) noexcept;
+
   /// Frees all or part of a block that lies in an alias into `heap`. `work` may still use it, and
   /// replaces any earlier work of the same `stream_key`.
   void free(Range block, Heap& heap, std::uint64_t stream_key, PendingWork work) noexcept;

@@ -32,8 +32,8 @@ bool Growth::could_hold(std::size_t total, std::size_t block) const noexcept {
          total <= std::min(reserved_.limit().value_or(total), most_addresses_);
 }
 
-std::size_t Growth::chunk_size(const Request& request, std::size_t added) const noexcept {
-  const std::size_t class_bytes = addresses_.bytes_of(request.owner()) + added;
+std::size_t Growth::chunk_size(const Request& request) const noexcept {
+  const std::size_t class_bytes = addresses_.bytes_of(request.owner());
   return std::max(addresses_.page(),
                   policy.chunk_size(request.size, class_bytes, reserved_.limit()));
 }
@@ -42,10 +42,9 @@ std::size_t Growth::chunk_size(const Request& request, std::size_t added) const 
 // it.
 Holes::Foreign Growth::foreign_chunks_for(const Request& request) const noexcept {
   const double minor_share = request.is_hard_pressed ? 0 : policy.minor_share;
-  return {
-      .largest_chunk = request.size_class == large_class ? policy.most_chunk : chunk_size(request),
-      .least_owned =
-          static_cast<std::size_t>(minor_share * static_cast<double>(reserved_.bytes()))};
+  return {.largest_chunk = request.size_class == large_class ? FreeSet::all : chunk_size(request),
+          .least_owned =
+              static_cast<std::size_t>(minor_share * static_cast<double>(reserved_.bytes()))};
 }
 
 std::uintptr_t Growth::take(Request& request, std::size_t most_added) {
@@ -100,13 +99,12 @@ Site Growth::site_for(const Request& request, const Holes& holes, std::size_t si
   return table_.add_region(least, wanted) ? find() : Site{.missing = size};
 }
 
-Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList moved,
-                   std::size_t one_block) {
+Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList moved) {
   const std::size_t page = addresses_.page();
   const std::size_t moved_bytes = total_size(moved);
   const std::size_t lacking = site.missing - std::min(site.missing, moved_bytes);
   if (site.gap.empty() || lacking > reserved_.room() || lacking >= request.refused_bytes) return {};
-  const std::size_t chunk = chunk_size(request, lacking);
+  const std::size_t chunk = chunk_size(request);
   const std::size_t room = std::min(reserved_.room() / page * page, site.gap.size - moved_bytes);
 
   // These leave their heaps, so that no other request takes them while chunks are being mapped.
@@ -123,9 +121,7 @@ Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList m
       .moved = std::move(moved),
       .last_use = moved_bytes != 0 ? request.cache.pending_work(epoch_) : PendingWork(),
       .new_bytes = lacking != 0 ? std::max(lacking, std::min(chunk, room)) : 0,
-      .chunk_size = table_.has_limit()
-                        ? chunk
-                        : std::clamp(round_up(one_block, page), chunk, policy.most_chunk)};
+      .chunk_size = chunk};
   Range added = table_.back(request, site, backing, request.owner());
   if (added.empty() && std::exchange(backing.new_bytes, lacking) > lacking) {
     added = table_.back(request, site, backing, request.owner());
@@ -140,7 +136,7 @@ Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList m
   return site.hole_around(added);
 }
 
-bool Growth::add_chunks(Request& request, std::size_t bytes, std::size_t one_block) {
+bool Growth::add_chunks(Request& request, std::size_t bytes) {
   if (bytes > reserved_.room()) return false;
   const std::size_t goal = reserved_.bytes() + bytes;
   Holes none(addresses_, request.cache.heap, request.size_class);
@@ -150,7 +146,7 @@ bool Growth::add_chunks(Request& request, std::size_t bytes, std::size_t one_blo
     if (site.gap.empty() && !addresses_.unbacked().empty()) {
       site = site_for(request, none, addresses_.unbacked().largest());
     }
-    const Range added = fill(request, none, site, {}, one_block);
+    const Range added = fill(request, none, site);
     if (added.empty()) return false;
     request.own().put(added);
   }

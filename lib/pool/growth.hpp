@@ -42,14 +42,12 @@ class Growth {
   [[nodiscard]] Site site_for(const Request& request, const Holes& holes, std::size_t size);
 
   /// Backs what a site misses with the `moved` chunks of `holes`, and then with new ones. Returns
-  /// the hole, which is in no heap; empty if there is no memory. `one_block` is how much of it is
-  /// known to go to one block, and so may be one large chunk unless there is a limit.
-  [[nodiscard]] Range fill(Request& request, Holes& holes, const Site& site, ChunkList moved = {},
-                           std::size_t one_block = 0);
+  /// the hole, which is in no heap; empty if there is no memory.
+  [[nodiscard]] Range fill(Request& request, Holes& holes, const Site& site, ChunkList moved = {});
 
   /// Adds at least `bytes` of new chunks to the request's own heap, wherever there is room for
   /// them. False if there is no memory.
-  [[nodiscard]] bool add_chunks(Request& request, std::size_t bytes, std::size_t one_block = 0);
+  [[nodiscard]] bool add_chunks(Request& request, std::size_t bytes);
 
   /// Gives the device up to `count` idle chunks of more than `least_chunk` bytes, until they hold
   /// `bytes`. Returns how many bytes that was.
@@ -62,8 +60,7 @@ class Growth {
     std::uintptr_t end = 0;
   };
 
-  [[nodiscard]] std::size_t chunk_size(const Request& request,
-                                       std::size_t added = 0) const noexcept;
+  [[nodiscard]] std::size_t chunk_size(const Request& request) const noexcept;
 
   const Epoch epoch_;
   PageTable& table_;

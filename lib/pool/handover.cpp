@@ -59,7 +59,9 @@ bool Handover::collect_own_thread(const StreamCache& own) {
 
 std::uintptr_t Handover::take_from_any_class(Request& request) {
   for (unsigned size_class = 0; size_class < class_count; ++size_class) {
-    for (Heap* heap : {&request.cache.heap, &request.cache.arena.idle}) {
+    for (Heap* heap :
+         {&request.cache.heap, sealed_heap_of(request.cache), &request.cache.arena.idle}) {
+      if (heap == nullptr) continue;
       if (const auto start = heap->of_class(size_class).cut(request.size, request.size).start)
         return start;
     }
@@ -71,15 +73,16 @@ Holes Handover::holes(Request& request, const Holes::Foreign& foreign,
                       std::span<const std::uintptr_t> edges) {
   Holes holes(addresses_, request.cache.heap, request.size_class);
   const auto add = [&](Heap& heap) {
-    if (heap.empty()) return;
-    holes.add(heap, foreign);
-    for (const std::uintptr_t edge : edges) holes.add_beside(heap, edge);
+    if (!heap.empty()) holes.add(heap, foreign);
   };
   request.cache.heap.empty_stacks();
   add(request.cache.heap);
   if (Heap* sealed = sealed_heap_of(request.cache)) add(*sealed);
-  for (Arena& arena : arenas_) add(arena.idle);
-  holes.join();
+  for (Arena& arena : arenas_) {
+    unseal_if_finished(arena.unfenced, arena);
+    add(arena.idle);
+  }
+  holes.join(edges);
   return holes;
 }
 

@@ -148,8 +148,8 @@ bool PageTable::append(PoolLock& lock, Mapping& alias, const ChunkList& chunks) 
 }
 
 void PageTable::retire(const std::shared_ptr<Mapping>& alias, std::span<const PendingWork> works) {
+  assert(!works.empty());
   for (const PendingWork& work : works) unused_.add(alias, work);
-  unused_.add(alias, PendingWork());
   unused_chunks_ += alias->slots.size();
 }
 

@@ -67,7 +67,8 @@ class PageTable {
   /// Maps `chunks` after those that an alias has. False if there is no memory for that.
   [[nodiscard]] bool append(PoolLock& lock, Mapping& alias, const ChunkList& chunks);
 
-  /// Has an alias unmapped once all of `works` have finished, and nobody else has the pointer.
+  /// Has an alias unmapped once all of `works`, at least one, have finished, and nobody else has
+  /// the pointer.
   void retire(const std::shared_ptr<Mapping>& alias, std::span<const PendingWork> works);
 
   /// Unmaps about `most` chunks of the aliases and old homes that no work uses any more. Returns

@@ -119,10 +119,8 @@ void* Pool::allocate_for_texture(std::size_t bytes, StreamRef stream) {
   Rollback rollback([&] { do_deallocate(reinterpret_cast<void*>(start), size + granule, stream); });
   const Request request = begin_request(stream, size);
   rollback.commit();
-  const bool is_even = start % texture_alignment == 0;
-  aliases_.free(request, {is_even ? start + size : start, granule});
   request.cache.count_bytes(-static_cast<std::int64_t>(granule));
-  return reinterpret_cast<void*>(is_even ? start : start + granule);
+  return reinterpret_cast<void*>(aliases_.keep_even(request, {start, size + granule}));
 }
 
 void Pool::do_deallocate(void* pointer, std::size_t bytes, StreamRef stream) noexcept {
@@ -221,7 +219,10 @@ void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
   });
 }
 
-bool Pool::can_resize(StrategyBlock block) { return policy.class_of(block.bytes) == large_class; }
+// The fast path copies a small block sooner than the slow path could extend it.
+InPlace Pool::when_to_resize(StrategyBlock block) {
+  return policy.class_of(block.bytes) == large_class ? InPlace::always : InPlace::if_short;
+}
 
 void* Pool::resize(StrategyBlock block, std::size_t bytes, const Stream& stream) {
   const Range old{reinterpret_cast<std::uintptr_t>(block.pointer), round_up(block.bytes, granule)};

@@ -43,12 +43,12 @@ class Pool final : public BuiltinAllocator {
   void* do_allocate(std::size_t bytes, StreamRef stream) override;
   void do_deallocate(void* pointer, std::size_t bytes, StreamRef stream) noexcept override;
   void* allocate_for_texture(std::size_t bytes, StreamRef stream) override;
-  bool can_resize(StrategyBlock block) override;
+  InPlace when_to_resize(StrategyBlock block) override;
   void* resize(StrategyBlock block, std::size_t bytes, const Stream& stream) override;
   BlockChunks chunks_under(StrategyBlock bytes) override;
   void do_trim() override { trim_to(0); }
   void trim_to(std::size_t kept_bytes) override;
-  bool gains_from_a_trim() override;
+  bool gains_from_a_trim(std::size_t bytes) override;
   void clear_own_counters() noexcept override { table_.moved_bytes = 0; }
   void do_enable_peer_access(Device peer) override;
   void do_complete_stats(Stats& stats) const override { stats.moved_bytes = table_.moved_bytes; }

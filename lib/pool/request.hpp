@@ -89,7 +89,7 @@ class Request : public PoolLock {
 
   StreamCache& cache;
   CUstream stream;
-  const std::size_t size;
+  std::size_t size;
   const unsigned size_class = policy.class_of(size);
   std::size_t live_bytes = 0;  ///< Those of the pool if it succeeds. 0 until they are counted.
   std::size_t refused_bytes = FreeSet::all;  ///< The least growth that the device has refused it.

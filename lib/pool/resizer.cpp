@@ -1,5 +1,7 @@
 #include "pool/resizer.hpp"
 
+#include <quarry/detail/alignment.hpp>
+
 #include "requests/recovery.hpp"
 
 namespace quarry::detail {
@@ -13,7 +15,7 @@ constexpr std::size_t most_copied_chunks = 4;
 
 std::uintptr_t Resizer::resize(Request& request, Range block) {
   request.lock_mapping();
-  request.live_bytes = parts_.caches.live_bytes() + request.size - block.size;
+  request.live_bytes = std::max(parts_.caches.live_bytes(), block.size) - block.size + request.size;
   const bool shrinks = request.size < block.size;
   std::uintptr_t start = shrinks ? copy(request, block) : enlarge(request, block);
   if (start == 0 && shrinks) {
@@ -24,13 +26,24 @@ std::uintptr_t Resizer::resize(Request& request, Range block) {
   return start;
 }
 
+// A block that is aligned for a texture must stay so.
+Range Resizer::take_aligned_like(Request& request, Range block) {
+  const std::size_t size = request.size;
+  const std::size_t padding = block.start % texture_alignment == 0 ? granule : 0;
+  const auto is_padded = set_for_scope(request.size, size + padding);
+  const auto is_optional = set_for_scope(request_is_optional, true);
+  const std::uintptr_t start = search_.take(request);
+  return {
+      start != 0 && padding != 0 ? parts_.aliases.keep_even(request, {start, request.size}) : start,
+      size};
+}
+
 std::uintptr_t Resizer::copy(Request& request, Range block) {
   const std::size_t kept = std::min(block.size, request.size);
   const std::size_t chunk =
       addresses_.chunk_at(parts_.aliases.home_of(block.start + kept - 1))->home.size;
-  if (kept > most_copied_chunks * chunk) return 0;
-  const auto is_optional = set_for_scope(request_is_optional, true);
-  const Range place{search_.take(request), request.size};
+  if (kept > most_copied_chunks * chunk && !parts_.table.is_congested()) return 0;
+  const Range place = take_aligned_like(request, block);
   if (place.start == 0) return 0;
   Rollback rollback([&] { parts_.aliases.free(request, place); });
   request.unlocked([&] {
@@ -60,13 +73,14 @@ std::uintptr_t Resizer::extend(Request& request, Range block, std::size_t most_a
   if (extend_at_home(request, block, most_added)) return block.start;
   std::ignore = parts_.aliases.make_room();
   parts_.growth.unmap_some(request);
+  if (parts_.table.is_congested()) return 0;
   while (true) {
     const std::uintptr_t end = parts_.aliases.home_of(block.end() - 1) + 1;
     Holes holes =
         parts_.handover.holes(request, parts_.growth.foreign_chunks_for(request), {&end, 1});
     const auto [start, lacking] = parts_.aliases.grow(request, holes, block);
     if (lacking == 0 || lacking > most_added) return start;
-    if (!parts_.growth.add_chunks(request, lacking, lacking)) return 0;
+    if (!parts_.growth.add_chunks(request, lacking)) return 0;
   }
 }
 
@@ -87,7 +101,7 @@ bool Resizer::extend_at_home(Request& request, Range block, std::size_t most_add
   const bool may_move = site.missing > most_added && parts_.table.can_move();
   ChunkList moved = may_move ? holes.chunks_to_move(site) : ChunkList();
   if (site.missing > total_size(moved) + most_added) return false;
-  const Range hole = parts_.growth.fill(request, holes, site, std::move(moved), site.missing);
+  const Range hole = parts_.growth.fill(request, holes, site, std::move(moved));
   if (hole.size > added.size) request.own().put(hole.after(added.size));
   return !hole.empty();
 }

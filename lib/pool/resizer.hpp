@@ -17,6 +17,7 @@ class Resizer {
   [[nodiscard]] std::uintptr_t resize(Request& request, Range block);
 
  private:
+  Range take_aligned_like(Request& request, Range block);
   std::uintptr_t copy(Request& request, Range block);
   std::uintptr_t enlarge(Request& request, Range block);
   std::uintptr_t extend(Request& request, Range block, std::size_t most_added);

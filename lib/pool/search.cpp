@@ -13,7 +13,7 @@ std::uintptr_t Search::take(Request& request) {
   if (const auto start = parts_.handover.take_safe(request)) return start;
 
   // A request that can never fit must not empty the other streams' caches.
-  if (request.size > parts_.reserved.bytes() / policy.chunks_in_class) requests_until_count_ = 0;
+  if (request.size > policy.extra_bytes) requests_until_count_ = 0;
   if (request.live_bytes == 0) count_live_bytes(request, request.size);
   if (!parts_.growth.could_hold(request.live_bytes, request.size)) return 0;
   const ContextGuard guard(parts_.epoch);
@@ -141,7 +141,7 @@ std::uintptr_t Search::take_remapped(Request& request, std::size_t most_added) c
 
   const Site site = growth.site_for(request, holes, request.size);
   ChunkList moved = holes.chunks_to_move(site);
-  if (moved.size() > policy.most_remapped_chunks && site.missing < request.refused_bytes &&
+  if (moved.size() > policy.chunks_in_request && site.missing < request.refused_bytes &&
       site.missing <= room_within(request, {policy.most_slack})) {
     // If the device refuses that, a later step remaps them after all.
     return growth.take_at(request, holes, site, {});
@@ -150,8 +150,10 @@ std::uintptr_t Search::take_remapped(Request& request, std::size_t most_added) c
   // missing, but serves once, as growth does.
   const std::size_t lacking = site.missing - std::min(site.missing, total_size(moved));
   const bool has_room_for_alias = !moved.empty() && parts_.aliases.make_room();
-  const bool prefers_alias =
-      has_room_for_alias && (lacking == 0 || !policy.is_minor(total_size(moved), request.size));
+  const bool is_quick_to_alias =
+      moved.size() * request.size <= policy.chunks_in_request * total_size(moved);
+  const bool prefers_alias = has_room_for_alias && is_quick_to_alias &&
+                             (lacking == 0 || !policy.is_minor(total_size(moved), request.size));
   const bool can_fill =
       !site.gap.empty() && lacking <= most_added && (moved.empty() || parts_.table.can_move());
   if (can_fill && !prefers_alias) return growth.take_at(request, holes, site, std::move(moved));
@@ -171,7 +173,7 @@ std::uintptr_t Search::take_exchanged(Request& request) const {
   const Holes::Foreign foreign = growth.foreign_chunks_for(request);
   if (request.size_class == large_class ||
       parts_.table.addresses().bytes_of(request.owner()) < foreign.least_owned ||
-      parts_.handover.holes(request, {policy.most_chunk, 0}).all().empty()) {
+      parts_.handover.holes(request, {FreeSet::all, 0}).all().empty()) {
     return 0;
   }
   parts_.handover.collect_own(request, Gaps::left);

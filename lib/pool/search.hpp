@@ -30,6 +30,12 @@ class Search {
   /// Tells the policy of a request that was served, in whatever way.
   void note_served(Request& request);
 
+  /// Forgets the recent demand, as a trim must: the program has said that its old needs are over.
+  void forget_demand() noexcept {
+    parts_.demand.restart();
+    requests_until_count_ = 0;
+  }
+
   /// How many bytes the pool may add for a request.
   [[nodiscard]] std::size_t room_within(const Request& request, const Slack& slack) const noexcept;
 

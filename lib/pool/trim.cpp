@@ -28,7 +28,7 @@ void Pool::trim_to(std::size_t kept_bytes) {
   {
     const PoolLock lock(mutexes_);
     handover_.collect_all();
-    demand_.restart();
+    search_.forget_demand();
     assert(std::ranges::all_of(
         arenas_, [&](Arena& arena) { return invariants_hold(arena.unfenced.heap, arena); }));
   }
@@ -46,10 +46,13 @@ void Pool::trim_to(std::size_t kept_bytes) {
   store_.trim();
 }
 
-// Free chunks serve a request as well as new ones would. But a trim also frees addresses.
-bool Pool::gains_from_a_trim() {
+// Free chunks serve a large block as well as new ones would. But a trim also frees addresses, and
+// brings a pool back under a limit that was lowered.
+bool Pool::gains_from_a_trim(std::size_t bytes) {
   const PoolLock lock(mutexes_);
-  return table_.lacked_addresses || table_.is_congested();
+  return policy.class_of(bytes) != large_class ||
+         reserved_bytes() > limit().value_or(FreeSet::all) || table_.lacked_addresses ||
+         table_.is_congested();
 }
 
 }  // namespace quarry::detail

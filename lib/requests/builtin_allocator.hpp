@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <quarry/allocator.hpp>
+#include <quarry/detail/in_place.hpp>
 #include <quarry/spec.hpp>
 
 #include "accounting/reserved_counter.hpp"
@@ -59,8 +60,7 @@ class BuiltinAllocator : public Allocator {
     return nullptr;
   }
 
-  /// Whether `resize` is worth calling for a block.
-  [[nodiscard]] virtual bool can_resize(StrategyBlock /*block*/) { return false; }
+  [[nodiscard]] virtual InPlace when_to_resize(StrategyBlock /*block*/) { return InPlace::never; }
 
   /// Makes a block larger or smaller without room for a second one, and returns its address from
   /// now on. Null, with nothing changed, if there is no memory.
@@ -75,7 +75,7 @@ class BuiltinAllocator : public Allocator {
   virtual void trim_to(std::size_t /*kept_bytes*/) { do_trim(); }
 
   /// False if it has just refused a request that a trim would not make room for under its limit.
-  [[nodiscard]] virtual bool gains_from_a_trim() { return true; }
+  [[nodiscard]] virtual bool gains_from_a_trim(std::size_t /*bytes*/) { return true; }
 
   /// Frees a block that a reset has left allocated. By default the block has gone with the reset,
   /// or goes when the strategy is destroyed.

@@ -69,7 +69,7 @@ void* Recovery::retry_after_trimming(std::size_t bytes, const std::function<void
   // Giving back and mapping again what cannot help would take longer than any other request.
   const bool is_at_limit = bytes > reserved_.room() && reserved_.foreign_bytes() == 0;
   BuiltinAllocator* builtin = strategy_.builtin();
-  if (!is_at_limit || builtin == nullptr || builtin->gains_from_a_trim()) allocator.trim();
+  if (!is_at_limit || builtin == nullptr || builtin->gains_from_a_trim(bytes)) allocator.trim();
   if (reserved_.foreign_bytes() != 0) trim_foreign_allocator(strategy_.device());
   if (void* pointer = ask()) return pointer;
   if (bytes > reserved_.room() || strategy_.is_budget()) return nullptr;

@@ -13,8 +13,7 @@ namespace quarry::detail {
 
 InPlace RequestPath::when_to_resize(StrategyBlock block) const {
   BuiltinAllocator* builtin = parts_.strategy.builtin();
-  if (builtin == nullptr || !builtin->can_resize(block) || parts_.debug.touches_blocks())
-    return InPlace::never;
+  if (builtin == nullptr || parts_.debug.touches_blocks()) return InPlace::never;
   BlockRecord record = parts_.blocks.find(block.pointer).value_or(BlockRecord{});
   const std::vector<Stream> others = std::exchange(record.other_streams, {});
   const auto is_running = [](const Stream& other) {
@@ -22,7 +21,8 @@ InPlace RequestPath::when_to_resize(StrategyBlock block) const {
     return epoch.alive() && mode_of(epoch, other) == StreamMode::running;
   };
   if (record.is_special() || !std::ranges::all_of(others, is_running)) return InPlace::never;
-  return others.empty() ? InPlace::always : InPlace::if_short;
+  return std::min(builtin->when_to_resize(block),
+                  others.empty() ? InPlace::always : InPlace::if_short);
 }
 
 // To the counters and the trace, it is a free and then an allocation.

@@ -80,8 +80,8 @@ class Budget final : public BuiltinAllocator {
     parent_->deallocate(block.pointer, block.bytes, cudaStreamLegacy);
   }
 
-  bool can_resize(StrategyBlock block) override {
-    return parent_core_.requests.when_to_resize(block) == InPlace::always;
+  InPlace when_to_resize(StrategyBlock block) override {
+    return parent_core_.requests.when_to_resize(block);
   }
 
   void* resize(StrategyBlock block, std::size_t bytes, const Stream& stream) override {

@@ -298,6 +298,30 @@ TEST_P(Growth, IsUndoneWithNoRoomForACopy) {
   }
 }
 
+TEST_P(Growth, OfASmallBufferIsUndoneWithNoRoomForACopy) {
+  const Context ctx = context("pool");
+  ctx.set_allocator(make_budget(ctx.allocator(), 1_MiB));
+  Column column(ctx);
+  column.grow(600_KiB);
+  column.buffer.reserve(1_MiB);
+  column.buffer.shrink_to_fit();
+  column.check_all();
+  EXPECT_EQ(ctx.allocator()->stats().live_bytes, 600_KiB);
+  EXPECT_EQ(mismatches(device()), 0U);
+}
+
+TEST_P(Growth, KeepsTheAlignmentOfATexture) {
+  const Context ctx = context("pool");
+  auto buffer = ctx.allocate<char>(8_MiB, 512);
+  std::vector<Buffer<char>> odd_ones;
+  for (const std::size_t size : {9_MiB, 10_MiB, 6_MiB, 5_MiB, 7_MiB}) {
+    odd_ones.push_back(ctx.allocate<char>(5_MiB + 256));
+    buffer.resize(size);
+    buffer.shrink_to_fit();
+    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(buffer.data()) % 512, 0U) << size;
+  }
+}
+
 TEST_P(Growth, ThatABudgetsParentRefusesCountsNoRequest) {
   const Context ctx = context("pool:limit=64MiB");
   ctx.set_allocator(make_budget(ctx.allocator(), 1_GiB));

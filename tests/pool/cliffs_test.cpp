@@ -100,6 +100,46 @@ TEST_F(PoolCliffs, EarlierLargeBlocksMakeNoDifferenceToWhatSmallOnesPin) {
   }
 }
 
+TEST_F(PoolCliffs, BlocksOfAFewMiBPinLittleMoreAfterLargeOnes) {
+  std::vector<void*> survivors;
+  for (int round = 0; round < 3; ++round) {
+    give(take(4, 1_GiB), 1_GiB);
+    std::vector<void*> blocks = take(800, 5_MiB);
+    for (std::size_t index = round; index < blocks.size(); index += 25)
+      survivors.push_back(std::exchange(blocks[index], nullptr));
+    give(blocks, 5_MiB);
+  }
+  pool->trim();
+  EXPECT_LE(pool->stats().reserved_bytes, survivors.size() * detail::policy.most_large_chunk);
+  give(survivors, 5_MiB);
+}
+
+TEST_F(PoolCliffs, BlocksOfAnySizeFillALimitAfterThoseOfAnother) {
+  pool->set_limit(1_GiB);
+  for (const std::size_t size :
+       {512_KiB, 1_MiB + 4_KiB, 2_MiB, 700_KiB, 2500_KiB, 5_MiB, 3_MiB, 512_KiB, 50_MiB}) {
+    ASSERT_NO_THROW(give(take(1_GiB * 97 / 100 / size, size), size)) << size;
+  }
+}
+
+TEST_F(PoolCliffs, ASmallBlockIsServedFromABusyStreamsLargeChunks) {
+  pool->set_limit(4_GiB);
+  void* large = pool->allocate(4_GiB, stream);
+  write(0, stream, {large, 4_GiB, 1});
+  pool->deallocate(large, 4_GiB, stream);
+  for (const Stream& each : {Stream::create(0), stream})
+    pool->deallocate(pool->allocate(1_KiB, each), 1_KiB, each);
+}
+
+TEST_F(PoolCliffs, AnotherArenaIsServedAfterALimitIsLowered) {
+  const Stream pytorchs =
+      framework_stream(detail::Framework::pytorch, 0, nullptr, detail::StreamLifetime::unknown);
+  give(take(1, 2_GiB), 2_GiB);
+  pool->set_limit(512_MiB);
+  pool->deallocate(pool->allocate(1_KiB, pytorchs), 1_KiB, pytorchs);
+  EXPECT_LE(pool->stats().reserved_bytes, 512_MiB);
+}
+
 TEST_F(PoolCliffs, ManySmallBlocksTakeFewChunks) {
   for (const std::size_t size : {512_KiB, 2_MiB, 5_MiB}) {
     const std::size_t before = sim::calls("cuMemCreate");

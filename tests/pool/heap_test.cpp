@@ -36,8 +36,7 @@ class Placement : public ::testing::Test {
   }
 
   /// The holes of all heaps, for a block of `size_class` from `target`.
-  Holes holes_for(Heap& target, unsigned size_class,
-                  Holes::Foreign foreign = {policy.most_chunk, 0}) {
+  Holes holes_for(Heap& target, unsigned size_class, Holes::Foreign foreign = {FreeSet::all, 0}) {
     Holes holes(addresses, target, size_class);
     for (Heap* each : {&heap, &other, &third}) holes.add(*each, foreign);
     holes.join();

@@ -39,7 +39,6 @@ class Demand {
     note_effort(Effort::remapping, static_cast<double>(total - std::exchange(remapped_, total)));
   }
 
-  /// Forgets everything, as a trim must: the program has said that its old needs are over.
   void restart() noexcept {
     recent_ = {};
     window_peak_ = 0;

@@ -35,14 +35,8 @@ class Heap {
     if (start % (2 * granule) == 0) return start;
     put({start, size});
     const std::uintptr_t padded = sets_[policy.class_of(size)].take(size + granule);
-    return padded != 0 ? keep_even({padded, size + granule}) : 0;
-  }
-
-  /// Takes back a block's first or last granule, and returns the even start of the rest.
-  [[nodiscard]] std::uintptr_t keep_even(Range block) noexcept {
-    const bool is_even = block.start % (2 * granule) == 0;
-    put({is_even ? block.end() - granule : block.start, granule});
-    return is_even ? block.start : block.start + granule;
+    if (padded != 0) put(odd_granule_of({padded, size + granule}));
+    return round_up(padded, 2 * granule);
   }
 
   /// Takes a block from this heap or any other. False if it lies in an alias or another arena.

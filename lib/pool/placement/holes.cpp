@@ -8,6 +8,8 @@
 namespace quarry::detail {
 
 void Holes::add(Heap& heap, const Foreign& foreign) {
+  if (heap.owner_of(size_class_) == target_.owner_of(size_class_))
+    own_sets_.push_back(&heap.of_class(size_class_));
   for (unsigned size_class = 0; size_class < class_count; ++size_class) {
     FreeSet& set = heap.of_class(size_class);
     const bool is_foreign = heap.owner_of(size_class) != target_.owner_of(size_class_);
@@ -19,7 +21,7 @@ void Holes::add(Heap& heap, const Foreign& foreign) {
       const auto add_up_to = [&](std::uintptr_t end) {
         if (end > run.start) pieces_.push_back({between(run.start, end), range.start, &set, true});
       };
-      if (foreign.largest_chunk < policy.most_chunk) {
+      if (foreign.largest_chunk != FreeSet::all) {
         addresses_.for_each_chunk(run, [&](const auto& chunk) {
           if (chunk->home.size <= foreign.largest_chunk) return;
           add_up_to(chunk->home.start);
@@ -31,16 +33,23 @@ void Holes::add(Heap& heap, const Foreign& foreign) {
   }
 }
 
-void Holes::add_beside(Heap& heap, std::uintptr_t address) {
-  if (heap.owner_of(size_class_) != target_.owner_of(size_class_)) return;
-  FreeSet& set = heap.of_class(size_class_);
-  for (const Range range : {between(address - set.size_ending_at(address), address),
-                            Range{address, set.size_starting_at(address)}}) {
-    if (!range.empty()) pieces_.push_back({range, range.start, &set, false});
+void Holes::add_beside(std::uintptr_t address) {
+  for (FreeSet* set : own_sets_) {
+    for (const Range range : {between(address - set->size_ending_at(address), address),
+                              Range{address, set->size_starting_at(address)}}) {
+      if (!range.empty()) pieces_.push_back({range, range.start, set, false});
+    }
   }
 }
 
-void Holes::join() {
+void Holes::join(std::span<const std::uintptr_t> edges) {
+  for (std::size_t index = pieces_.size(); index-- != 0;) {
+    const Piece piece = pieces_[index];
+    if (!piece.is_foreign) continue;
+    add_beside(piece.usable.start);
+    add_beside(piece.usable.end());
+  }
+  for (const std::uintptr_t edge : edges) add_beside(edge);
   const auto start_of = [](const Piece& piece) { return piece.usable.start; };
   std::ranges::sort(pieces_, {}, start_of);
   pieces_.erase(std::ranges::unique(pieces_, {}, start_of).begin(), pieces_.end());

@@ -30,8 +30,8 @@ struct Site {
 /// The free ranges of several heaps, seen as if they were joined. So a block can lie across heaps,
 /// and the rest of each range stays where it is: idle memory does not become a busy stream's.
 ///
-/// It is good until one of the heaps changes. Apart from `add_beside`, it sees only the ranges of a
-/// page or more.
+/// It is good until one of the heaps changes. It sees a range of less than a page only beside one
+/// of the `edges`, or beside a chunk that it would join if that changed its class.
 class Holes {
  public:
   /// Holes for a block of `size_class`, which is allocated from `target`.
@@ -47,11 +47,8 @@ class Holes {
 
   void add(Heap& heap, const Foreign& foreign);
 
-  /// Adds the ranges of a heap, however small, that end or start at `address`.
-  void add_beside(Heap& heap, std::uintptr_t address);
-
-  /// Call it after adding, and before the rest.
-  void join();
+  /// Call it after adding the heaps, and before the rest.
+  void join(std::span<const std::uintptr_t> edges = {});
 
   /// By address.
   [[nodiscard]] std::span<const Range> all() const noexcept { return holes_; }
@@ -85,9 +82,12 @@ class Holes {
     bool is_foreign;  ///< Whether its chunks have another owner.
   };
 
+  void add_beside(std::uintptr_t address);
+
   AddressMap& addresses_;
   Heap& target_;
   const unsigned size_class_;
+  std::vector<FreeSet*> own_sets_;  // Those of the block's class and arena.
   std::vector<Piece> pieces_;
   std::vector<Range> holes_;
 };

@@ -48,12 +48,13 @@ struct Policy {
 
   // A chunk takes about 50 µs to map, whatever its size, but a live block pins all of it.
 
-  /// Chunks of this size are mapped at 600 GB/s, which few programs can outrun.
-  std::size_t usual_chunk = 32 * mib;
-  /// The chunks of the largest blocks. 40 GiB of them are mapped in 16 ms.
-  std::size_t most_chunk = 128 * mib;
-  /// Large blocks get chunks beyond the usual size only in a class that holds this many of them.
-  std::size_t chunks_in_class = 32;
+  /// A large block gets chunks of its own size, within these. The least are mapped at 300 GB/s. The
+  /// most bound what a later, smaller block can pin.
+  std::size_t least_large_chunk = 16 * mib;
+  std::size_t most_large_chunk = 64 * mib;
+  /// One request maps about this many chunks at most, in 15 ms. A giant block gets larger chunks
+  /// to stay within that, and the pool uses `most_slack` rather than remap more.
+  std::size_t chunks_in_request = 256;
   /// Smaller blocks get the smallest chunks that hold them until their class has this many, which
   /// take 60 ms to map. Then a chunk holds this many of its first block.
   std::size_t small_chunks = 1024;
@@ -91,8 +92,9 @@ struct Policy {
   double hole_slack = 0.44;
   /// The pool passes this only if no idle memory can serve a request.
   double most_slack = 1;
-  /// A small pool's waste is cheap, so a usual chunk comes on top of `hole_slack`, and a part of
-  /// one on top of less. Thousands of streams get this much each instead, to keep a few blocks.
+  /// A small pool's waste is cheap, so this comes on top of `hole_slack`, and a part of it on top
+  /// of less. Thousands of streams get a little each instead, to keep a few blocks.
+  std::size_t extra_bytes = 32 * mib;
   std::size_t bytes_per_stream = 16 * kib;
   /// A huge block is over this share of the peak. Remapping is cheap beside the work on it.
   double huge_share = 1.0 / 16;
@@ -105,8 +107,6 @@ struct Policy {
   /// How many aliases are kept for the next round of a loop. A request may look at each, for 0.1
   /// µs.
   std::size_t aliases = 128;
-  /// Rather than stall a request for the 16 ms that this many take, the pool uses `most_slack`.
-  std::size_t most_remapped_chunks = 256;
   /// An alias makes way for a new one once it has been idle while this many chunks were remapped.
   std::size_t alias_lifetime = 16'384;
 
@@ -125,15 +125,15 @@ struct Policy {
                                                  std::optional<std::size_t> limit) const noexcept {
     const std::size_t cap = limit.value_or(SIZE_MAX) / chunks_in_limit;
     const std::size_t limited = std::min(std::max(size, cap) / chunks_in_limited_block, cap);
+    std::size_t wanted =
+        std::max(std::clamp(size, least_large_chunk, most_large_chunk), size / chunks_in_request);
     if (const unsigned size_class = class_of(size); size_class != large_class) {
       const std::size_t least = std::max(largest_block[size_class], 2 * largest_block[0]);
-      const std::size_t most = std::clamp(blocks_in_chunk * size, least, usual_chunk);
-      return std::bit_floor(std::min(class_bytes < small_chunks * least ? least : most, limited));
+      wanted = class_bytes < small_chunks * least
+                   ? least
+                   : std::clamp(blocks_in_chunk * size, least, wanted);
     }
-    const std::size_t most = std::clamp(size, usual_chunk, most_chunk);
-    if (limit) return std::bit_floor(std::min(most, limited));
-    return std::bit_floor(std::clamp(class_bytes / chunks_in_class,
-                                     std::min(std::bit_ceil(size), usual_chunk), most));
+    return std::bit_floor(std::min(wanted, limited));
   }
 
   [[nodiscard]] constexpr Slack slack_for(Effort effort) const noexcept {
@@ -150,13 +150,14 @@ struct Policy {
   /// The bytes that the pool may hold under `slack`, for a block of `size` bytes.
   [[nodiscard]] constexpr double allowed_bytes(const Recent& recent, const Slack& slack,
                                                std::size_t size) const noexcept {
+    if (slack.least == std::numeric_limits<double>::infinity()) return slack.least;
     const auto peak = static_cast<double>(recent.peak_bytes);
     double share = slack.least;
     if (slack.effort) share += excess(recent, *slack.effort) * (slack.most - slack.least);
     if (slack.effort == Effort::remapping && static_cast<double>(size) > huge_share * peak) {
       share = std::min(share, tight_slack);
     }
-    const std::size_t extra = std::max(usual_chunk, recent.streams * bytes_per_stream);
+    const std::size_t extra = std::max(extra_bytes, recent.streams * bytes_per_stream);
     return peak + (share * peak) + (std::min(share / hole_slack, 1.0) * static_cast<double>(extra));
   }
 };

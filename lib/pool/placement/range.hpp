@@ -37,6 +37,11 @@ struct Range {
   friend constexpr bool operator==(const Range&, const Range&) noexcept = default;
 };
 
+/// The first or the last granule of a block, without which it starts at an even one.
+constexpr Range odd_granule_of(Range block) noexcept {
+  return {block.start % (2 * granule) == 0 ? block.end() - granule : block.start, granule};
+}
+
 /// The addresses from `start` up to `end`.
 constexpr Range between(std::uintptr_t start, std::uintptr_t end) noexcept {
   return {start, std::max(start, end) - start};

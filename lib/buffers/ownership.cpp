@@ -11,6 +11,7 @@
 #include "platform/capture.hpp"
 #include "platform/host_functions.hpp"
 #include "requests/allocator_access.hpp"
+#include "requests/graph_segments.hpp"
 #include "requests/request_path.hpp"
 #include "support/log.hpp"
 #include "support/rollback.hpp"
@@ -85,8 +86,9 @@ std::size_t spare_room(const Block& block, std::size_t capacity) {
 Block allocate_replacement(const Block& block, std::size_t bytes, std::size_t alignment,
                            Need need) try {
   Allocator& allocator = *block.binding->allocator;
-  const BlockTable& blocks = blocks_of(allocator);
-  LabelNode label{.text = blocks.find(block.pointer).value_or(BlockRecord{}).label};
+  const BlockRecord record = blocks_of(allocator).find(block.pointer).value_or(BlockRecord{});
+  LabelNode label{.text = record.label};
+  const auto is_replacement = set_for_scope(replaced_block, &record);
   const auto is_optional = set_for_scope(request_is_optional, need == Need::optional);
   const auto allocate = [&] {
     return Block{allocator.allocate(bytes, block.binding->stream, alignment), block.binding};

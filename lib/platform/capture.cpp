@@ -3,6 +3,22 @@
 #include <utility>
 
 namespace quarry::detail {
+namespace {
+
+/// `edges` may be null, which keeps all the nodes.
+GraphNodes without_programmatic(const CUgraphNode* nodes, const CUgraphEdgeData* edges,
+                                std::size_t count) {
+  GraphNodes kept;
+  for (std::size_t index = 0; index < count; ++index) {
+    const bool is_ordinary =
+        edges == nullptr ||
+        (edges[index].type == CU_GRAPH_DEPENDENCY_TYPE_DEFAULT && edges[index].from_port == 0);
+    if (is_ordinary) kept.push_back(nodes[index]);
+  }
+  return kept;
+}
+
+}  // namespace
 
 CaptureInfo capture_info(CUstream stream) {
   CaptureInfo info;
@@ -11,6 +27,27 @@ CaptureInfo capture_info(CUstream stream) {
                                       nullptr),
         "querying a graph capture");
   return info;
+}
+
+GraphNodes capture_dependencies(CUstream stream, Edges edges) {
+  CUstreamCaptureStatus status{};
+  const CUgraphNode* nodes = nullptr;
+  const CUgraphEdgeData* data = nullptr;
+  std::size_t count = 0;
+  check(driver.cuStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &nodes, &data, &count),
+        "querying a graph capture");
+  return without_programmatic(nodes, edges == Edges::all ? nullptr : data, count);
+}
+
+GraphNodes finished_before(CUgraphNode node) {
+  constexpr const char* action = "querying a graph's node";
+  std::size_t count = 0;
+  check(driver.cuGraphNodeGetDependencies(node, nullptr, nullptr, &count), action);
+  if (count == 0) return {};
+  GraphNodes nodes(count);
+  std::vector<CUgraphEdgeData> edges(count);
+  check(driver.cuGraphNodeGetDependencies(node, nodes.data(), edges.data(), &count), action);
+  return without_programmatic(nodes.data(), edges.data(), count);
 }
 
 StreamMode mode_of(const Epoch& epoch, CUstream stream) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "platform/epoch.hpp"
 
@@ -43,6 +44,18 @@ struct CaptureInfo {
 };
 
 [[nodiscard]] CaptureInfo capture_info(CUstream stream);
+
+using GraphNodes = std::vector<CUgraphNode>;
+
+/// Which of a graph's edges to follow. A programmatic one lets a kernel start before the one that
+/// it depends on has finished.
+enum class Edges : std::uint8_t { all, not_programmatic };
+
+/// The nodes that the next work on a capturing stream will depend on directly.
+[[nodiscard]] GraphNodes capture_dependencies(CUstream stream, Edges edges);
+
+/// The direct dependencies of `node` that have finished when it starts.
+[[nodiscard]] GraphNodes finished_before(CUgraphNode node);
 
 /// Keeps `object` until the graph that `stream` is being captured into and all its executables are
 /// gone. The object is dropped on one of CUDA's threads, where it must not call CUDA.

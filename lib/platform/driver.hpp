@@ -67,6 +67,7 @@ namespace quarry::detail {
 #define QUARRY_OTHER_FUNCTIONS(X)               \
   X(cuCtxEnablePeerAccess, 4000)                \
   X(cuEventElapsedTime, 12080)                  \
+  X(cuGraphNodeGetDependencies, 12030)          \
   X(cuGraphRetainUserObject, 11030)             \
   X(cuMemAllocManaged, 6000)                    \
   X(cuMemExportToShareableHandle, 10020)        \

@@ -52,9 +52,11 @@ void DeferredFrees::free(BlockRecord record, StreamRef stream, bool on_every_str
                                                  FrameworkStream{.key = framework->key});
     }
     block.holds.clear();
-    for (const auto& hold : {block.record.capture, other_processes}) {
-      if (lasts(hold)) block.holds.push_back(hold);
+    // A pool's block need not wait for its own graph, which no other graph of the pool runs beside.
+    if (lasts(block.record.capture) && block.record.segment == nullptr) {
+      block.holds.push_back(block.record.capture);
     }
+    if (lasts(other_processes)) block.holds.push_back(other_processes);
     block.needs_device_wait = is_in_host_function && on_every_stream;
     is_in_host_function ? free_later(block, stream) : free_in_order(block, stream);
   };
@@ -126,18 +128,36 @@ void DeferredFrees::free_in_order(DeferredBlock& block, StreamRef stream) {
   const auto is_own_capture = [&](const auto& hold) { return hold == record.capture; };
   const bool is_temporary =
       std::ranges::all_of(block.holds, is_own_capture) && block.fences.empty() && is_fenced(block);
-  // The same capture may reuse its temporary on the one stream that used it, but not on a bare
-  // handle, which may be a new stream by then.
-  const StreamState* sole_user = is_temporary && !had_other_streams ? state : nullptr;
   if (is_temporary && record.segment != nullptr && !block.framework_stream) {
-    const Branch branch{record.capture->capture_id, sole_user != nullptr ? sole_user->key() : 0};
-    record.segment->put_temporary(record.underlying, branch);
-    return uncount(record);
+    return free_pooled_temporary(record, stream);
   }
-  // Nor if it holds guard bytes, poison, or what the host wrote for the graph to read.
-  const bool is_reusable = sole_user != nullptr && record.segment == nullptr &&
-                           !debug_.touches_blocks() && !is_host_visible(record.pointer);
-  hold(block, is_reusable ? sole_user : nullptr);
+  // The same capture may reuse its temporary on the one stream that used it, but not on a bare
+  // handle, which may be a new stream by then. Nor if it holds guard bytes, poison, or what the
+  // host wrote for the graph to read.
+  const bool is_reusable = is_temporary && !had_other_streams && state != nullptr &&
+                           record.segment == nullptr && !debug_.touches_blocks() &&
+                           !is_host_visible(record.pointer);
+  hold(block, is_reusable ? state : nullptr);
+}
+
+void DeferredFrees::free_pooled_temporary(const BlockRecord& record, StreamRef stream) {
+  LastUse last_use;
+  // Another thread may have given the capture up.
+  if (const auto capture = held_blocks_.pooled(record.capture->capture_id)) {
+    const ContextGuard guard(strategy_.epoch());
+    const RelaxedCapture relaxed(strategy_.epoch());
+    const StreamState* state = StreamAccess::state(stream);
+    CapturePlace place{capture->number,
+                       state != nullptr && record.other_streams.empty() ? state->key() : 0,
+                       capture->order.point_of(stream, Edges::all)};
+    for (const Stream& other : record.other_streams) {
+      if (!StreamAccess::state(other)->epoch().alive()) continue;
+      place.point.wait_for(capture->order.point_of(other, Edges::all));
+    }
+    last_use.freed_at = std::make_shared<const CapturePlace>(std::move(place));
+  }
+  record.segment->put(record.underlying, last_use);
+  uncount(record);
 }
 
 void DeferredFrees::add_dependency(DeferredBlock& block, StreamRef stream) {
@@ -187,7 +207,10 @@ void DeferredFrees::free_behind_fences(DeferredBlock& block, std::optional<Strea
   if (block.framework_stream && !is_frameworks) wait_for_device(epoch);
   if (segment != nullptr) {
     if (running) block.fences.push_back(Fence::behind(epoch, *running));
-    segment->put_output(block.record.underlying, block.fences);
+    segment->outlast(block.fences);
+    const RecordedBlock output{block.record.underlying, std::nullopt, block.record.segment,
+                               block.captures_before};
+    block.fences.empty() ? give_back_recorded(output) : add_recorded(output, block.fences);
     return uncount(block.record);
   }
 
@@ -221,7 +244,7 @@ void DeferredFrees::uncount(const BlockRecord& record) noexcept {
 // A part of a segment comes here only when it is idle.
 void DeferredFrees::give_back(const BlockRecord& record, StreamRef stream) noexcept {
   uncount(record);
-  if (record.segment != nullptr) return record.segment->put_output(record.underlying, {});
+  if (record.segment != nullptr) return record.segment->put(record.underlying, {});
   strategy_.deallocate(record.underlying, stream);
 }
 
@@ -243,15 +266,14 @@ std::shared_ptr<GraphSegment> DeferredFrees::hold_segment(StrategyBlock memory,
                                                           std::shared_ptr<GraphSegments> pool) {
   DeferredBlock block{.record = {memory.pointer, memory.bytes, memory},
                       .holds = {held_blocks_.make_hold(Hold::Kind::graphs)}};
-  auto segment = std::make_shared<GraphSegment>(std::move(pool), memory.bytes, block.holds.front());
+  auto segment = std::make_shared<GraphSegment>(std::move(pool), strategy_.allocator(),
+                                                memory.bytes, block.holds.front());
   hold(block, nullptr);
   return segment;
 }
 
 void DeferredFrees::return_temporary(const BlockRecord& record) noexcept {
-  if (record.segment != nullptr) {
-    return record.segment->put_temporary(record.underlying, {record.capture->capture_id});
-  }
+  if (record.segment != nullptr) return record.segment->put(record.underlying, {});
   attempt("return a graph's temporary", [&] {
     // It may have been a framework's.
     DeferredBlock block{.record = record, .holds = {record.capture}, .needs_device_wait = true};
@@ -348,6 +370,12 @@ bool DeferredFrees::flush_recorded() noexcept {
 }
 
 void DeferredFrees::give_back_recorded(const RecordedBlock& block) noexcept {
+  if (block.segment) {
+    if (const auto segment = block.segment->lock()) {
+      segment->put(block.underlying, {.captures_before = block.captures_before});
+    }
+    return;
+  }
   if (!block.framework_stream || !strategy_.epoch().alive()) {
     return strategy_.deallocate_idle(block.underlying);
   }

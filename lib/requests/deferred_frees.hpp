@@ -10,6 +10,8 @@
 
 namespace quarry::detail {
 
+class GraphSegments;
+
 /// Gets a freed block back to its strategy when other streams, graphs or processes may still use
 /// it. Thread-safe.
 ///
@@ -73,10 +75,14 @@ class DeferredFrees {
   struct RecordedBlock {
     StrategyBlock underlying;
     std::optional<Stream> framework_stream;  ///< The one that it goes back to, if any.
+    /// Set for a graph pool's block, which goes back to its segment if that still exists.
+    std::optional<std::weak_ptr<GraphSegment>> segment{};
+    std::uint64_t captures_before = 0;  ///< As in `DeferredBlock`.
   };
 
   void free_in_order(DeferredBlock& block, StreamRef stream);
   void free_later(DeferredBlock& block, StreamRef stream);
+  void free_pooled_temporary(const BlockRecord& record, StreamRef stream);
   void hold(DeferredBlock& block, const StreamState* reusable_on);
   void add_dependency(DeferredBlock& block, StreamRef stream);
   void add_capture(DeferredBlock& block, const Epoch& epoch, StreamRef stream);

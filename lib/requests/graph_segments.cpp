@@ -6,17 +6,44 @@
 #include <mutex>
 
 #include "platform/capture.hpp"
+#include "requests/recovery.hpp"
 #include "support/arithmetic.hpp"
 #include "support/log.hpp"
+#include "support/rollback.hpp"
 
 namespace quarry::detail {
 namespace {
 
-/// Blocks of up to this size have segments of their own, of up to this size too. A small output in
-/// a large segment would leave the next graph's large temporary no room there.
+/// Blocks of up to this size keep out of large segments while there is other memory. A small output
+/// in a large segment would leave the next graph's large temporary no room there.
 constexpr std::size_t small_size = mib;
 
+/// A request gives up after this many gaps of over twice its size, so that its time stays level.
+constexpr std::size_t most_loose_gaps = 64;
+
 }  // namespace
+
+bool LastUse::allows(const CapturePlace& request) const noexcept {
+  if (request.capture > captures_before) return true;
+  if (freed_at == nullptr || freed_at->capture != request.capture) return false;
+  return (request.stream_key != 0 && request.stream_key == freed_at->stream_key) ||
+         request.point.is_behind(freed_at->point);
+}
+
+GraphSegment::GraphSegment(std::shared_ptr<GraphSegments> pool, const Allocator& allocator,
+                           std::size_t bytes, std::shared_ptr<Hold> hold) noexcept
+    : pool_(std::move(pool)), allocator_(&allocator), bytes_(bytes), hold_(std::move(hold)) {
+  if (bytes_ > small_size) ++pool_->large_segments_;
+}
+
+GraphSegment::~GraphSegment() {
+  if (bytes_ > small_size) --pool_->large_segments_;
+  {
+    const std::scoped_lock lock(pool_->mutex_);
+    while (!gaps_.empty()) remove_gap(gaps_.begin()->first);
+  }
+  hold_->end(std::move(last_users_));
+}
 
 void GraphSegment::keep_for(const Hold& capture, CUstream stream) {
   if (latest_capture_id_ == capture.capture_id) return;
@@ -24,143 +51,128 @@ void GraphSegment::keep_for(const Hold& capture, CUstream stream) {
   latest_capture_id_ = capture.capture_id;
 }
 
-void GraphSegment::put_temporary(StrategyBlock block, Branch branch) noexcept {
-  const std::scoped_lock lock(pool_->mutex_);
-  put(static_cast<std::byte*>(block.pointer), {.bytes = block.bytes, .freed_on = branch});
-}
-
-void GraphSegment::put_output(StrategyBlock block, const Fences& users) {
-  const std::scoped_lock lock(pool_->mutex_);
-  if (!users.empty()) forget_finished_users();
+void GraphSegment::outlast(const Fences& users) {
+  const std::scoped_lock lock(users_mutex_);
+  drop_passed(last_users_);
   last_users_.insert(last_users_.end(), users.begin(), users.end());
-  put(static_cast<std::byte*>(block.pointer),
-      {.bytes = block.bytes, .awaits_last_users = !users.empty()});
 }
 
-// If the host has no memory to note the range, it stays unused until the segment goes.
-void GraphSegment::put(std::byte* start, FreeRange range) noexcept {
-  assert(pool_->mutex_.is_held() && !free_.contains(start));
+// If the host has no memory to note a gap, it stays unused until the segment goes.
+void GraphSegment::put(StrategyBlock block, const LastUse& last_use) noexcept {
+  const std::scoped_lock lock(pool_->mutex_);
+  auto* start = static_cast<std::byte*>(block.pointer);
+  std::byte* end = start + block.bytes;
+  assert(!free_.contains(start));
   attempt("keep a graph's memory for reuse", [&] {
-    free_.emplace(start, range);
-    if (!is_listed_) pool_->segments_.push_back(weak_from_this());
-    is_listed_ = true;
+    free_.emplace(start, FreeRange{block.bytes, last_use});
+    if (const auto after = gaps_.find(end); after != gaps_.end()) {
+      end += after->second;
+      remove_gap(after->first);
+    }
+    if (auto before = gaps_.lower_bound(start); before != gaps_.begin()) {
+      --before;
+      if (before->first + before->second == start) remove_gap(start = before->first);
+    }
+    add_gap(start, end - start);
   });
 }
 
-void GraphSegment::forget_finished_users() {
+void GraphSegment::add_gap(std::byte* start, std::size_t bytes) {
   assert(pool_->mutex_.is_held());
-  drop_passed(last_users_);
+  if (bytes == 0) return;
+  gaps_.emplace(start, bytes);
+  pool_->gaps_.emplace(std::tuple(allocator_, bytes, start), this);
 }
 
-// Ranges that every branch of this capture may have become alike, and alike neighbours are joined.
-void GraphSegment::lift_restrictions(std::uint64_t capture_id) {
-  forget_finished_users();
-  for (auto next = free_.begin(); next != free_.end();) {
-    const auto current = next++;
-    FreeRange& range = current->second;
-    if (range.freed_on.capture_id != capture_id) range.freed_on = {};
-    if (last_users_.empty()) range.awaits_last_users = false;
-    if (current == free_.begin()) continue;
-    auto& [start, before] = *std::prev(current);
-    if (start + before.bytes == current->first && before.freed_on == range.freed_on &&
-        before.awaits_last_users == range.awaits_last_users) {
-      before.bytes += range.bytes;
-      free_.erase(current);
-    }
+void GraphSegment::remove_gap(std::byte* start) noexcept {
+  assert(pool_->mutex_.is_held());
+  pool_->gaps_.erase({allocator_, gaps_.extract(start).mapped(), start});
+}
+
+// The first place in a gap where `request` may have `bytes`, or null. Counts each range in `steps`.
+std::byte* GraphSegment::find_room(std::byte* gap, std::size_t bytes, const CapturePlace& request,
+                                   std::size_t& steps) const noexcept {
+  const std::byte* end = gap + gaps_.find(gap)->second;
+  std::byte* start = gap;
+  for (auto range = free_.find(gap); start + bytes <= end; ++range, ++steps) {
+    std::byte* range_end = range->first + range->second.bytes;
+    if (!range->second.last_use.allows(request)) start = range_end;
+    if (start + bytes <= range_end) return start;
   }
+  return nullptr;
 }
 
-std::optional<GraphSegment::Run> GraphSegment::shortest_run(std::size_t bytes,
-                                                            Branch branch) const noexcept {
-  const auto is_usable = [&](const FreeRange& range) {
-    const bool is_behind_its_user = branch.stream_key != 0 && range.freed_on == branch;
-    return !range.awaits_last_users && (range.freed_on == Branch{} || is_behind_its_user);
-  };
-  std::optional<Run> shortest;
-  for (auto next = free_.begin(); next != free_.end();) {
-    Run run{.start = next->first};
-    while (next != free_.end() && next->first == run.start + run.bytes && is_usable(next->second)) {
-      run.bytes += (next++)->second.bytes;
-    }
-    if (run.bytes == 0) ++next;
-    if (run.bytes >= bytes && (!shortest || run.bytes < shortest->bytes)) shortest = run;
-  }
-  return shortest;
-}
-
-StrategyBlock GraphSegment::cut(Run run, std::size_t bytes) noexcept {
-  assert(pool_->mutex_.is_held() && bytes <= run.bytes);
+StrategyBlock GraphSegment::cut(std::byte* gap, StrategyBlock block) noexcept {
+  auto* start = static_cast<std::byte*>(block.pointer);
+  std::byte* gap_end = gap + gaps_.find(gap)->second;
   // Only a segment's last range can have a size that is not aligned.
-  const std::size_t size = std::min(round_up(bytes, default_alignment), run.bytes);
-  for (std::size_t done = 0; done < size;) {
-    auto range = free_.extract(run.start + done);
-    done += range.mapped().bytes;
-    if (done <= size) continue;
-    range.key() = run.start + size;
-    range.mapped().bytes = done - size;
+  std::byte* end = std::min(start + round_up(block.bytes, default_alignment), gap_end);
+  for (std::byte* next = start; next < end;) {
+    auto range = free_.extract(next);
+    next += range.mapped().bytes;
+    if (next <= end) continue;
+    range.key() = end;
+    range.mapped().bytes = next - end;
     free_.insert(std::move(range));
   }
-  return {run.start, size};
+  remove_gap(gap);
+  attempt("keep a graph's memory for reuse", [&] {
+    add_gap(gap, start - gap);
+    add_gap(end, gap_end - end);
+  });
+  return {start, static_cast<std::size_t>(end - start)};
 }
 
-// Visits the segments with a free range that are of the kind for a block of `bytes`.
-template <class Visit>
-void GraphSegments::for_each_candidate(std::size_t bytes, const Visit& visit) {
-  assert(mutex_.is_held());
-  for (auto next = segments_.begin(); next != segments_.end();) {
-    const auto listed = next++;
-    const std::shared_ptr<GraphSegment> segment = listed->lock();
-    if (segment == nullptr || segment->free_.empty()) {
-      if (segment != nullptr) segment->is_listed_ = false;
-      segments_.erase(listed);
-    } else if ((segment->bytes_ <= small_size) == (bytes <= small_size)) {
-      visit(segment);
-    }
-  }
-}
-
-bool GraphSegments::place(BlockRecord& record, Branch branch) {
+bool GraphSegments::place(BlockRecord& record, const Allocator& allocator,
+                          const CapturePlace& request, Fit fit) noexcept {
   const std::size_t bytes = record.underlying.bytes;
+  if (bytes > largest_request) return false;
+  std::size_t steps = 0;
+  const AtScopeEnd report(
+      [&] { log(Level::trace, "graph pool looked for ", bytes, " bytes, in steps: ", steps); });
   const std::scoped_lock lock(mutex_);
-  if (branch.capture_id != capture_id_) return false;
-  std::shared_ptr<GraphSegment> best_segment;
-  GraphSegment::Run best;
-  for_each_candidate(bytes, [&](const std::shared_ptr<GraphSegment>& segment) {
-    segment->lift_restrictions(branch.capture_id);
-    const std::optional<GraphSegment::Run> run = segment->shortest_run(bytes, branch);
-    if (!run || (best_segment != nullptr && best.bytes <= run->bytes)) return;
-    best = *run;
-    best_segment = segment;
-  });
-  if (best_segment == nullptr) return false;
-  record.underlying = best_segment->cut(best, bytes);
-  record.segment = std::move(best_segment);
-  return true;
+  std::size_t loose_gaps = 0;
+  for (auto next = gaps_.lower_bound({&allocator, bytes, nullptr}); next != gaps_.end(); ++next) {
+    const auto [owner, gap_bytes, gap] = next->first;
+    if (owner != &allocator) break;
+    ++steps;
+    GraphSegment& segment = *next->second;
+    std::size_t taken = bytes;
+    if (fit == Fit::close) {
+      if (gap_bytes > 2 * bytes && ++loose_gaps > most_loose_gaps) break;
+      // A capture reuses its own new memory as it would with no pool: whole, and for a block of at
+      // least half the size. Cutting that up could leave it needing more than with no pool.
+      const bool is_own = segment.made_for_ == request.capture;
+      const bool is_small_in_large = bytes <= small_size && segment.bytes_ > small_size;
+      if ((is_own || is_small_in_large) && segment.bytes_ > 2 * bytes) continue;
+      if (is_own) taken = gap_bytes;
+    }
+    std::byte* start = segment.find_room(gap, taken, request, steps);
+    if (start == nullptr) continue;
+    record.segment = segment.weak_from_this().lock();
+    if (record.segment == nullptr) continue;  // Its destructor is waiting for the mutex.
+    record.underlying = segment.cut(gap, {start, taken});
+    return true;
+  }
+  return false;
 }
 
-std::size_t GraphSegments::next_segment_size(std::size_t bytes) {
-  const std::scoped_lock lock(mutex_);
-  // Small segments double, so that there are few to search.
-  if (bytes <= small_size) return std::clamp(small_bytes_, bytes, small_size);
-
-  std::size_t largest = 0;
-  for_each_candidate(bytes, [&](const std::shared_ptr<GraphSegment>& segment) {
-    if (segment->first_capture_id_ != capture_id_) largest = std::max(largest, segment->bytes_);
-  });
-  // Graphs that keep growing would each leave a segment behind. Doubling bounds the total.
-  return std::max({bytes, expected_bytes_, bytes > largest ? 2 * largest : 0});
+std::size_t GraphSegments::next_segment_size(std::size_t bytes) const noexcept {
+  return bytes > small_size && large_segments_ == 0 ? std::max(bytes, expected_bytes_) : bytes;
 }
 
 void GraphSegments::place_in_new(BlockRecord& record, std::shared_ptr<GraphSegment> segment,
-                                 void* start) noexcept {
-  const std::scoped_lock lock(mutex_);
+                                 void* start, const CapturePlace& request) noexcept {
   const std::size_t size =
       std::min(round_up(record.underlying.bytes, default_alignment), segment->bytes_);
-  if (size < segment->bytes_) {
-    segment->put(static_cast<std::byte*>(start) + size, {.bytes = segment->bytes_ - size});
+  // No other thread can find the segment before it has a gap.
+  if (segment->bytes_ == record.underlying.bytes && segment->bytes_ != expected_bytes_) {
+    segment->made_for_ = request.capture;
   }
-  if (segment->bytes_ <= small_size) small_bytes_ += segment->bytes_;
-  segment->first_capture_id_ = record.capture->capture_id;
+  if (size < segment->bytes_) {
+    segment->put({static_cast<std::byte*>(start) + size, segment->bytes_ - size},
+                 {.captures_before = 0});
+  }
   record.underlying = {start, size};
   record.segment = std::move(segment);
 }

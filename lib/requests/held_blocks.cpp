@@ -77,15 +77,17 @@ std::shared_ptr<Hold> HeldBlocks::capture_on(CUstream stream) {
   return capture->has_ended() ? capture : captures.try_emplace(id, capture).first->second;
 }
 
-std::shared_ptr<GraphSegments> HeldBlocks::join(Hold& capture,
-                                                std::shared_ptr<GraphSegments> pool) noexcept {
+std::shared_ptr<PooledCapture> HeldBlocks::join(Hold& capture,
+                                                std::shared_ptr<PooledCapture> entry) noexcept {
   const std::scoped_lock lock(lists_->mutex);
-  return capture.pool_ != nullptr ? capture.pool_ : std::exchange(capture.pool_, std::move(pool));
+  if (capture.pooled_ == nullptr) capture.pooled_ = std::move(entry);
+  return capture.pooled_;
 }
 
-std::shared_ptr<GraphSegments> HeldBlocks::pool_of(const Hold& capture) const noexcept {
+std::shared_ptr<PooledCapture> HeldBlocks::pooled(std::uint64_t capture_id) const noexcept {
   const std::scoped_lock lock(lists_->mutex);
-  return capture.pool_;
+  const auto found = lists_->captures.find(capture_id);
+  return found != lists_->captures.end() ? found->second->pooled_ : nullptr;
 }
 
 void HeldBlocks::add(DeferredBlock& block, const StreamState* reusable_on) {

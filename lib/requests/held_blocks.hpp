@@ -25,11 +25,11 @@ class HeldBlocks {
   /// The capture under way on `stream`.
   [[nodiscard]] std::shared_ptr<Hold> capture_on(CUstream stream);
 
-  /// Puts a capture into `pool`, unless it is in one. Returns the pool that it was in, or null.
-  std::shared_ptr<GraphSegments> join(Hold& capture, std::shared_ptr<GraphSegments> pool) noexcept;
+  /// Puts a capture into a graph pool, unless it is in one. Returns its entry from now on.
+  std::shared_ptr<PooledCapture> join(Hold& capture, std::shared_ptr<PooledCapture> entry) noexcept;
 
-  /// Null if the capture is in no pool.
-  [[nodiscard]] std::shared_ptr<GraphSegments> pool_of(const Hold& capture) const noexcept;
+  /// Null if the capture with this ID is in no graph pool.
+  [[nodiscard]] std::shared_ptr<PooledCapture> pooled(std::uint64_t capture_id) const noexcept;
 
   /// Moves `block` in, unless it throws. If `reusable_on` is not null, later requests of the same
   /// capture on that stream may have the block again.

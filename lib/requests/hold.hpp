@@ -14,12 +14,15 @@
 
 namespace quarry::detail {
 
-class GraphSegments;
 struct HeldLists;
+struct PooledCapture;
 
 /// Set when held blocks have become free to go. That happens on threads that may not call CUDA, so
 /// the next request to any allocator collects them.
 inline std::atomic<bool> a_hold_has_ended{false};
+
+/// How many captures have joined a graph pool. It tells which of them began after a free.
+inline std::atomic<std::uint64_t> pooled_captures{0};
 
 /// A block that its user has freed, and all that must finish before it returns to its strategy.
 struct DeferredBlock {
@@ -29,6 +32,7 @@ struct DeferredBlock {
   std::vector<std::shared_ptr<StreamState>> unfenced_streams{};  ///< No fence could be had yet.
   bool needs_device_wait = false;            ///< Some stream can never be fenced.
   std::optional<Stream> framework_stream{};  ///< The one that it was freed on, and goes back to.
+  std::uint64_t captures_before = pooled_captures;
 };
 
 /// Something that may use one allocator's blocks after they are freed. It keeps those blocks, so
@@ -61,7 +65,7 @@ class Hold {
   Blocks blocks_;
   // A capture's temporaries that it may have again, by their stream's key and their size.
   std::multimap<std::pair<std::uint64_t, std::size_t>, Blocks::iterator> reusable_;
-  std::shared_ptr<GraphSegments> pool_;
+  std::shared_ptr<PooledCapture> pooled_;
 };
 
 }  // namespace quarry::detail

@@ -4,6 +4,7 @@ lib_sources += files(
   'allocator_core.cpp',
   'batched_frees.cpp',
   'block_table.cpp',
+  'capture_order.cpp',
   'deferred_frees.cpp',
   'graph_pool.cpp',
   'graph_segments.cpp',

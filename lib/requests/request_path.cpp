@@ -76,14 +76,29 @@ void* RequestPath::allocate_slowly(std::size_t bytes, StreamRef stream, std::siz
   return record.pointer;
 }
 
+// A graph pool also serves the budgets of its allocator.
+std::shared_ptr<PooledCapture> RequestPath::pooled(std::uint64_t capture_id) const noexcept {
+  if (auto capture = parts_.held_blocks.pooled(capture_id)) return capture;
+  const AllocatorCore* parent = parts_.strategy.traits().parent;
+  return parent != nullptr ? parent->requests.pooled(capture_id) : nullptr;
+}
+
 bool RequestPath::place_in_graph_pool(BlockRecord& record, StreamRef stream) {
-  const std::shared_ptr<GraphSegments> pool = parts_.held_blocks.pool_of(*record.capture);
+  std::shared_ptr<PooledCapture> capture = pooled(record.capture->capture_id);
   // Another graph would overwrite guard bytes and poison. A framework has pools of its own.
-  if (pool == nullptr || root().debug.touches_blocks() || record.is_frameworks) return false;
+  if (capture == nullptr || root().debug.touches_blocks() || record.is_frameworks) return false;
+  // A replacement must keep its contents for as long as the block that it replaces would have.
+  if (replaced_block != nullptr &&
+      (replaced_block->segment == nullptr || replaced_block->capture != record.capture)) {
+    return false;
+  }
+  capture = parts_.held_blocks.join(*record.capture, capture);
   const StreamState* state = StreamAccess::state(stream);
-  if (!pool->place(record, {record.capture->capture_id, state != nullptr ? state->key() : 0})) {
-    if (!pool->serves(*record.capture)) return false;
-    place_in_new_segment(record, pool);
+  const CapturePlace request{capture->number, state != nullptr ? state->key() : 0,
+                             capture->order.point_of(stream, Edges::not_programmatic)};
+  if (!capture->pool->place(record, parts_.strategy.allocator(), request,
+                            GraphSegments::Fit::close)) {
+    grow_graph_pool(record, capture->pool, request);
   }
   Rollback rollback([&] { parts_.deferred_frees.return_temporary(record); });
   record.segment->keep_for(*record.capture, stream);
@@ -91,7 +106,8 @@ bool RequestPath::place_in_graph_pool(BlockRecord& record, StreamRef stream) {
   return true;
 }
 
-void RequestPath::place_in_new_segment(BlockRecord& record, std::shared_ptr<GraphSegments> pool) {
+void RequestPath::grow_graph_pool(BlockRecord& record, const std::shared_ptr<GraphSegments>& pool,
+                                  const CapturePlace& request) {
   StrategyCalls& strategy = parts_.strategy;
   const Stream& stream = strategy.side_stream();
   const auto obtain = [&](std::size_t bytes) {
@@ -103,17 +119,25 @@ void RequestPath::place_in_new_segment(BlockRecord& record, std::shared_ptr<Grap
     auto segment = parts_.deferred_frees.hold_segment(memory.underlying, pool);
     uncount.commit();
     give_back.commit();
-    pool->place_in_new(record, std::move(segment), memory.underlying.pointer);
+    pool->place_in_new(record, std::move(segment), memory.underlying.pointer, request);
   };
   const std::size_t needed = record.underlying.bytes;
-  if (const std::size_t wanted = pool->next_segment_size(needed); wanted > needed) {
-    try {
-      const auto is_optional = set_for_scope(request_is_optional, true);
-      return obtain(wanted);
-    } catch (const OutOfMemory&) {  // The room to spare is not worth a refusal.
-    }
+  try {
+    const auto is_optional = set_for_scope(request_is_optional, true);
+    return obtain(pool->next_segment_size(needed));
+  } catch (const OutOfMemory&) {  // Memory is short, so any idle space will do.
   }
-  obtain(needed);
+  parts_.recovery.take_back_freed_blocks();
+  if (pool->place(record, strategy.allocator(), request, GraphSegments::Fit::any)) return;
+  try {
+    obtain(needed);
+  } catch (const OutOfMemory& error) {
+    throw OutOfMemory(error.requested_bytes(),
+                      std::string(error.what()) +
+                          " This graph's pool has no idle piece of that size, and cannot join "
+                          "smaller ones: capture the largest graph first, or give the pool its "
+                          "need as expected_bytes.");
+  }
 }
 
 void RequestPath::require_stream_of_device(StreamRef stream) const {

@@ -15,6 +15,8 @@
 
 namespace quarry::detail {
 
+struct CapturePlace;
+
 /// Takes each allocation and free from the user to the strategy.
 ///
 /// A request on a running stream, with nothing to remember about its block, takes the fast path: it
@@ -141,7 +143,9 @@ class RequestPath {
   void* allocate_slowly(std::size_t bytes, StreamRef stream, std::size_t alignment);
   void prepare(StreamRef stream);
   bool place_in_graph_pool(BlockRecord& record, StreamRef stream);
-  void place_in_new_segment(BlockRecord& record, std::shared_ptr<GraphSegments> pool);
+  [[nodiscard]] std::shared_ptr<PooledCapture> pooled(std::uint64_t capture_id) const noexcept;
+  void grow_graph_pool(BlockRecord& record, const std::shared_ptr<GraphSegments>& pool,
+                       const CapturePlace& request);
   void ask_strategy(BlockRecord& record, std::size_t alignment, StreamRef stream);
   void obtain_block(BlockRecord& record, std::size_t alignment, StreamRef stream,
                     bool must_be_idle);

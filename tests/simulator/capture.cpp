@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <memory>
 #include <utility>
 
@@ -52,6 +53,7 @@ void leave_capture(Capture& capture) {
     if (stream->position.capture.get() != &capture) return false;
     keep = std::exchange(stream->position.capture, nullptr);
     stream->position.nodes.clear();
+    stream->position.dependencies.clear();
     return true;
   });
 }
@@ -91,10 +93,7 @@ void stream_is_capturing(CUstream handle, CUstreamCaptureStatus* status) {
 
 void stream_get_capture_info(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
                              CUgraph* graph, const CUgraphNode** dependencies,
-                             const CUgraphEdgeData** edges, const std::size_t* count) {
-  if (dependencies != nullptr || edges != nullptr || count != nullptr) {
-    reject(CUDA_ERROR_NOT_SUPPORTED, "graph nodes are not simulated");
-  }
+                             const CUgraphEdgeData** edges, std::size_t* count) {
   const Stream& stream = find_stream(handle);
   if (stream.kind == Stream::Kind::legacy && capturing_blocking_stream(*stream.gpu) != nullptr) {
     fail(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
@@ -108,7 +107,18 @@ void stream_get_capture_info(CUstream handle, CUstreamCaptureStatus* status, cuu
     *status = CU_STREAM_CAPTURE_STATUS_ACTIVE;
     if (id != nullptr) *id = capture->id;
     if (graph != nullptr) *graph = capture->graph;
+    if (dependencies != nullptr) *dependencies = stream.position.dependencies.data();
+    if (edges != nullptr) *edges = nullptr;  // All are ordinary.
+    if (count != nullptr) *count = stream.position.dependencies.size();
   }
+}
+
+void graph_node_get_dependencies(CUgraphNode node, CUgraphNode* dependencies,
+                                 CUgraphEdgeData* edges, std::size_t* count) {
+  const auto& all = *reinterpret_cast<const std::vector<CUgraphNode>*>(node);
+  *count = dependencies != nullptr ? std::min(*count, all.size()) : all.size();
+  if (dependencies != nullptr) std::copy_n(all.begin(), *count, dependencies);
+  if (edges != nullptr) std::fill_n(edges, *count, CUgraphEdgeData{});
 }
 
 void thread_exchange_capture_mode(CUstreamCaptureMode* mode) {

@@ -7,6 +7,7 @@
 #include <map>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "harness/cuda.hpp"
 #include "harness/eventually.hpp"
@@ -127,6 +128,38 @@ TEST_F(CudaCaptureRule, AStreamThatWaitsForItsEventJoinsItAndMustBeJoinedBack) {
   cudaGraph_t graph = nullptr;
   EXPECT_EQ(cudaStreamEndCapture(stream.get(), &graph), cudaErrorStreamCaptureUnjoined);
   cudaGetLastError();
+}
+
+TEST_F(CudaCaptureRule, ItTellsWhatEachStreamAndNodeDependsOn) {
+  using Nodes = std::vector<CUgraphNode>;
+  const auto latest_on = [](CUstream on) {
+    CUstreamCaptureStatus status{};
+    const CUgraphNode* nodes = nullptr;
+    const CUgraphEdgeData* edges = nullptr;
+    std::size_t count = 0;
+    ok(QUARRY_RAW(cuStreamGetCaptureInfo, 12030)(on, &status, nullptr, nullptr, &nodes, &edges,
+                                                 &count));
+    return Nodes(nodes, nodes + count);
+  };
+  const RawMemory memory = raw_memory(4);
+  Capture capture(stream.get());
+  EXPECT_EQ(latest_on(stream.get()), Nodes());
+  write(0, stream.get(), {memory.get(), 4, 1});
+  const Nodes first = latest_on(stream.get());
+  ASSERT_EQ(first.size(), 1U);
+  ok(cudaStreamWaitEvent(other.get(), raw_event(stream.get()).get()));
+  EXPECT_EQ(latest_on(other.get()), first);
+
+  write(0, other.get(), {memory.get(), 4, 2});
+  Nodes before(1);
+  CUgraphEdgeData edge{};
+  std::size_t count = 1;
+  ok(QUARRY_RAW(cuGraphNodeGetDependencies, 12030)(latest_on(other.get()).at(0), before.data(),
+                                                   &edge, &count));
+  EXPECT_EQ(before, first);
+  EXPECT_EQ(edge.type, CU_GRAPH_DEPENDENCY_TYPE_DEFAULT);
+  ok(cudaStreamWaitEvent(stream.get(), raw_event(other.get()).get()));
+  EXPECT_NE(capture.end(), nullptr);
 }
 
 TEST_F(CudaCaptureRule, CapturedWorkRunsAtEachLaunchAndNotBefore) {

@@ -44,6 +44,7 @@ std::map<std::string_view, Entry> make_entries() {
       QUARRY_SERVE(cuEventQuery, 2000, allowed, event_query),
       QUARRY_SERVE(cuEventRecord, 2000, allowed, event_record),
       QUARRY_SERVE(cuEventSynchronize, 2000, allowed, event_synchronize),
+      QUARRY_SERVE(cuGraphNodeGetDependencies, 12030, allowed, graph_node_get_dependencies),
       QUARRY_SERVE(cuGraphRetainUserObject, 11030, allowed, graph_retain_user_object),
       QUARRY_SERVE(cuLaunchHostFunc, 10000, allowed, launch_host_function),
       QUARRY_SERVE(cuMemAddressFree, 10020, never, address_free),

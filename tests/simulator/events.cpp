@@ -38,6 +38,10 @@ void join_capture(Stream& stream, const Position& recorded) {
                "it waited for an event of another capture");
   }
   stream.position.nodes.insert(recorded.nodes.begin(), recorded.nodes.end());
+  std::vector<CUgraphNode>& dependencies = stream.position.dependencies;
+  for (CUgraphNode node : recorded.dependencies) {
+    if (std::ranges::count(dependencies, node) == 0) dependencies.push_back(node);
+  }
 }
 
 }  // namespace

@@ -176,13 +176,16 @@ struct Capture {
   CUgraph graph = nullptr;
   bool invalidated = false;
   bool ended = false;
+  /// Those of each captured node. A node's handle is the address of its entry.
+  std::list<std::vector<CUgraphNode>> dependencies{};
 };
 
 /// A point in a stream's work: inside a capture, or else among real work.
 struct Position {
   Clock clock;
   std::shared_ptr<Capture> capture;
-  std::set<std::size_t> nodes;  ///< The captured nodes that come before it.
+  std::set<std::size_t> nodes;            ///< The captured nodes that come before it.
+  std::vector<CUgraphNode> dependencies;  ///< Those that the next node depends on directly.
 };
 
 struct Stream {

@@ -68,7 +68,9 @@ void stream_end_capture(CUstream handle, CUgraph* graph);
 void stream_is_capturing(CUstream handle, CUstreamCaptureStatus* status);
 void stream_get_capture_info(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
                              CUgraph* graph, const CUgraphNode** dependencies,
-                             const CUgraphEdgeData** edges, const std::size_t* count);
+                             const CUgraphEdgeData** edges, std::size_t* count);
+void graph_node_get_dependencies(CUgraphNode node, CUgraphNode* dependencies,
+                                 CUgraphEdgeData* edges, std::size_t* count);
 void thread_exchange_capture_mode(CUstreamCaptureMode* mode);
 
 // graphs.cpp

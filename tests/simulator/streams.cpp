@@ -68,6 +68,8 @@ void submit(Stream& stream, Work work) {
     auto& nodes = machine().graphs.at(position.capture->graph).nodes;
     position.nodes.insert(nodes.size());
     nodes.push_back(std::move(work));
+    auto& entry = position.capture->dependencies.emplace_back(position.dependencies);
+    position.dependencies = {reinterpret_cast<CUgraphNode>(&entry)};
     return;
   }
 

@@ -36,6 +36,8 @@ void user_object_release(CUuserObject handle, unsigned count) {
   auto& owned = machine().user_objects.at(handle).owned;
   if (count > owned.size()) reject(CUDA_ERROR_INVALID_VALUE, "the caller has no such reference");
   owned.resize(owned.size() - count);
+  // A sweep at every release would make each capture slower as graphs pile up.
+  if (machine().user_objects.size() <= 2 * machine().live_user_objects) return;
   machine().user_objects.remove_if([](const UserObject& object) { return object.any.expired(); });
 }
 

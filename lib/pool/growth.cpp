@@ -34,8 +34,8 @@ bool Growth::could_hold(std::size_t total, std::size_t block) const noexcept {
 
 std::size_t Growth::chunk_size(const Request& request) const noexcept {
   const std::size_t class_bytes = addresses_.bytes_of(request.owner());
-  return std::max(addresses_.page(),
-                  policy.chunk_size(request.size, class_bytes, reserved_.limit()));
+  return std::max(addresses_.page(), policy.chunk_size(request.size, request.size_class,
+                                                       class_bytes, reserved_.limit()));
 }
 
 // A small block gets no chunk that is larger than one made for it would be, since it pins all of
@@ -106,6 +106,10 @@ Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList m
   if (site.gap.empty() || lacking > reserved_.room() || lacking >= request.refused_bytes) return {};
   const std::size_t chunk = chunk_size(request);
   const std::size_t room = std::min(reserved_.room() / page * page, site.gap.size - moved_bytes);
+  // It grows by a whole chunk, unless that is much for a small pool.
+  const auto usual_waste =
+      static_cast<std::size_t>(policy.usual_slack * static_cast<double>(reserved_.bytes()));
+  const std::size_t most_spare = std::max(policy.least_large_chunk, std::bit_floor(usual_waste));
 
   // These leave their heaps, so that no other request takes them while chunks are being mapped.
   std::vector<Range> parts{site.left, site.right};
@@ -120,7 +124,7 @@ Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList m
   PageTable::Backing backing{
       .moved = std::move(moved),
       .last_use = moved_bytes != 0 ? request.cache.pending_work(epoch_) : PendingWork(),
-      .new_bytes = lacking != 0 ? std::max(lacking, std::min(chunk, room)) : 0,
+      .new_bytes = lacking != 0 ? std::max(lacking, std::min({chunk, most_spare, room})) : 0,
       .chunk_size = chunk};
   Range added = table_.back(request, site, backing, request.owner());
   if (added.empty() && std::exchange(backing.new_bytes, lacking) > lacking) {

@@ -52,6 +52,8 @@ bool Handover::collect_own_thread(const StreamCache& own) {
     const std::uint64_t ranges_before = ranges_moved;
     const Found found = collect(cache, Gaps::left);
     note_loss(cache, ranges_before);
+    // Its next turn must not begin with whatever it happens to free until then.
+    if (found == Found::finished) cache.close_fast_path();
     return found == Found::finished ||
            (found == Found::nothing && !cache.heap.has_more_than_gaps());
   });
@@ -262,7 +264,7 @@ void Handover::collect_all() {
       cache->sealed = nullptr;
     const std::scoped_lock cache_lock(cache->lock);
     cache->loss.reset();
-    cache->least_fast = 0;
+    cache->set_sharing(false);
     if (cache->state != nullptr && !cache->has_ended()) {
       cache->event = nullptr;  // It is only a spare for the next fence.
       continue;
@@ -298,7 +300,7 @@ Handover::Found Handover::collect(StreamCache& cache, Gaps gaps) {
   Heap& target = is_finished ? cache.arena.idle : cache.sealed->heap;
   ranges_moved += takes_all ? cache.heap.move_all_to(target) : cache.heap.move_without_gaps(target);
   cache.taken_bytes = 0;
-  if (gaps == Gaps::taken) cache.begin_sharing();
+  if (gaps == Gaps::taken) cache.set_sharing(true);
   return is_finished ? Found::finished : Found::busy;
 }
 

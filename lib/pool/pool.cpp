@@ -161,7 +161,7 @@ Request Pool::begin_request(StreamRef stream, std::size_t size, std::uintptr_t l
   if (!caches_.contains(key)) handover_.sweep();
   StreamCache& cache = caches_.of(key, *arena, state);
   cache.last_request = slow_requests_;
-  return {std::move(lock), cache, stream, size};
+  return {std::move(lock), cache, stream, size, addresses_.class_of(size)};
 }
 
 Arena* Pool::arena_under(std::uintptr_t live_block) noexcept {
@@ -212,7 +212,7 @@ void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
   epoch().require("allocator");
   return serve(stream, size, 0, [&](Request& request) {
     // The fast path may have been left only because a report was due.
-    std::uintptr_t start = request.is_shared() ? 0 : request.cache.heap.take(size);
+    std::uintptr_t start = size < request.cache.least_fast ? 0 : request.cache.heap.take(size);
     if (start == 0) start = search_.take(request);
     if (start != 0) request.cache.count_allocation(size);
     return start;
@@ -221,7 +221,7 @@ void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
 
 // The fast path copies a small block sooner than the slow path could extend it.
 InPlace Pool::when_to_resize(StrategyBlock block) {
-  return policy.class_of(block.bytes) == large_class ? InPlace::always : InPlace::if_short;
+  return block.bytes > policy.largest_block[1] ? InPlace::always : InPlace::if_short;
 }
 
 void* Pool::resize(StrategyBlock block, std::size_t bytes, const Stream& stream) {
@@ -284,7 +284,7 @@ std::string Pool::describe_unusable_memory(std::size_t requested) {
     for (const Arena& arena : arenas_)
       bytes += addresses_.bytes_of(arena.idle.owner_of(size_class));
     text += size_class + 1 < class_count
-                ? "blocks of up to " + format_size(policy.largest_block.at(size_class)) + " pin " +
+                ? "blocks of up to " + format_size(addresses_.largest_block(size_class)) + " pin " +
                       format_size(bytes) + ", "
                 : "and larger ones pin " + format_size(bytes);
   }

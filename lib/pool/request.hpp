@@ -61,8 +61,13 @@ class PoolLock {
 /// An allocation, a free or a change of size on the slow path. It holds its stream's cache.
 class Request : public PoolLock {
  public:
-  Request(PoolLock lock, StreamCache& cache, CUstream stream, std::size_t size) noexcept
-      : PoolLock(std::move(lock)), cache(cache), stream(stream), size(size) {
+  Request(PoolLock lock, StreamCache& cache, CUstream stream, std::size_t size,
+          unsigned size_class) noexcept
+      : PoolLock(std::move(lock)),
+        cache(cache),
+        stream(stream),
+        size(size),
+        size_class(size_class) {
     lock_cache(cache);
     ++cache.requests;
   }
@@ -77,8 +82,8 @@ class Request : public PoolLock {
 
   [[nodiscard]] Owner owner() const noexcept { return cache.heap.owner_of(size_class); }
 
-  /// Whether the block goes where it fits best in the idle heap too. See `begin_sharing`.
-  [[nodiscard]] bool is_shared() const noexcept { return size < cache.least_fast; }
+  /// Whether the block goes where it fits best in the idle heap too. See `set_sharing`.
+  [[nodiscard]] bool is_shared() const noexcept { return cache.is_sharing && size_class == 0; }
 
   /// How much to take for the stream, the block included. It doubles what the stream has taken, so
   /// that a busy stream soon has memory of its own, and a quiet one does not. Beside the work on a
@@ -90,7 +95,7 @@ class Request : public PoolLock {
   StreamCache& cache;
   CUstream stream;
   std::size_t size;
-  const unsigned size_class = policy.class_of(size);
+  const unsigned size_class;
   std::size_t live_bytes = 0;  ///< Those of the pool if it succeeds. 0 until they are counted.
   std::size_t refused_bytes = FreeSet::all;  ///< The least growth that the device has refused it.
   bool is_hard_pressed = false;  ///< Whether it has come to joining all the free memory.

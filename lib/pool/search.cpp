@@ -51,6 +51,7 @@ std::uintptr_t Search::take_by(Step::Way way, Request& request) const {
       return take_joined(request);
     case Step::remap:
       if (const auto start = take_remapped(request, 0)) return start;
+      look_for_pinned_chunks(request);
       return take_exchanged(request);
     case Step::all_idle:
       // At the limit, the steps that wait find the idle memory too, and mostly with fewer fences.
@@ -84,13 +85,25 @@ void Search::follow_demand(Request& request) const {
                        policy.allowed_bytes(recent, {policy.hole_slack}, 0);
   parts_.handover.pass_turn(request, is_lean && policy.excess(recent, Effort::handover) == 0);
 
+  cache.open_fast_path();
   if (!request.is_shared()) return;
   if (gaps_for(request) == Gaps::left ||
       request.own().bytes() > cache.arena.idle.of_class(0).bytes()) {
-    cache.least_fast = 0;
+    cache.set_sharing(false);
   } else if (cache.reported_frees > cache.frees_when_shared + policy.frees_per_fence) {
     parts_.handover.collect_own(request, Gaps::taken);
   }
+}
+
+// Call it when there are too few whole chunks for a block. If much is free all the same, smaller
+// blocks pin the large chunks, and more of them must not go there.
+void Search::look_for_pinned_chunks(const Request& request) const noexcept {
+  if (request.size <= policy.most_large_chunk) return;
+  const std::size_t free =
+      request.own().bytes() + request.cache.arena.idle.of_class(large_class).bytes();
+  const double in_gaps = static_cast<double>(free) - static_cast<double>(request.size);
+  if (in_gaps > policy.tight_slack * static_cast<double>(parts_.reserved.bytes()))
+    parts_.table.addresses().widen_medium_class(true);
 }
 
 // Counting looks at every stream, so it is done the less often the more there are.

@@ -33,6 +33,7 @@ class Search {
   /// Forgets the recent demand, as a trim must: the program has said that its old needs are over.
   void forget_demand() noexcept {
     parts_.demand.restart();
+    parts_.table.addresses().widen_medium_class(false);
     requests_until_count_ = 0;
   }
 
@@ -46,6 +47,7 @@ class Search {
 
  private:
   void follow_demand(Request& request) const;
+  void look_for_pinned_chunks(const Request& request) const noexcept;
   void count_live_bytes(Request& request, std::size_t added);
   [[nodiscard]] Handover::Gaps gaps_for(const Request& request) const noexcept;
 

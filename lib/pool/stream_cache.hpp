@@ -58,12 +58,17 @@ struct alignas(thread_spacing) StreamCache {
     return sealed != nullptr && !sealed->heap.empty();
   }
 
-  /// Call it when its gaps have gone to the idle heap. The few ranges that it gets from now on are
-  /// poor fits, so its small blocks go where they fit best in both heaps.
-  void begin_sharing() noexcept {
-    least_fast = policy.largest_block[0] + 1;
+  /// A stream shares once its gaps have gone to the idle heap. The few ranges that it gets from
+  /// then on are poor fits, so its small blocks go where they fit best in both heaps.
+  void set_sharing(bool shares) noexcept {
+    is_sharing = shares;
     frees_when_shared = reported_frees;
+    open_fast_path();
   }
+
+  /// Sends its next request down the slow path, which then opens the fast one again.
+  void close_fast_path() noexcept { least_fast = FreeSet::all; }
+  void open_fast_path() noexcept { least_fast = is_sharing ? policy.largest_block[0] + 1 : 0; }
 
   /// Call it when memory that `stream` may still be using enters the heap.
   void note_use(const Epoch& epoch, CUstream stream) noexcept {
@@ -116,9 +121,10 @@ struct alignas(thread_spacing) StreamCache {
   const ThreadSlot* thread = nullptr;  ///< The one that last reported.
   std::uint64_t last_request = 0;      ///< Its number among all on the slow path.
   std::uint64_t reported_frees = 0;
-  std::uint64_t frees_when_shared = 0;  ///< Those at the latest `begin_sharing`.
-  bool was_used = false;                ///< Since another stream last looked at it.
-  unsigned requests = 0;                ///< How many are under way on the slow path.
+  std::uint64_t frees_when_shared = 0;  ///< Those at the latest `set_sharing`.
+  bool is_sharing = false;
+  bool was_used = false;  ///< Since another stream last looked at it.
+  unsigned requests = 0;  ///< How many are under way on the slow path.
 };
 
 }  // namespace quarry::detail

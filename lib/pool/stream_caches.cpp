@@ -67,7 +67,7 @@ void StreamCaches::requeue(List::iterator place) noexcept {
   cache.sealed = nullptr;
   cache.loss.reset();
   cache.reported_frees = 0;
-  cache.least_fast = 0;
+  cache.set_sharing(false);
   cache.taken_bytes = 0;
   List& retired = retired_[cache.arena.number];
   retired.splice(retired.begin(), active_, place);

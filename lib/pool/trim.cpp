@@ -50,7 +50,7 @@ void Pool::trim_to(std::size_t kept_bytes) {
 // brings a pool back under a limit that was lowered.
 bool Pool::gains_from_a_trim(std::size_t bytes) {
   const PoolLock lock(mutexes_);
-  return policy.class_of(bytes) != large_class ||
+  return addresses_.class_of(bytes) != large_class ||
          reserved_bytes() > limit().value_or(FreeSet::all) || table_.lacked_addresses ||
          table_.is_congested();
 }

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <atomic>
 #include <functional>
 #include <thread>
@@ -100,17 +101,16 @@ TEST_F(PoolCliffs, EarlierLargeBlocksMakeNoDifferenceToWhatSmallOnesPin) {
   }
 }
 
-TEST_F(PoolCliffs, BlocksOfAFewMiBPinLittleMoreAfterLargeOnes) {
+TEST_F(PoolCliffs, BlocksOfAFewMiBStopPinningTheChunksOfLargeOnes) {
   std::vector<void*> survivors;
-  for (int round = 0; round < 3; ++round) {
+  for (int round = 0; round < 12; ++round) {
     give(take(4, 1_GiB), 1_GiB);
     std::vector<void*> blocks = take(800, 5_MiB);
     for (std::size_t index = round; index < blocks.size(); index += 25)
       survivors.push_back(std::exchange(blocks[index], nullptr));
     give(blocks, 5_MiB);
   }
-  pool->trim();
-  EXPECT_LE(pool->stats().reserved_bytes, survivors.size() * detail::policy.most_large_chunk);
+  EXPECT_LE(pool->stats().peak_reserved_bytes, 2 * pool->stats().peak_live_bytes);
   give(survivors, 5_MiB);
 }
 
@@ -213,6 +213,25 @@ TEST_F(PoolCliffs, ATrimReturnsTheHostMemoryThatItsRecordsTook) {
   give(blocks, 256);
   pool->trim();
   EXPECT_LT(process_memory().resident, before + (records / 4));
+}
+
+TEST_F(PoolCliffs, StreamsThatTakeTurnsPlaceTheirBlocksAlikeInEachRound) {
+  const std::array streams{stream, Stream::create(0), Stream::create(0)};
+  std::vector<std::vector<void*>> rounds(4);
+  for (std::vector<void*>& placed : rounds) {
+    std::vector<void*> workspaces;  // Each stream frees its own only at the end of the round.
+    for (const Stream& each : streams) {
+      void* input = placed.emplace_back(pool->allocate(20_MiB, each));
+      void* output = placed.emplace_back(pool->allocate(200_MiB, each));
+      workspaces.push_back(pool->allocate(32_MiB, each));
+      pool->deallocate(input, 20_MiB, each);
+      pool->deallocate(output, 200_MiB, each);
+    }
+    for (std::size_t index = 0; index < streams.size(); ++index)
+      pool->deallocate(workspaces[index], 32_MiB, streams.at(index));
+  }
+  EXPECT_EQ(rounds[2], rounds[1]);
+  EXPECT_EQ(rounds[3], rounds[1]);
 }
 
 TEST_F(PoolCliffs, AStreamThatIsSometimesBusyDoesNotKeepAnothersMemory) {

@@ -151,9 +151,9 @@ TEST_P(RandomHeaps, NeverHandOutAByteTwiceNorLoseOne) {
     } else {
       const std::size_t size = granule * (1 + random() % (2U << (random() % 15)));
       std::uintptr_t start = source.take(size);
-      if (start == 0) start = holes_for(source, policy.class_of(size)).take_best_fit(size);
+      if (start == 0) start = holes_for(source, addresses.class_of(size)).take_best_fit(size);
       if (start == 0) continue;
-      ASSERT_EQ(addresses.owner_at(start + size - 1), policy.class_of(size));
+      ASSERT_EQ(addresses.owner_at(start + size - 1), addresses.class_of(size));
       ASSERT_TRUE(model.flip(live.emplace_back(Range{start, size}), false));
     }
   }

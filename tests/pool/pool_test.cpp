@@ -143,10 +143,10 @@ TEST_P(Pool, MapsOnlyWhatAHoleLacksWhenRequestsNeverRepeat) {
 TEST_P(Pool, MovesAFewFreeChunksToAHugeBlockAndMapsTheRestOnce) {
   open("pool");
   const std::vector<Pattern> kept = checkerboard();
-  void* huge = pool->allocate(1_GiB, *stream);
-  EXPECT_EQ(pool->stats().reserved_bytes, 1_GiB + 64_MiB);
+  void* huge = pool->allocate(576_MiB, *stream);
+  EXPECT_EQ(pool->stats().reserved_bytes, 576_MiB + 64_MiB);
   EXPECT_EQ(pool->stats().moved_bytes, 64_MiB);
-  pool->deallocate(huge, 1_GiB, *stream);
+  pool->deallocate(huge, 576_MiB, *stream);
   finish(kept);
 }
 

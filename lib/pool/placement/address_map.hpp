@@ -48,6 +48,22 @@ class AddressMap {
     return entry != nullptr ? *entry : in_alias;
   }
 
+  /// The class that a new block of `size` bytes goes into. It needs no lock.
+  [[nodiscard]] unsigned class_of(std::size_t size) const noexcept {
+    return (size > policy.largest_block[0] ? 1 : 0) +
+           (size > largest_medium_.load(std::memory_order_relaxed) ? 1 : 0);
+  }
+
+  [[nodiscard]] std::size_t largest_block(unsigned size_class) const noexcept {
+    return size_class == 0 ? policy.largest_block[0] : largest_medium_.load();
+  }
+
+  /// Whether blocks of up to the least large chunk count as medium ones. That keeps them off the
+  /// largest chunks, but also out of the holes there, which costs most programs 6% more memory.
+  void widen_medium_class(bool is_wide) noexcept {
+    largest_medium_ = is_wide ? policy.least_large_chunk : policy.largest_block[1];
+  }
+
   [[nodiscard]] std::size_t page() const noexcept { return std::size_t{1} << page_shift_; }
   [[nodiscard]] const Chunks& chunks() const noexcept { return chunks_; }
   [[nodiscard]] std::size_t bytes_of(Owner owner) const noexcept { return owned_bytes_[owner]; }
@@ -105,6 +121,7 @@ class AddressMap {
   void write_owner(Range chunks, Owner owner) noexcept;
 
   const int page_shift_;
+  std::atomic<std::size_t> largest_medium_{policy.largest_block[1]};
   std::atomic<std::size_t> region_count_{0};
   std::array<Region, 32> regions_;
   FreeSet unbacked_;

@@ -26,7 +26,7 @@ class Heap {
       Stack& stack = stacks_[size / granule - 1];
       if (stack.count != 0) return stack.starts[--stack.count];
     }
-    return sets_[policy.class_of(size)].take(size);
+    return sets_[addresses_.class_of(size)].take(size);
   }
 
   /// The same, but the start is an even number of granules.
@@ -34,7 +34,7 @@ class Heap {
     const std::uintptr_t start = take(size);
     if (start % (2 * granule) == 0) return start;
     put({start, size});
-    const std::uintptr_t padded = sets_[policy.class_of(size)].take(size + granule);
+    const std::uintptr_t padded = sets_[addresses_.class_of(size)].take(size + granule);
     if (padded != 0) put(odd_granule_of({padded, size + granule}));
     return round_up(padded, 2 * granule);
   }

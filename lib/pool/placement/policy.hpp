@@ -61,8 +61,8 @@ struct Policy {
   std::size_t blocks_in_chunk = 32;
   /// A limit has room for at least this many chunks, since gaps in them cause refusals,
   std::size_t chunks_in_limit = 256;
-  /// and a large block gets this many, down to this part of that size.
-  std::size_t chunks_in_limited_block = 4;
+  /// and a large block gets half its own size, down to this part of the largest.
+  std::size_t limited_chunk_range = 4;
   /// A part that is under this share of its whole is not worth rearranging: a size class of the
   /// pool, or the free chunks of a block. It would save little, and change a loop's layout.
   double minor_share = 1.0 / 8;
@@ -79,11 +79,11 @@ struct Policy {
   std::array<Pace, effort_count> paces{{
       {16, 500},      // A handover takes 1 µs, so these add 30 ns to each allocation.
       {8, window},    // An interruption holds up all threads for 20 µs.
-      {200, window},  // A loop remaps about this many chunks in its first rounds, and then none.
+      {280, window},  // A loop remaps about this many chunks in its first rounds, and then none.
   }};
 
   /// The slack that every program gets. A lower value saves memory, and costs more remapping.
-  double usual_slack = 0.05;
+  double usual_slack = 0.08;
   /// Past this, streams give up the gaps between their small blocks too, and huge blocks are
   /// always remapped.
   double tight_slack = 0.24;
@@ -110,28 +110,24 @@ struct Policy {
   /// An alias makes way for a new one once it has been idle while this many chunks were remapped.
   std::size_t alias_lifetime = 16'384;
 
-  [[nodiscard]] constexpr unsigned class_of(std::size_t size) const noexcept {
-    unsigned size_class = 0;
-    for (const std::size_t largest : largest_block) size_class += size > largest ? 1 : 0;
-    return size_class;
-  }
-
   [[nodiscard]] constexpr bool is_minor(std::size_t part, std::size_t whole) const noexcept {
     return static_cast<double>(part) < minor_share * static_cast<double>(whole);
   }
 
   /// The size of new chunks for a block of `size` bytes, in a class that holds `class_bytes`.
-  [[nodiscard]] constexpr std::size_t chunk_size(std::size_t size, std::size_t class_bytes,
+  [[nodiscard]] constexpr std::size_t chunk_size(std::size_t size, unsigned size_class,
+                                                 std::size_t class_bytes,
                                                  std::optional<std::size_t> limit) const noexcept {
     const std::size_t cap = limit.value_or(SIZE_MAX) / chunks_in_limit;
-    const std::size_t limited = std::min(std::max(size, cap) / chunks_in_limited_block, cap);
+    const std::size_t limited = std::clamp(size / 2, cap / limited_chunk_range, cap);
     std::size_t wanted =
         std::max(std::clamp(size, least_large_chunk, most_large_chunk), size / chunks_in_request);
-    if (const unsigned size_class = class_of(size); size_class != large_class) {
-      const std::size_t least = std::max(largest_block[size_class], 2 * largest_block[0]);
+    if (size_class != large_class) {
+      const std::size_t least =
+          std::max({largest_block[size_class], 2 * largest_block[0], std::bit_ceil(size)});
       wanted = class_bytes < small_chunks * least
                    ? least
-                   : std::clamp(blocks_in_chunk * size, least, wanted);
+                   : std::clamp(blocks_in_chunk * size, least, least_large_chunk);
     }
     return std::bit_floor(std::min(wanted, limited));
   }

@@ -9,6 +9,7 @@
 #include <quarry/quarry.hpp>
 
 #include "harness/child.hpp"
+#include "pool/pool.hpp"
 #include "pool/service.hpp"
 #include "simulator/simulator.hpp"
 
@@ -17,7 +18,10 @@ namespace {
 
 class PoolMoves : public ::testing::Test {
  protected:
-  PoolMoves() { service.warm_up(); }
+  PoolMoves() {
+    service.warm_up();
+    EXPECT_GE(static_cast<detail::Pool&>(*service.pool).work().aliases, detail::policy.aliases);
+  }
 
   void TearDown() override {
     service.free_all();

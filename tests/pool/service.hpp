@@ -9,7 +9,6 @@
 #include "harness/sizes.hpp"
 #include "harness/work.hpp"
 #include "pool/model.hpp"
-#include "pool/pool.hpp"
 
 namespace quarry::test {
 
@@ -39,7 +38,7 @@ struct Service {
 
   /// Runs until the pool has all the aliases that it keeps, and so begins to move chunks.
   void warm_up() {
-    while (static_cast<detail::Pool&>(*pool).work().aliases < detail::policy.aliases) {
+    for (int count = 0; count < 3000; ++count) {
       request();
       stream.synchronize();
     }

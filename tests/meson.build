@@ -43,6 +43,9 @@ subdir('python')
 subdir('packaging')
 subdir('manual')
 subdir('release')
+if get_option('benchmarks').enabled()
+  subdir('model')
+endif
 
 sources = {
   'both': tests_on_both,

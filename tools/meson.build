@@ -67,5 +67,4 @@ tour_program = executable('quarry-tour', 'scripts/demo.cpp', dependencies: repla
 
 if get_option('benchmarks').enabled()
   subdir('benchmark')
-  subdir('model')
 endif

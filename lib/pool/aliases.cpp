@@ -97,6 +97,7 @@ std::size_t add_free_chunks(ChunkList& chunks, std::size_t size, const Holes& ho
   std::vector<Range> by_size(holes.all().begin(), holes.all().end());
   std::ranges::sort(by_size, std::greater(), &Range::size);
   std::shared_ptr<Chunk> last;
+  std::size_t last_size = FreeSet::all;  // What is free at its start.
   for (auto hole = by_size.begin(); hole != by_size.end() && last == nullptr; ++hole) {
     addresses.for_each_chunk(addresses.whole_chunks(*hole), [&](const auto& chunk) {
       if (last != nullptr || used.contains(chunk.get())) return;
@@ -104,20 +105,22 @@ std::size_t add_free_chunks(ChunkList& chunks, std::size_t size, const Holes& ho
         size -= chunks.emplace_back(chunk)->home.size;
       } else {
         last = chunk;
+        last_size = chunk->home.size;
       }
     });
   }
 
   // A chunk that is in use anyway saves a whole one, but is less likely to be free again next time.
   if (last != nullptr && !is_scarce) by_size.clear();
-  std::size_t last_size = last != nullptr ? last->home.size : FreeSet::all;
   std::size_t most_free = 0;
   for (const Range hole : by_size) {
     const auto& chunk = addresses.chunk_at(hole.end() - 1);
     const std::size_t free = hole.end() - chunk->home.start;
     if (free >= chunk->home.size || free > hole.size || used.contains(chunk.get())) continue;
     most_free = std::max(most_free, free);
-    if (free >= size && free < last_size) std::tie(last, last_size) = std::pair(chunk, free);
+    if (free < size || free >= last_size) continue;
+    last = chunk;
+    last_size = free;
   }
   if (last == nullptr) return size - most_free;
   chunks.push_back(last);
@@ -157,7 +160,10 @@ Aliases::Mapped Aliases::make(Request& request, Holes& holes) {
     const std::uintptr_t start =
         start_of_free_bytes(alias.mapping->slots, mapped.start, mapped.end(), holes);
     const Range end = between(round_up(start, texture_alignment), mapped.end());
-    if (end.size > free_end.size) std::tie(best, free_end) = std::pair(&alias, end);
+    if (end.size > free_end.size) {
+      best = &alias;
+      free_end = end;
+    }
   }
   if (best != nullptr && !policy.is_minor(free_end.size, request.size)) {
     const std::optional<bool> is_mapped =

@@ -109,7 +109,10 @@ void Search::look_for_pinned_chunks(const Request& request) const noexcept {
 // Counting looks at every stream, so it is done the less often the more there are.
 void Search::count_live_bytes(Request& request, std::size_t added) {
   constexpr std::size_t streams_per_request = 16;
-  if (requests_until_count_ != 0 && --requests_until_count_ != 0) return;
+  if (requests_until_count_ > 1) {
+    --requests_until_count_;
+    return;
+  }
   requests_until_count_ = parts_.caches.size() / streams_per_request;
   request.live_bytes = parts_.caches.live_bytes() + added;
 }

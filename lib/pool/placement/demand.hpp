@@ -20,7 +20,8 @@ class Demand {
       const auto span = static_cast<double>(policy.paces[index].allocations);
       recent_.efforts[index] *= span / (span + static_cast<double>(count));
     }
-    if ((window_allocations_ += count) < policy.window) return;
+    window_allocations_ += count;
+    if (window_allocations_ < policy.window) return;
     window_allocations_ = 0;
     recent_.peak_bytes = std::exchange(window_peak_, 0);
   }

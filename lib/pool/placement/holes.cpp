@@ -109,21 +109,19 @@ Site Holes::best_site(std::size_t size, std::size_t small_gap,
 ChunkList Holes::chunks_to_move(const Site& site) const {
   std::vector<Range> holes = holes_;
   std::ranges::sort(holes, {}, &Range::size);
-  ChunkList chunks;
+  std::multimap<std::size_t, std::shared_ptr<Chunk>, std::greater<>> by_useful_size;
   for (const Range hole : holes) {
     if (hole == site.left || hole == site.right) continue;
-    addresses_.for_each_chunk(addresses_.whole_chunks(hole),
-                              [&](const auto& chunk) { chunks.push_back(chunk); });
+    addresses_.for_each_chunk(addresses_.whole_chunks(hole), [&](const auto& chunk) {
+      by_useful_size.emplace(std::bit_floor(std::min(chunk->home.size, site.missing)), chunk);
+    });
   }
-  std::ranges::stable_sort(chunks, std::greater(), [&](const auto& chunk) {
-    return std::bit_floor(std::min(chunk->home.size, site.missing));
-  });
+  ChunkList chunks;
   std::size_t bytes = 0;
-  std::erase_if(chunks, [&](const auto& chunk) {
-    const bool is_needed = bytes < site.missing && bytes + chunk->home.size <= site.gap.size;
-    if (is_needed) bytes += chunk->home.size;
-    return !is_needed;
-  });
+  for (const auto& [useful_size, chunk] : by_useful_size) {
+    if (bytes >= site.missing) break;
+    if (bytes + chunk->home.size <= site.gap.size) bytes += chunks.emplace_back(chunk)->home.size;
+  }
   return chunks;
 }
 
@@ -134,8 +132,9 @@ void Holes::take(std::span<Range> parts) noexcept {
     for (const Range part : parts) {
       auto piece = std::ranges::lower_bound(pieces_, part.end(), {},
                                             [](const Piece& each) { return each.usable.start; });
-      while (!part.empty() && piece != pieces_.begin() && (--piece)->usable.end() > part.start) {
-        visit(*piece, piece->usable.overlap(part));
+      for (; !part.empty() && piece != pieces_.begin() && piece[-1].usable.end() > part.start;
+           --piece) {
+        visit(piece[-1], piece[-1].usable.overlap(part));
       }
     }
   };

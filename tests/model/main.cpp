@@ -278,7 +278,8 @@ void play_feed(tools::Table& table) {
 }  // namespace quarry::model
 
 int main(int argc, char** argv) try {
-  using namespace quarry;
+  namespace model = quarry::model;
+  namespace tools = quarry::tools;
   CLI::App app("Plays workloads on the pool over a fake GPU.");
   std::vector<std::filesystem::path> traces;
   std::set<std::string> parts{"traces", "pytorch", "services", "threads", "kernels"};

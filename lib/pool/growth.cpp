@@ -64,7 +64,7 @@ std::uintptr_t Growth::take_at(Request& request, Holes& holes, const Site& site,
   const Range hole = fill(request, holes, site, std::move(moved));
   if (hole.empty()) return 0;
   const Range kept{hole.start, keeps_all ? hole.size : std::min(hole.size, request.run())};
-  if (request.size_class != large_class) request.cache.taken_bytes += kept.size;
+  request.cache.taken_bytes += kept.size;
   if (kept.size > request.size) request.own().put(kept.after(request.size));
   if (kept.size < hole.size) request.cache.arena.idle.put(hole.after(kept.size));
   return hole.start;

@@ -321,7 +321,7 @@ void Handover::reopen(StreamCache& cache) noexcept {
 std::uintptr_t Handover::cut_block(Request& request, Heap& source, std::size_t tries) {
   const Range range = source.of_class(request.size_class).cut(request.size, request.run(), tries);
   if (range.size > request.size) request.own().put(range.after(request.size));
-  if (request.size_class != large_class) request.cache.taken_bytes += range.size;
+  request.cache.taken_bytes += range.size;
   return range.start;
 }
 

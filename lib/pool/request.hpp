@@ -86,10 +86,9 @@ class Request : public PoolLock {
   [[nodiscard]] bool is_shared() const noexcept { return cache.is_sharing && size_class == 0; }
 
   /// How much to take for the stream, the block included. It doubles what the stream has taken, so
-  /// that a busy stream soon has memory of its own, and a quiet one does not. Beside the work on a
-  /// large block the slow path is cheap, so that takes nothing more.
+  /// that a busy stream soon has memory of its own, and a quiet one does not.
   [[nodiscard]] std::size_t run() const noexcept {
-    return size_class == large_class || is_shared() ? size : std::max(size, cache.taken_bytes);
+    return is_shared() ? size : std::max(size, cache.taken_bytes);
   }
 
   StreamCache& cache;

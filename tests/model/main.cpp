@@ -213,7 +213,7 @@ void play_threads(tools::Table& table) {
   for (std::size_t stream = 0; stream < 8; ++stream) {
     churns.push_back(generate(Churn{100, 60'000, log_uniform(256, mib), 1, stream}));
     tenants.push_back(
-        generate(bench::Service{"", 256 * mib, 4 * kib, 16 * mib, 1, 60'000, stream}));
+        generate(bench::Service{"", 256 * mib, 4 * kib, 16 * mib, 1, 200'000, stream}));
   }
   play_together(table, "8 threads", churns);
   play_together(table, "tenants", tenants, 4 * gib);

@@ -78,7 +78,7 @@ struct Policy {
   };
   std::array<Pace, effort_count> paces{{
       {16, 500},      // A handover takes 1 µs, so these add 30 ns to each allocation.
-      {8, window},    // An interruption holds up all threads for 20 µs.
+      {1, window},    // An interruption holds up all threads for 20 µs.
       {280, window},  // A loop remaps about this many chunks in its first rounds, and then none.
   }};
 
@@ -104,8 +104,7 @@ struct Policy {
   /// A stream that shares its gaps gives them up again after this many frees, for one fence.
   std::size_t frees_per_fence = 16;
 
-  /// How many aliases are kept for the next round of a loop. A request may look at each, for 0.1
-  /// µs.
+  /// How many aliases are kept for the next round of a loop. A look at one takes 0.1 µs.
   std::size_t aliases = 128;
   /// An alias makes way for a new one once it has been idle while this many chunks were remapped.
   std::size_t alias_lifetime = 16'384;

@@ -22,3 +22,5 @@ foreach name : trace_names
     build_by_default: true,
   )
 endforeach
+
+subdir('unseen')

@@ -127,10 +127,16 @@ std::size_t Search::room_within(const Request& request, const Slack& slack) cons
   return room > 0 ? static_cast<std::size_t>(std::min(room, most)) : 0;
 }
 
+bool Search::is_in_a_minor_class(const Request& request) const noexcept {
+  return parts_.table.addresses().bytes_of(request.owner()) <
+         parts_.growth.foreign_chunks_for(request).least_owned;
+}
+
 Gaps Search::gaps_for(const Request& request) const noexcept {
   const bool is_tight =
       room_within(request, {policy.tight_slack}) < parts_.table.addresses().page();
-  return request.size_class == 0 && is_tight ? Gaps::taken : Gaps::left;
+  return request.size_class == 0 && is_tight && !is_in_a_minor_class(request) ? Gaps::taken
+                                                                              : Gaps::left;
 }
 
 // A framework's stream 0 may be a green context's, which is out of reach, so the host waits
@@ -187,8 +193,10 @@ std::uintptr_t Search::take_aliased(Request& request, Holes& holes, std::size_t 
 std::uintptr_t Search::take_exchanged(Request& request) const {
   Growth& growth = parts_.growth;
   const Holes::Foreign foreign = growth.foreign_chunks_for(request);
-  if (request.size_class == large_class ||
-      parts_.table.addresses().bytes_of(request.owner()) < foreign.least_owned ||
+  // A minor class grows instead, if it can.
+  const bool can_grow = parts_.reserved.room() >= parts_.table.addresses().page() &&
+                        request.refused_bytes == FreeSet::all;
+  if (request.size_class == large_class || (can_grow && is_in_a_minor_class(request)) ||
       parts_.handover.holes(request, {FreeSet::all, 0}).all().empty()) {
     return 0;
   }

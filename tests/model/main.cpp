@@ -219,6 +219,29 @@ void play_threads(tools::Table& table) {
   play_together(table, "tenants", tenants, 4 * gib);
 }
 
+/// Three threads with small blocks, beside one that keeps remapping at their common limit.
+void play_beside_huge(tools::Table& table) {
+  std::vector<Trace> traces;
+  for (std::size_t stream = 0; stream < 3; ++stream) {
+    traces.push_back(generate(bench::Service{"", 32 * mib, 4 * kib, mib, 1, 60'000, stream}));
+  }
+  bench::Service huge = bench::huge_service;
+  huge.first_stream = traces.size();
+  traces.push_back(generate(huge));
+  Run run(traces.size(), 1.2 * static_cast<double>(huge.cap + (96 * mib)));
+  std::vector<Worker> workers(traces.size());
+  std::vector<std::vector<void*>> slots(traces.size());
+  constexpr std::size_t turns = 1000;
+  for (std::size_t done = 0; done < turns; ++done) {
+    if (done == turns / 2) run.end_warm_up();
+    for (std::size_t i = 0; i < traces.size(); ++i) {
+      const std::size_t turn = i == huge.first_stream ? 4 : 100;
+      workers[i].run([&] { run.play(traces[i], slots[i], done * turn, (done + 1) * turn); });
+    }
+  }
+  run.report(table, "beside huge");
+}
+
 /// Eight at a time, a new thread and stream allocate 20 blocks, run a kernel and free them.
 void play_brief(tools::Table& table) {
   Run run(0);
@@ -298,7 +321,10 @@ int main(int argc, char** argv) try {
     if (parts.contains("pytorch")) model::play_with_kernels(table, path.stem(), trace);
   }
   if (parts.contains("services")) model::play_services(table);
-  if (parts.contains("threads")) model::play_threads(table);
+  if (parts.contains("threads")) {
+    model::play_threads(table);
+    model::play_beside_huge(table);
+  }
   if (parts.contains("kernels")) {
     model::play_brief(table);
     model::play_feed(table);

@@ -5,6 +5,7 @@
 #include <array>
 #include <atomic>
 #include <functional>
+#include <random>
 #include <thread>
 #include <vector>
 
@@ -129,6 +130,29 @@ TEST_F(PoolCliffs, ASmallBlockIsServedFromABusyStreamsLargeChunks) {
   pool->deallocate(large, 4_GiB, stream);
   for (const Stream& each : {Stream::create(0), stream})
     pool->deallocate(pool->allocate(1_KiB, each), 1_KiB, each);
+}
+
+TEST_F(PoolCliffs, SmallBlocksStayOnTheFastPathBesideLargeOnesThatHaveFilledTheLimit) {
+  pool->set_limit(4_GiB);
+  const std::array streams{Stream::create(0), Stream::create(0), Stream::create(0)};
+  std::mt19937 random(1);
+  std::vector<std::pair<void*, std::size_t>> blocks(300);
+  const auto churn = [&] {
+    for (std::size_t step = 0; step < 20'000; ++step) {
+      const std::size_t index = step < blocks.size() ? step : random() % blocks.size();
+      auto& [pointer, bytes] = blocks[index];
+      pool->deallocate(pointer, bytes, streams.at(index % 3));
+      bytes = 1 + (random() % (1_MiB >> (random() % 4)));
+      pointer = pool->allocate(bytes, streams.at(index % 3));
+    }
+  };
+  give(take(16, 256_MiB), 256_MiB);
+  churn();
+  const std::uint64_t before = work().slow_requests;
+  churn();
+  EXPECT_LT(work().slow_requests - before, 20'000U / 20);  // One in 30 is usual.
+  for (std::size_t index = 0; index < blocks.size(); ++index)
+    pool->deallocate(blocks[index].first, blocks[index].second, streams.at(index % 3));
 }
 
 TEST_F(PoolCliffs, AnotherArenaIsServedAfterALimitIsLowered) {

@@ -17,8 +17,10 @@ namespace {
 std::array<std::atomic<std::uint64_t>, sim::device_count> mismatch_counts{};
 
 /// Gives back what the process keeps on purpose: snapshots of uploads, and the default pool's
-/// cache.
+/// cache. What was to end later, also in an earlier test, ends first.
 void drop_caches() {
+  sim::finish_work();
+  detail::finish_cleanup();
   set_staging_options(staging_options());
   const Context context = Context::create(0);
   std::ignore = context.allocate<char>(1);  // Its addresses stay reserved from now on.
@@ -34,8 +36,6 @@ std::shared_ptr<void> tolerate_violations() { return std::make_shared<sim::Expec
 std::function<void()> leak_check() {
   drop_caches();
   return [before = sim::usage()] {
-    sim::finish_work();
-    detail::finish_cleanup();
     drop_caches();
     sim::Usage after = sim::usage();
     // Quarry keeps a stream of its own on each device, from whenever it first needs one.

@@ -16,12 +16,6 @@
 namespace quarry::test {
 namespace {
 
-Context pool_context(const char* spec = "pool") {
-  Context context = Context::create(0);
-  context.set_allocator(spec);
-  return context;
-}
-
 bool is_returned(const Context& context) {
   return eventually([&] {
     context.allocator()->trim();
@@ -32,6 +26,26 @@ bool is_returned(const Context& context) {
 class Sharing : public ::testing::Test {
  protected:
   void SetUp() override { QUARRY_NEEDS_GPUS(1); }
+
+  // A thread of the library's learns that a block was closed. Its pool must end in this test.
+  void TearDown() override {
+    for (const std::weak_ptr<Allocator>& pool : pools_) {
+      EXPECT_TRUE(eventually([&] {
+        make_allocator(0, "direct")->trim();
+        return pool.expired();
+      }));
+    }
+  }
+
+  Context pool_context(const char* spec = "pool") {
+    Context context = Context::create(0);
+    context.set_allocator(spec);
+    pools_.push_back(context.allocator());
+    return context;
+  }
+
+ private:
+  std::vector<std::weak_ptr<Allocator>> pools_;
 };
 
 TEST_F(Sharing, ShowsTheSameMemoryAfterTheOwnersEarlierWork) {

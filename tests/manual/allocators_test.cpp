@@ -12,6 +12,7 @@
 #include "harness/cuda.hpp"
 #include "harness/each_device.hpp"
 #include "harness/errors.hpp"
+#include "harness/eventually.hpp"
 
 namespace quarry::test {
 namespace {
@@ -81,15 +82,24 @@ TEST_P(AllocatorsManual, ListsWhoHoldsTheMemory) {
   EXPECT_EQ(out.str(), "cache: 100, at the peak 150\n");
 }
 
-TEST(SharingManual, OpensAHandle) {
-  QUARRY_NEEDS_GPUS(1);
-  const Context ctx = Context::create(0);
+void open_a_handle(const Context& ctx) {
   auto weights = ctx.fill(1000, 1.0F);
   const quarry::SharedHandle handle = quarry::share(weights);
 
   const quarry::SharedView<float> shared(ctx, handle);
   std::vector<float> values = shared.view().to_host();
   EXPECT_EQ(values, std::vector(1000, 1.0F));
+}
+
+TEST(SharingManual, OpensAHandle) {
+  QUARRY_NEEDS_GPUS(1);
+  const Context ctx = Context::create(0);
+  ctx.set_allocator("pool");
+  open_a_handle(ctx);
+  EXPECT_TRUE(eventually([&] {
+    ctx.allocator()->trim();
+    return ctx.allocator()->stats().reserved_bytes == 0;
+  }));
 }
 
 TEST_P(AllocatorsManual, DropsACacheWhenMemoryRunsOut) {

@@ -12,11 +12,9 @@ constexpr CUmemAllocationHandleType descriptor_type = CU_MEM_HANDLE_TYPE_POSIX_F
 /// CUDA's virtual memory. It belongs to no context, so it must be given back after a reset too.
 class GpuPages final : public Pages {
  public:
-  explicit GpuPages(Device device) {
+  explicit GpuPages(Device device) : can_export_(can_export_chunks(device)) {
     properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties_.location = location_of(device);
-    // Together these add about a tenth to the cost of a chunk.
-    if (can_export_chunks(device)) properties_.requestedHandleTypes = descriptor_type;
     if (supports(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)) {
       properties_.allocFlags.gpuDirectRDMACapable = 1;
     }
@@ -37,9 +35,13 @@ class GpuPages final : public Pages {
     give_back("free addresses", [&] { return driver.cuMemAddressFree(start, bytes); });
   }
 
-  std::optional<Chunk> create(std::size_t bytes) override {
+  std::optional<Chunk> create(std::size_t bytes, Exportable exportable) override {
+    CUmemAllocationProp properties = properties_;
+    if (exportable == Exportable::yes && can_export_) {
+      properties.requestedHandleTypes = descriptor_type;
+    }
     CUmemGenericAllocationHandle chunk = 0;
-    const CUresult status = driver.cuMemCreate(&chunk, bytes, &properties_, 0);
+    const CUresult status = driver.cuMemCreate(&chunk, bytes, &properties, 0);
     return had_memory(status, "allocating device memory") ? std::optional(chunk) : std::nullopt;
   }
 
@@ -73,6 +75,7 @@ class GpuPages final : public Pages {
     if (!forked) check_quietly(call(), action);
   }
 
+  const bool can_export_;
   CUmemAllocationProp properties_{};
   std::size_t granularity_ = 0;
 };

@@ -43,7 +43,9 @@ class HostPages final : public Pages {
     munmap(pointer(start), bytes);
   }
 
-  std::optional<Chunk> create(std::size_t /*bytes*/) override { return 0; }
+  std::optional<Chunk> create(std::size_t /*bytes*/, Exportable /*exportable*/) override {
+    return 0;
+  }
   void release(Chunk /*chunk*/) noexcept override {}
   bool map(Address /*start*/, std::size_t /*bytes*/, Chunk /*chunk*/) override { return true; }
 

@@ -11,6 +11,9 @@
 
 namespace quarry::detail {
 
+/// Whether another process can be given a chunk. That is settled when the chunk is made.
+enum class Exportable : bool { no, yes };
+
 /// A device's virtual memory: address ranges, and chunks of physical memory to put behind them.
 /// Calls that give something back cannot fail, and none of them waits for running work.
 class Pages {
@@ -34,8 +37,8 @@ class Pages {
   [[nodiscard]] virtual std::optional<Address> reserve_addresses(std::size_t bytes) = 0;
   virtual void free_addresses(Address start, std::size_t bytes) noexcept = 0;
 
-  /// Returns nothing if the device is full.
-  [[nodiscard]] virtual std::optional<Chunk> create(std::size_t bytes) = 0;
+  /// Returns nothing if the device is full. Without `can_export_chunks`, no chunk is exportable.
+  [[nodiscard]] virtual std::optional<Chunk> create(std::size_t bytes, Exportable exportable) = 0;
   virtual void release(Chunk chunk) noexcept = 0;
 
   /// A chunk may be mapped at several addresses. False if there is no memory for page tables.

@@ -229,7 +229,7 @@ bool PageTable::map_again(std::uintptr_t start, const ChunkList& chunks) {
 bool PageTable::create(Range range, std::size_t chunk_size, Chunks& created) {
   for (std::uintptr_t start = range.start; start < range.end(); start += chunk_size) {
     const Range home{start, std::min(chunk_size, range.end() - start)};
-    const std::optional<Pages::Chunk> handle = pages_->create(home.size);
+    const std::optional<Pages::Chunk> handle = pages_->create(home.size, Exportable::yes);
     if (!handle) return false;
     Rollback rollback([&] {
       created.erase(start);

@@ -31,7 +31,13 @@ LabelText text_of(LabelNode* node) {
 
 LabelText current_label() {
   remove_ended(innermost_label);
-  return text_of(innermost_label);
+  LabelText of_thread = text_of(innermost_label);
+  if (task_labels == 0 || (of_thread && innermost_label->hides_task_label)) return of_thread;
+  std::string text = read_task_label.load()();
+  if (text.empty()) return of_thread;
+  if (of_thread) return std::make_shared<const std::string>(text + *of_thread);
+  text.pop_back();
+  return std::make_shared<const std::string>(std::move(text));
 }
 
 }  // namespace detail

@@ -87,7 +87,7 @@ Block allocate_replacement(const Block& block, std::size_t bytes, std::size_t al
                            Need need) try {
   Allocator& allocator = *block.binding->allocator;
   const BlockRecord record = blocks_of(allocator).find(block.pointer).value_or(BlockRecord{});
-  LabelNode label{.text = record.label};
+  LabelNode label{.text = record.label, .hides_task_label = true};
   const auto is_replacement = set_for_scope(replaced_block, &record);
   const auto is_optional = set_for_scope(request_is_optional, need == Need::optional);
   const auto allocate = [&] {

@@ -5,5 +5,6 @@ lib_sources += files(
   'gpu_source.cpp',
   'libtorch.cpp',
   'python.cpp',
+  'python_labels.cpp',
   'pytorch.cpp',
 )

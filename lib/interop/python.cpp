@@ -9,7 +9,6 @@
 #include <optional>
 
 #include <quarry/detail/frameworks.hpp>
-#include <quarry/diagnostics.hpp>
 #include <quarry/raw.hpp>
 
 #include "buffers/raw.hpp"
@@ -136,13 +135,6 @@ QUARRY_API void quarry_python_finish_frees(int device) {
     }
   });
 }
-
-/// Unlike those that are pushed, these labels may end in any order, as a generator's does.
-QUARRY_API quarry_status quarry_python_begin_label(const char* name, void** label) {
-  return status_of_call([&] { *label = new Label(name); });
-}
-
-QUARRY_API void quarry_python_end_label(void* label) { delete static_cast<Label*>(label); }
 
 }  // extern "C"
 }  // namespace quarry::detail

@@ -51,7 +51,7 @@ class RequestPath {
       StrategyCalls& strategy = parts_.strategy;
       void* pointer = alignment == texture_alignment ? strategy.allocate_for_texture(bytes, stream)
                                                      : strategy.allocate(bytes, stream);
-      if (innermost_label != nullptr && pointer != nullptr) [[unlikely]] {
+      if (may_have_label() && pointer != nullptr) [[unlikely]] {
         return count_with_label({pointer, bytes}, stream);
       }
       if (pointer != nullptr && parts_.live.add(bytes)) [[likely]] {

@@ -1,9 +1,13 @@
 """The Python module by itself, on the host device."""
 
+import asyncio
+import contextlib
+import contextvars
 import ctypes
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import quarry
@@ -115,3 +119,79 @@ def test_labels_nest_and_name_the_holders():
     assert quarry.stats("host").peak_live_bytes == 105
     for block in (kept, plain):
         _abi.free(block, 0)
+
+
+def bytes_by_label(blocks):
+    """Says who holds the blocks, and frees them."""
+    found = {each.label: each.live_bytes for each in quarry.holders("host") if each.live_bytes}
+    for block in blocks:
+        _abi.free(block, 0)
+    return found
+
+
+def test_a_label_follows_its_task():
+    async def request(name, size, all_have_begun):
+        with quarry.label(name) if name else contextlib.nullcontext():
+            await all_have_begun.wait()
+            block = allocate(size)
+            await all_have_begun.wait()
+            return block
+
+    async def serve():
+        barrier = asyncio.Barrier(4)
+        sizes = {"a": 1, "b": 20, "c": 300, "": 4000}
+        return await asyncio.gather(*(request(*each, barrier) for each in sizes.items()))
+
+    assert bytes_by_label(asyncio.run(serve())) == {"a": 1, "b": 20, "c": 300, "": 4000}
+
+
+def test_a_label_passes_to_new_tasks_and_to_thread_but_not_to_other_threads():
+    async def child():
+        with quarry.label("child"):
+            return allocate(1)
+
+    async def parent(other_thread):
+        with quarry.label("parent"):
+            blocks = [other_thread.submit(allocate, 20).result()]
+            blocks.append(await asyncio.to_thread(allocate, 300))
+            runs_after_the_label = asyncio.create_task(child())
+        return [*blocks, await runs_after_the_label, allocate(4000)]
+
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(int).result()
+        blocks = asyncio.run(parent(other_thread))
+    assert bytes_by_label(blocks) == {"parent/child": 1, "parent": 300, "": 4020}
+
+
+def test_a_label_that_ends_on_another_thread_ends_on_its_own_too():
+    def generator():
+        with quarry.label("abandoned"):
+            yield
+
+    suspended = generator()
+    next(suspended)
+    with quarry.label("kept"), ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(suspended.close).result()
+        block = allocate(1)
+    assert bytes_by_label([block, allocate(20)]) == {"kept": 1, "": 20}
+
+
+def test_a_label_is_found_among_many_context_variables_and_not_in_an_outer_context():
+    def among_many():
+        for number in range(1000):
+            contextvars.ContextVar(str(number)).set([number])
+        with quarry.label("inner"):
+            labelled = allocate(1)
+        return [labelled, allocate(20)]
+
+    with quarry.label("outer"):
+        blocks = contextvars.Context().run(among_many)
+    assert bytes_by_label(blocks) == {"inner": 1, "": 20}
+
+
+def test_a_label_of_c_comes_after_pythons():
+    with quarry.label("python"):
+        _abi.library().quarry_push_label(b"c")
+        block = allocate(1)
+        _abi.library().quarry_pop_label()
+    assert bytes_by_label([block]) == {"python/c": 1}

@@ -9,7 +9,6 @@ from quarry._allocators import (
     Stats,
     get_allocator,
     holders,
-    label,
     reset_peaks,
     set_allocator,
     stats,
@@ -24,6 +23,7 @@ from quarry._errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from quarry._labels import label
 from quarry._torch import use_in_torch
 
 __all__ = [

@@ -3,9 +3,12 @@
 import ctypes
 import functools
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from typing import TypeVar
 
 from quarry import _paths
 from quarry._errors import BY_STATUS, Error
+
+_T = TypeVar("_T")
 
 CURRENT_GPU = -1
 HOST = -2
@@ -29,8 +32,8 @@ _PARAMETERS: dict[str, list[type]] = {
     "quarry_python_allocate_for_every_stream": [c_int, c_size_t, POINTER(c_void_p)],
     "quarry_python_free_later": [c_void_p],
     "quarry_python_finish_frees": [c_int],
-    "quarry_python_begin_label": [c_char_p, POINTER(c_void_p)],
-    "quarry_python_end_label": [c_void_p],
+    "quarry_python_set_context_layout": [c_void_p],
+    "quarry_python_count_labels": [c_int],
 }
 
 
@@ -43,6 +46,12 @@ def library() -> ctypes.CDLL:
     for name, parameters in _PARAMETERS.items():
         getattr(loaded, name).argtypes = parameters
     return loaded
+
+
+def keep_for_ever(value: _T) -> _T:
+    """For what the library points to, since memory is still freed while Python shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
 
 
 def address_of(function: str) -> int | None:

@@ -1,9 +1,8 @@
 """Choosing, watching and trimming a device's allocator."""
 
-import contextlib
 import ctypes
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -93,19 +92,6 @@ def reset_peaks(device: Device = None) -> None:
     _abi.check(_abi.library().quarry_reset_peaks(_number_of(device)))
     for reset in after_peak_reset:
         reset(device)
-
-
-@contextlib.contextmanager
-def label(name: str) -> Iterator[None]:
-    """Names the memory that this thread allocates meanwhile. Nested names are joined by a slash."""
-    if "\0" in name:
-        raise InvalidArgumentError(f"the label {name!r} holds a null character")
-    begun = ctypes.c_void_p()
-    _abi.check(_abi.library().quarry_python_begin_label(name.encode(errors="replace"), begun))
-    try:
-        yield
-    finally:
-        _abi.library().quarry_python_end_label(begun)
 
 
 def holders(device: Device = None) -> list[Holder]:

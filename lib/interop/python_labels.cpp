@@ -1,0 +1,86 @@
+// Reads the label of the running Python task from its `contextvars` context.
+//
+// PyTorch allocates without the interpreter's lock, and under locks of its own, so asking for that
+// lock here could deadlock. None is needed: only this thread can change its context, and the
+// context's table is immutable. So the table is searched as the garbage collector would walk it,
+// which changes no reference count.
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <string>
+
+#include <quarry/detail/export.hpp>
+
+#include "accounting/label.hpp"
+#include "interop/python_api.hpp"
+
+namespace quarry::detail {
+
+/// What _labels.py has found out about this interpreter.
+struct ContextLayout {
+  std::size_t context_offset;  ///< In a thread's state.
+  std::size_t type_offset;     ///< In any object.
+  PyObject* label_type;
+  std::array<PyObject*, 4> table_types;  ///< Those of a context's table and its inner nodes.
+};
+
+namespace {
+
+std::atomic<const ContextLayout*> context_layout{nullptr};
+
+struct LabelSearch {
+  /// Returns whether the label has been found.
+  bool look_inside(PyObject* object) {
+    using Visit = int (*)(PyObject*, void*);
+    using Traverse = int (*)(PyObject*, Visit, void*);
+    const Visit visit = [](PyObject* each, void* search) -> int {
+      return static_cast<LabelSearch*>(search)->look_at(each) ? 1 : 0;
+    };
+    const auto traverse =
+        reinterpret_cast<Traverse>(PyType_GetSlot(type_of(object), traverse_slot));
+    return traverse(object, visit, this) != 0;
+  }
+
+  bool look_at(PyObject* object) {
+    if (type_of(object) == layout.label_type) label = object;
+    return label != nullptr ||
+           (std::ranges::count(layout.table_types, type_of(object)) != 0 && look_inside(object));
+  }
+
+  [[nodiscard]] const PyObject* type_of(PyObject* object) const {
+    return field_at<PyObject*>(object, layout.type_offset);
+  }
+
+  const ContextLayout& layout;
+  PyObject* label = nullptr;
+};
+
+std::string label_of_python_task() {
+  const ContextLayout* layout = context_layout;
+  void* thread = layout != nullptr ? PyGILState_GetThisThreadState() : nullptr;
+  if (thread == nullptr) return {};
+  auto* context = field_at<PyObject*>(thread, layout->context_offset);
+  LabelSearch search{*layout};
+  if (context == nullptr || !search.look_inside(context)) return {};
+  std::string text;
+  for (ssize_t index = 0; index < PyTuple_Size(search.label); ++index) {
+    text += PyByteArray_AsString(PyTuple_GetItem(search.label, index));
+  }
+  return text;
+}
+
+}  // namespace
+
+extern "C" {
+
+/// Null ends the searches, before the interpreter destroys its threads' states.
+QUARRY_API void quarry_python_set_context_layout(const ContextLayout* layout) {
+  context_layout = layout;
+  read_task_label = label_of_python_task;
+}
+
+QUARRY_API void quarry_python_count_labels(int added) { task_labels += added; }
+
+}  // extern "C"
+}  // namespace quarry::detail

@@ -78,6 +78,19 @@ quarry_dep = declare_dependency(
 )
 meson.override_dependency('quarry', quarry_dep)
 
+# What `quarry run` preloads. Every process under it pays for loading that, so it links nothing.
+if builds_python
+  preload_lib = shared_module(
+    'quarry-preload',
+    'preload/python.cpp',
+    include_directories: public_includes,
+    gnu_symbol_visibility: 'hidden',
+    override_options: {'cpp_eh': 'none', 'b_sanitize': 'none'},
+    install: true,
+    install_dir: install_dirs['libdir'],
+  )
+endif
+
 if not wheel
   subdir('packaging')
 endif

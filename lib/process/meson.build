@@ -1,6 +1,7 @@
 lib_sources += files(
   'exit_status.cpp',
   'job.cpp',
+  'other_libraries.cpp',
   'registry.cpp',
   'spec.cpp',
 )

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "platform/stream_state.hpp"
+#include "process/other_libraries.hpp"
 #include "support/log.hpp"
 
 namespace quarry {
@@ -38,6 +39,9 @@ Process& process() {
         ForkGate::open(true);
       });
 }
+
+// It is here since every static link has this file.
+[[gnu::constructor]] void prepare_for_mpi() { configure_other_libraries(); }
 
 }  // namespace
 

@@ -3,6 +3,7 @@
 
 #include "platform/host_functions.hpp"
 #include "requests/allocator_core.hpp"
+#include "requests/summary.hpp"
 #include "support/log.hpp"
 
 namespace quarry {
@@ -17,7 +18,7 @@ Allocator::Allocator(Device device, Accounting accounting)
   core_->follow_environment();
 }
 
-Allocator::~Allocator() = default;
+Allocator::~Allocator() { detail::note_peaks(*this); }
 
 void* Allocator::allocate(std::size_t bytes, StreamRef stream, std::size_t alignment) {
   return core_->requests.allocate(bytes, stream, alignment);
@@ -48,6 +49,7 @@ Stats Allocator::stats() const {
 }
 
 void Allocator::reset_peaks() {
+  detail::note_peaks(*this);
   if (auto* builtin = core_->strategy.builtin()) builtin->reset_own_peaks();
   core_->live.reset_peak();
   core_->reserved.reset_peak();
@@ -102,6 +104,7 @@ detail::BuiltinAllocator::BuiltinAllocator(Device device, Accounting accounting,
 void detail::destroy_builtin(BuiltinAllocator* allocator) noexcept {
   outside_host_function(AllocatorCore::of(*allocator).strategy.epoch(), [allocator] {
     AllocatorCore::of(*allocator).flush();
+    note_peaks(*allocator);  // The destructor no longer sees the strategy's own counters.
     delete allocator;
   });
 }

@@ -15,4 +15,5 @@ lib_sources += files(
   'request_path.cpp',
   'resizing.cpp',
   'strategy_calls.cpp',
+  'summary.cpp',
 )

@@ -10,6 +10,7 @@
 #include "process/environment_spec.hpp"
 #include "process/registry.hpp"
 #include "requests/allocator_core.hpp"
+#include "requests/summary.hpp"
 #include "strategies/builtin.hpp"
 #include "strategies/spec_checks.hpp"
 #include "support/log.hpp"
@@ -66,6 +67,7 @@ bool take_idle_pool(Device device, const std::string& wanted, std::shared_ptr<Al
   if (!was_wanted() || pool == nullptr) return false;
   AllocatorCore& core = AllocatorCore::of(*pool);
   if (!core.strategy.epoch().alive() || core.live.stats().live_bytes != 0) return false;
+  detail::note_peaks(*pool);
   core.live.clear();
   core.strategy.builtin()->clear_own_counters();
   pool->reset_peaks();

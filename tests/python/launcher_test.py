@@ -1,10 +1,13 @@
 """`quarry run`, on stand-ins for the frameworks."""
 
 import os
+import re
+import signal
 import subprocess
 import sys
 
 import pytest
+import quarry
 from quarry import _paths
 
 WORKER = """
@@ -34,6 +37,36 @@ from unittest import mock
 cuda = mock.Mock()
 cuda.memory.OutOfMemoryError = MemoryError
 """
+ALLOCATING = """
+import multiprocessing, os, signal, sys
+import cupy, quarry
+
+def allocate(size):
+    quarry._abi.free(quarry._abi.allocate(quarry._abi.HOST, size, 0), 0)
+
+if __name__ == "__main__":
+    start = multiprocessing.get_context
+    workers = [start("fork").Process(target=allocate, args=[5 << 20]), start("fork").Process()]
+    workers += [start("spawn").Process(target=signal.raise_signal, args=[signal.SIGKILL])]
+    for worker in workers:
+        worker.start()
+        worker.join()
+    allocate(3 << 20)
+    quarry.reset_peaks("host")
+    quarry.set_allocator("direct", "host")
+    allocate(1 << 20)
+    import torch
+    print("last words", file=sys.stderr)
+    sys.exit(3)
+"""
+IS_SWITCHED = "import sys; sys.path.append('.'); import cupy; print(cupy.cuda.set_allocator.called)"
+FOR_MPI = {
+    "UCX_CUDA_COPY_REG_WHOLE_ALLOC": "off",
+    "NCCL_GRAPH_REGISTER": "0",
+    "UCX_SHM_DEVICES": "memory",
+}
+# Either way of reaching a Python is enough.
+REPLACED = ["", "PYTHONPATH=.", "LD_PRELOAD="]
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +74,8 @@ def among_stand_ins(tmp_path, monkeypatch):
     (tmp_path / "cupy.py").write_text(FAKE_CUPY)
     (tmp_path / "script.py").write_text(WORKER)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.delenv("QUARRY_ALLOCATOR", raising=False)
+    for name in ("QUARRY_ALLOCATOR", *FOR_MPI):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.chdir(tmp_path)
 
 
@@ -66,6 +100,127 @@ def test_it_imports_no_framework_and_keeps_the_users_sitecustomize(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.marked = True")
     program = "import sys; print(sys.marked, 'cupy' in sys.modules, 'quarry' in sys.modules)"
     assert quarry_run(sys.executable, "-c", program).stdout == "True False False\n"
+
+
+def python_in_job_script(variable, program, flags=""):
+    return quarry_run("sh", "-c", f'{variable} {sys.executable} {flags} -c "$0"', program)
+
+
+@pytest.mark.parametrize(
+    ("variable", "flags"), [("PYTHONPATH=.", ""), ("LD_PRELOAD=", ""), ("", "-E"), ("", "-I")]
+)
+def test_a_job_script_does_not_escape(variable, flags):
+    result = python_in_job_script(variable, IS_SWITCHED, flags)
+    assert (result.stdout, result.stderr) == ("True\n", "")
+
+
+@pytest.mark.parametrize("variable", REPLACED)
+def test_sitecustomize_is_the_sites_own_and_runs_once(variable, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.runs = getattr(sys, 'runs', 0) + 1")
+    program = "import sys, sitecustomize; print(sitecustomize.__file__, sys.runs)"
+    result = python_in_job_script(variable, program)
+    assert (result.stdout, result.stderr) == (f"{tmp_path}/sitecustomize.py 1\n", "")
+
+
+@pytest.mark.parametrize("variable", REPLACED)
+def test_sitecustomize_is_missing_where_the_site_has_none(variable):
+    program = "import sys\ntry: import sitecustomize\nexcept ImportError as error: print(error)\n"
+    program += "print('sitecustomize' in sys.modules, [p for p in sys.path if '_startup' in p])"
+    plain = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    result = python_in_job_script(variable, program)
+    assert (result.stdout, result.stderr) == (plain.stdout, plain.stderr)
+
+
+def test_a_module_is_run_with_its_own_arguments():
+    assert quarry_run("-m", "script", "-m", "--summary").stdout.startswith(
+        "True None ['-m', '--summary']\n"
+    )
+    assert "name a module" in quarry_run("-m").stderr
+
+
+def test_the_preloaded_library_needs_only_the_c_library():
+    command = ["readelf", "--dynamic", _paths.find("preload")]
+    needed = re.findall(r"NEEDED.*\[(.*)\]", subprocess.check_output(command, text=True))
+    assert set(needed) <= {"libc.so.6"}
+
+
+def test_the_summary_has_a_line_for_each_process_with_its_highest_peaks(tmp_path):
+    (tmp_path / "job.py").write_text(ALLOCATING)
+    (tmp_path / "torch.py").write_text("class version: cuda = None")
+    result = quarry_run("--summary", "job.py")
+    lines = result.stderr.split("last words\n")[1]
+    assert re.sub(r"process \d+|[\d.]+ MiB reserved", "_", lines).splitlines() == [
+        "quarry: _ (job.py): CuPy on Quarry; PyTorch not on Quarry; "
+        "the host device peaked at 3.0 MiB live and _",
+        "quarry: _ (job.py): CuPy on Quarry; the host device peaked at 5.0 MiB live and _",
+        "quarry: _ (job.py): CuPy on Quarry; "
+        "it was killed or still runs, so its last peaks are unknown",
+    ]
+    assert result.returncode == 3
+
+
+def test_the_summary_says_when_nothing_was_on_quarry():
+    assert quarry_run("--summary", "true").stderr == "quarry: no process was on Quarry\n"
+    result = quarry_run("--summary", "absent")
+    assert (result.returncode, "cannot run absent" in result.stderr) == (1, True)
+
+
+def test_a_signal_reaches_the_command_before_the_summary():
+    command = [
+        sys.executable,
+        "-m",
+        "quarry",
+        "run",
+        "--summary",
+        "sh",
+        "-c",
+        "echo; exec sleep 60",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as launcher:
+        launcher.stdout.readline()
+        launcher.terminate()
+        assert launcher.communicate(timeout=30)[1] == b"quarry: no process was on Quarry\n"
+    assert launcher.returncode == 128 + signal.SIGTERM
+
+
+def variables_in(*command):
+    lines = subprocess.check_output(command, text=True).splitlines()
+    return dict(line.split("=", 1) for line in lines if line.startswith(tuple(FOR_MPI)))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["-m", "quarry", "run", sys.executable, "-c", "import os; os.system('env')"],
+        ["-c", "import os, quarry; os.system('env')"],
+    ],
+)
+def test_ucx_and_nccl_are_set_up_before_the_first_line_unless_the_user_has(
+    command, tmp_path, monkeypatch
+):
+    (tmp_path / "torch.py").write_text("")
+    assert variables_in(sys.executable, *command) == FOR_MPI
+    monkeypatch.setenv("NCCL_GRAPH_REGISTER", "1")
+    assert variables_in(sys.executable, *command) == FOR_MPI | {"NCCL_GRAPH_REGISTER": "1"}
+
+
+def test_the_library_sets_the_same_variables_and_spares_cuda_ipc_without_pytorch(tmp_path):
+    library = _paths.find("library")
+    (tmp_path / "libc10_cuda.so").symlink_to(_paths.find("preload"))
+    assert variables_in("env", f"LD_PRELOAD={library}:{tmp_path}/libc10_cuda.so", "env") == FOR_MPI
+    assert variables_in("env", f"LD_PRELOAD={library}", "NCCL_GRAPH_REGISTER=1", "env") == {
+        "UCX_CUDA_COPY_REG_WHOLE_ALLOC": "off",
+        "NCCL_GRAPH_REGISTER": "1",
+    }
+
+
+def test_a_program_that_is_not_on_quarry_gets_no_variable_for_mpi():
+    assert variables_in(sys.executable, "-m", "quarry", "run", "env") == {}
+
+
+def test_the_package_has_the_commands_version():
+    printed = subprocess.check_output([_paths.find("command"), "--version"], text=True)
+    assert printed == f"quarry {quarry.__version__}\n"
 
 
 def test_a_pytorch_without_cuda_still_runs(tmp_path):

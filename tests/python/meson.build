@@ -10,7 +10,7 @@ if is_variable('python_package_parent')
       python,
       args: [pytest, f'--junitxml=@name@.xml', files(f'@name@_test.py')],
       env: python_package_env,
-      depends: quarry_lib,
+      depends: [quarry_lib, preload_lib],
       timeout: 600,
       is_parallel: name not in run_alone,
       priority: name in run_alone ? -1 : 0,

@@ -12,7 +12,7 @@ from pathlib import Path
 LAYERS = [
     ("tools/", ""),
     (
-        "lib/python/ lib/interop/ lib/compat/",
+        "lib/python/ lib/preload/ lib/interop/ lib/compat/",
         """quarry.h interop/ compat/ detail/compat.hpp detail/frameworks.hpp
         detail/gpu_source.hpp""",
     ),

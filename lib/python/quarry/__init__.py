@@ -3,6 +3,7 @@
 A `device` is a CUDA ordinal, "host" for the host device, or None for the current GPU.
 """
 
+from quarry import _paths, _variables
 from quarry._allocators import (
     Device,
     Holder,
@@ -47,6 +48,9 @@ __all__ = [
     "use_in_numba",
     "use_in_torch",
 ]
+
+__version__ = _paths.version()
+_variables_set = _variables.set_missing()
 
 
 def use_in_numba() -> None:

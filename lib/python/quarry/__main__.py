@@ -2,47 +2,108 @@
 
 import argparse
 import os
+import signal
 import sys
+import tempfile
+from pathlib import Path
+from typing import NoReturn
 
-from quarry import _paths
+import quarry
+from quarry import _paths, _summary
+
+_PASSED_ON = {
+    signal.Signals[f"SIG{name}"] for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2")
+}
+_SENT_BY_KERNEL = 0x80  # SI_KERNEL
 
 
-def run(arguments: list[str]) -> None:
+def run(arguments: list[str]) -> NoReturn:
     parser = argparse.ArgumentParser(
         prog="quarry run",
         description="Runs a command, with PyTorch, CuPy and Numba on Quarry in all its processes.",
     )
     parser.add_argument("-a", "--allocator", metavar="SPEC", help="such as pool:limit=80%%")
     parser.add_argument(
+        "--summary", action="store_true", help="end with each process's libraries and peaks"
+    )
+    parser.add_argument(
+        "-m", dest="is_module", action="store_true", help="the command is a Python module"
+    )
+    parser.add_argument(
         "command", nargs=argparse.REMAINDER, help="a script, or any program, with its arguments"
     )
     options = parser.parse_args(arguments)
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command:
-        parser.error("name a script or a program to run")
-    if command[0].endswith(".py"):
+        parser.error("name a module" if options.is_module else "name a script or a program to run")
+    if options.is_module:
+        command = [sys.executable, "-m", *command]
+    elif command[0].endswith(".py"):
         command = [sys.executable, *command]
 
     if options.allocator is not None:
         os.environ["QUARRY_ALLOCATOR"] = options.allocator
-    folders = [str(_paths.PACKAGE / "_startup"), os.environ.get("PYTHONPATH")]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    _reach_every_python()
+    if options.summary:
+        sys.exit(_run_and_summarize(command))
     _become(command)
 
 
-def _become(command: list[str]) -> None:
-    import signal
+def _reach_every_python() -> None:
+    startup = _paths.PACKAGE / "_startup"
+    os.environ["QUARRY_RUN"] = str(startup / "sitecustomize.py")
+    os.environ["PYTHONPATH"] = ":".join(filter(None, [str(startup), os.environ.get("PYTHONPATH")]))
+    preload = str(_paths.find("preload"))
+    if " " in preload or ":" in preload:
+        print(
+            f"quarry: {preload} cannot be preloaded, since its path has a space or a colon, so a "
+            "Python with -E, -I or another PYTHONPATH will not be on Quarry",
+            file=sys.stderr,
+        )
+    else:
+        os.environ["LD_PRELOAD"] = ":".join(filter(None, [os.environ.get("LD_PRELOAD"), preload]))
 
+
+def _run_and_summarize(command: list[str]) -> int:
+    """Returns the command's status, as a shell would."""
+    with tempfile.NamedTemporaryFile(prefix="quarry-summary-") as records:
+        os.environ["QUARRY_SUMMARY"] = records.name
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *_PASSED_ON})
+        child = os.fork()
+        if child == 0:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)
+            _become(command)
+        status = _wait_for(child)
+        for line in _summary.lines_for(Path(records.name).read_text(errors="replace")):
+            print(f"quarry: {line}", file=sys.stderr)
+    return status if status >= 0 else 128 - status
+
+
+def _wait_for(child: int) -> int:
+    """Passes on the signals that other processes send. The terminal's reach the child anyway."""
+    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+        received = signal.sigwaitinfo({signal.SIGCHLD, *_PASSED_ON})
+        if received.si_signo != signal.SIGCHLD and received.si_code != _SENT_BY_KERNEL:
+            os.kill(child, received.si_signo)
+    return os.waitstatus_to_exitcode(ended[1])
+
+
+def _become(command: list[str]) -> NoReturn:
     # Python ignores these, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvp(command[0], command)
     except OSError as error:
-        sys.exit(f"quarry: cannot run {command[0]}: {error.strerror}")
+        print(f"quarry: cannot run {command[0]}: {error.strerror}", file=sys.stderr, flush=True)
+    os._exit(1)  # A forked child must not delete its parent's file of records.
 
 
 def main() -> None:
+    # They would cost a program that is not on Quarry. Each process that is sets its own.
+    for name in quarry._variables_set:
+        del os.environ[name]
     if sys.argv[1:2] == ["run"]:
         run(sys.argv[2:])
     else:

@@ -54,6 +54,10 @@ def keep_for_ever(value: _T) -> _T:
     return value
 
 
+def is_loaded() -> bool:
+    return library.cache_info().currsize != 0
+
+
 def address_of(function: str) -> int | None:
     return ctypes.cast(library()[function], c_void_p).value
 

@@ -9,6 +9,13 @@ PACKAGE = Path(__file__).resolve().parent
 
 
 @functools.cache
-def find(name: Literal["library", "command", "include", "cuda_include"]) -> Path:
-    relative: str = json.loads((PACKAGE / "paths.json").read_text())[name]
-    return (PACKAGE / relative).resolve()
+def _of_this_build() -> dict[str, str]:
+    return dict(json.loads((PACKAGE / "paths.json").read_text()))
+
+
+def find(name: Literal["library", "preload", "command", "include", "cuda_include"]) -> Path:
+    return (PACKAGE / _of_this_build()[name]).resolve()
+
+
+def version() -> str:
+    return _of_this_build()["version"]

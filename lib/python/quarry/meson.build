@@ -12,9 +12,11 @@ foreach file : [
   '_labels.py',
   '_numba.py',
   '_paths.py',
+  '_summary.py',
   '_torch.py',
   '_torch_callbacks.py',
   '_torch_extension.py',
+  '_variables.py',
   'py.typed',
 ]
   configure_file(input: file, output: file, copy: true, install_dir: python_package_dir, install_tag: 'python-runtime')
@@ -22,7 +24,7 @@ endforeach
 subdir('_startup')
 subdir('torch_extension')
 
-paths = {'ABI_VERSION': abi_version, 'CUDA_INCLUDEDIR': cuda_includedirs[0]}
+paths = {'VERSION': meson.project_version(), 'ABI_VERSION': abi_version, 'CUDA_INCLUDEDIR': cuda_includedirs[0]}
 configure_file(
   input: 'paths.json.in',
   output: 'paths.json',

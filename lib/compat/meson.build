@@ -1,1 +1,1 @@
-lib_sources += files('compat.cpp')
+lib_sources += files('buckets.cpp', 'compat.cpp')

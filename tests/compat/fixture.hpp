@@ -50,6 +50,7 @@ class Compat : public ::testing::TestWithParam<const char*> {
   }
 
   std::size_t live_bytes() const { return allocator_->stats().live_bytes; }
+  std::size_t reserved_bytes() const { return allocator_->stats().reserved_bytes; }
 
   /// Expects `free` to wait for work on a stream that the legacy one does not wait for.
   template <class Free>

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <string_view>
 #include <thread>
 
 #include "compat/fixture.hpp"
@@ -63,16 +64,65 @@ TEST_P(ModernGpu, MemoryIsSharedAndOutlivesItsContext) {
   bare->Release();
 }
 
-TEST_P(ModernGpu, FreedMemoryIsNotReusedWhileAnyStreamMayTouchIt) {
-  const ContextPtr context = mgpu::CreateCudaDevice(0);
+/// Frees a block of `freeing` that a stream is still reading, and writes a new one of `taking`.
+void write_after_free(mgpu::CudaContext& freeing, std::size_t freed_bytes,
+                      mgpu::CudaContext& taking, std::size_t taken_bytes) {
   const RawStream reader = raw_stream();
+  MGPU_MEM(char) memory = freeing.Malloc<char>(freed_bytes);
+  write(0, reader.get(), {memory->get(), freed_bytes, 1});
+  check(0, reader.get(), {memory->get(), freed_bytes, 1}, slowly);
+  memory.reset();
+  memory = taking.Malloc<char>(taken_bytes);
+  write(0, cudaStreamLegacy, {memory->get(), taken_bytes, 2});
+  EXPECT_EQ(mismatches(0), 0U);
+}
+
+TEST_P(ModernGpu, AFreedBlockGoesToNoOtherContextOrSizeWhileAnyStreamMayTouchIt) {
+  const ContextPtr context = mgpu::CreateCudaDevice(0);
+  const ContextPtr other = mgpu::CreateCudaDevice(0);
+  for (const std::size_t bytes : {4_KiB, 20_MiB}) {
+    write_after_free(*context, bytes, *other, bytes);
+    write_after_free(*context, bytes, *context, bytes / 4 * 3);
+  }
+}
+
+TEST_P(ModernGpu, WhatTheOriginalGivesToCudaFreeIsNotReusedWhileAnyStreamMayTouchIt) {
+  const ContextPtr context = mgpu::CreateCudaDevice(0);
+  write_after_free(*context, 65_MiB, *context, 65_MiB);
+  mgpu::CudaContext& standard = mgpu::CudaContext::StandardContext();
   for (const std::size_t bytes : {1_KiB, 40_MiB, 40_MiB, 40_MiB}) {
-    MGPU_MEM(char) memory = context->Malloc<char>(bytes);
-    write(0, reader.get(), {memory->get(), bytes, 1});
-    check(0, reader.get(), {memory->get(), bytes, 1}, slowly);
-    memory.reset();
-    memory = context->Malloc<char>(bytes);
-    write(0, cudaStreamLegacy, {memory->get(), bytes, 2});
+    write_after_free(standard, bytes, standard, bytes);
+  }
+}
+
+TEST_P(ModernGpu, ALoopOfTemporariesWaitsForNoOtherStreamAndStaysLevel) {
+  if (std::string_view(GetParam()) == "direct") GTEST_SKIP() << "each of its frees is cudaFree";
+  const ContextPtr context = mgpu::CreateCudaDeviceStream(0);
+  const auto sort = [&] {
+    for (const std::size_t bytes : {16_MiB, 4_KiB}) {
+      const MGPU_MEM(char) temporary = context->Malloc<char>(bytes);
+      write(0, context->Stream(), {temporary->get(), bytes, 1});
+    }
+  };
+  sort();
+  const std::size_t reserved = reserved_bytes();
+  const RawStream other = raw_stream();
+  const Busy busy(other.get());
+  for (int turn = 0; turn < 600; ++turn) sort();
+  EXPECT_TRUE(busy.still());
+  EXPECT_EQ(reserved_bytes(), reserved);
+}
+
+TEST_P(ModernGpu, TheNextContextTakesOverAnEndedOnesMemoryBehindItsWork) {
+  const RawStream reader = raw_stream();
+  std::size_t reserved = 0;
+  for (std::uint32_t job = 0; job < 5; ++job) {
+    const MGPU_MEM(char) memory = mgpu::CreateCudaDevice(0)->Malloc<char>(20_MiB);
+    write(0, cudaStreamLegacy, {memory->get(), 20_MiB, job});
+    ok(cudaStreamSynchronize(cudaStreamLegacy));
+    check(0, reader.get(), {memory->get(), 20_MiB, job}, slowly);
+    if (job == 0) reserved = reserved_bytes();
+    EXPECT_EQ(reserved_bytes(), reserved);
   }
 }
 

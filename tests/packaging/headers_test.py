@@ -17,7 +17,7 @@ ALLOCATOR_LAYER = [
     *("raw.hpp", "spec.hpp", "staging.hpp", "strategy.hpp", "stream.hpp", "interop/pytorch.hpp"),
 ]
 # These include headers that the CUDA Toolkit does not have.
-NEED_MORE = ["compat/cutlass.hpp", "interop/dlpack.hpp"]
+NEED_MORE = ["compat/cutlass.hpp", "interop/dlpack.hpp", "interop/rmm.hpp"]
 CLANG = next(filter(shutil.which, (f"clang++-{version}" for version in range(30, 15, -1))), None)
 
 

@@ -13,7 +13,7 @@ LAYERS = [
     ("tools/", ""),
     (
         "lib/python/ lib/preload/ lib/interop/ lib/compat/",
-        """quarry.h interop/ compat/ detail/compat.hpp detail/frameworks.hpp
+        """quarry.h interop/ compat/ detail/buckets.hpp detail/compat.hpp detail/frameworks.hpp
         detail/gpu_source.hpp""",
     ),
     (

@@ -4,10 +4,9 @@
 #ifdef QUARRY_DETAIL_HAS_CPP20
 
 // The contexts, allocators and device memory of moderngpu 1.x. Every call has finished on return
-// unless it takes a stream, and freed memory is not reused before all the device's work so far has
-// finished. What does not return a `cudaError_t` throws Quarry's exceptions. It is thread-safe, but
-// each thread needs its own `intrusive_ptr`, and those of moderngpu's own util/util.h count without
-// atomics.
+// unless it takes a stream, and `CudaAllocQuarry` says when freed memory is reused. What does not
+// return a `cudaError_t` throws Quarry's exceptions. It is thread-safe, but each thread needs its
+// own `intrusive_ptr`, and those of moderngpu's own util/util.h count without atomics.
 
 #include <cuda_runtime_api.h>
 

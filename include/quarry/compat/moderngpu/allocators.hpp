@@ -13,6 +13,7 @@
 
 #include <quarry/compat/moderngpu/device.hpp>
 #include <quarry/compat/moderngpu/util.hpp>
+#include <quarry/detail/buckets.hpp>
 #include <quarry/detail/compat.hpp>
 
 namespace mgpu {
@@ -44,22 +45,36 @@ using AllocPtr = intrusive_ptr<CudaAlloc>;
 
 /// Takes memory from a Quarry context. Every context of moderngpu's starts with one of these over
 /// the device's standard context.
+///
+/// As in moderngpu's own allocator, the free of a block of up to `largest_reused` bytes waits for
+/// nothing, and this allocator may hand the block out again at once for about the same size. All
+/// other reuse comes behind the work that the device had at the free.
 class CudaAllocQuarry : public CudaAlloc {
  public:
+  /// The largest block that moderngpu's default allocator keeps.
+  static constexpr std::size_t default_largest_reused = std::size_t{64} << 20U;
+
   /// Uses whichever allocator `context` has at the time of each call.
-  explicit CudaAllocQuarry(quarry::Context context)
+  explicit CudaAllocQuarry(quarry::Context context,
+                           std::size_t largest_reused = default_largest_reused)
       : CudaAlloc(CudaDevice::ByOrdinal(context.device().ordinal())),
-        context_(std::move(context)) {}
+        context_(std::move(context)),
+        largest_reused_(largest_reused) {}
 
   /// Has an allocator of its own, made from `spec`.
-  CudaAllocQuarry(CudaDevice& device, std::string_view spec)
-      : CudaAllocQuarry(quarry::Context::create(device.Ordinal(), cudaStreamLegacy)) {
+  CudaAllocQuarry(CudaDevice& device, std::string_view spec,
+                  std::size_t largest_reused = default_largest_reused)
+      : CudaAllocQuarry(quarry::Context::create(device.Ordinal(), cudaStreamLegacy),
+                        largest_reused) {
     context_.set_allocator(spec);
   }
 
   cudaError_t Malloc(std::size_t bytes, void** pointer) override {
     *pointer = nullptr;
-    return quarry::detail::status_after([&] { *pointer = quarry::allocate_raw(context_, bytes); });
+    return quarry::detail::status_after([&] {
+      *pointer = bytes <= largest_reused_ ? buckets_.allocate(context_, bytes)
+                                          : quarry::allocate_raw(context_, bytes);
+    });
   }
 
   bool Free(void* pointer) override { return quarry::detail::free_raw_later(pointer); }
@@ -71,13 +86,15 @@ class CudaAllocQuarry : public CudaAlloc {
 
  private:
   quarry::Context context_;
+  std::size_t largest_reused_;
+  quarry::detail::Buckets buckets_{context_.device()};
 };
 
 /// `cudaMalloc` and `cudaFree` for each block.
 class CudaAllocSimple : public CudaAllocQuarry {
  public:
   /// An allocator of `device`.
-  explicit CudaAllocSimple(CudaDevice& device) : CudaAllocQuarry(device, "direct") {}
+  explicit CudaAllocSimple(CudaDevice& device) : CudaAllocQuarry(device, "direct", 0) {}
 };
 
 /// Keeps freed blocks for later requests of about their size.
@@ -86,7 +103,7 @@ class CudaAllocBuckets : public CudaAlloc {
   /// An allocator of `device`, whose capacity is the whole of it.
   explicit CudaAllocBuckets(CudaDevice& device)
       : CudaAlloc(device),
-        cached_(device, "caching"),
+        cached_(device, "caching", std::numeric_limits<std::size_t>::max()),
         uncached_(device),
         capacity_(device.Prop().totalGlobalMem) {}
 

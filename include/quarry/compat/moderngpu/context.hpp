@@ -143,7 +143,11 @@ class CudaContext : public CudaMemSupport {
     CudaDevice& device = ordinal == -1 ? CudaDevice::Selected() : CudaDevice::ByOrdinal(ordinal);
     const std::scoped_lock lock(mutex);
     intrusive_ptr<CudaContext>& context = contexts[device.Ordinal()];
-    if (!context) context.reset(new CudaContext(device, nullptr));
+    if (!context) {
+      context.reset(new CudaContext(device, nullptr));
+      // The original's frees are `cudaFree` here, so no block is reused at once.
+      context->SetAllocator(new CudaAllocQuarry(quarry::Context::for_device(device.Ordinal()), 0));
+    }
     context->recover_from_reset();
     return *context;
   }

@@ -38,11 +38,13 @@ cuda = mock.Mock()
 cuda.memory.OutOfMemoryError = MemoryError
 """
 ALLOCATING = """
-import multiprocessing, os, signal, sys
+import ctypes, multiprocessing, signal, sys
 import cupy, quarry
 
 def allocate(size):
-    quarry._abi.free(quarry._abi.allocate(quarry._abi.HOST, size, 0), 0)
+    library, pointer = quarry._abi.library(), ctypes.c_void_p()
+    library.quarry_allocate(quarry._abi.HOST, ctypes.c_size_t(size), None, ctypes.byref(pointer))
+    library.quarry_free(pointer, None)
 
 if __name__ == "__main__":
     start = multiprocessing.get_context

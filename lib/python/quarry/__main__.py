@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NoReturn
 
@@ -52,7 +53,7 @@ def run(arguments: list[str]) -> NoReturn:
 def _reach_every_python() -> None:
     startup = _paths.PACKAGE / "_startup"
     os.environ["QUARRY_RUN"] = str(startup / "sitecustomize.py")
-    os.environ["PYTHONPATH"] = ":".join(filter(None, [str(startup), os.environ.get("PYTHONPATH")]))
+    _extend("PYTHONPATH", before=[startup])
     preload = str(_paths.find("preload"))
     if " " in preload or ":" in preload:
         print(
@@ -61,7 +62,12 @@ def _reach_every_python() -> None:
             file=sys.stderr,
         )
     else:
-        os.environ["LD_PRELOAD"] = ":".join(filter(None, [os.environ.get("LD_PRELOAD"), preload]))
+        _extend("LD_PRELOAD", after=[preload])
+
+
+def _extend(variable: str, before: Iterable[object] = (), after: Iterable[object] = ()) -> None:
+    entries = [*before, os.environ.get(variable), *after]
+    os.environ[variable] = ":".join(str(entry) for entry in entries if entry)
 
 
 def _run_and_summarize(command: list[str]) -> int:
@@ -107,6 +113,7 @@ def main() -> None:
     if sys.argv[1:2] == ["run"]:
         run(sys.argv[2:])
     else:
+        _extend("LD_LIBRARY_PATH", after=[file.parent for file in _paths.cuda_runtimes()])
         _become([str(_paths.find("command")), *sys.argv[1:]])
 
 

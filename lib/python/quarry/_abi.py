@@ -40,7 +40,15 @@ _PARAMETERS: dict[str, list[type]] = {
 @functools.cache
 def library() -> ctypes.CDLL:
     """Loaded on first use, so that a framework imported by then has chosen the CUDA runtime."""
-    loaded = ctypes.CDLL(str(_paths.find("library")))
+    try:
+        loaded = ctypes.CDLL(str(_paths.find("library")))
+    except OSError as error:
+        missing = str(error).partition(":")[0]
+        runtime = next((file for file in _paths.cuda_runtimes() if file.name == missing), None)
+        if runtime is None:
+            raise
+        ctypes.CDLL(str(runtime))
+        loaded = ctypes.CDLL(str(_paths.find("library")))
     loaded.quarry_last_error.restype = c_char_p
     loaded.quarry_python_close_stream.restype = c_bool
     for name, parameters in _PARAMETERS.items():

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 from pathlib import Path
 from typing import Literal
 
@@ -19,3 +20,10 @@ def find(name: Literal["library", "preload", "command", "include", "cuda_include
 
 def version() -> str:
     return _of_this_build()["version"]
+
+
+def cuda_runtimes() -> list[Path]:
+    """Those of NVIDIA's packages. The library itself finds one only in its own environment."""
+    return [
+        file for folder in sys.path for file in Path(folder).glob("nvidia/*/lib/libcudart.so.*")
+    ]

@@ -12,6 +12,7 @@
 #include "requests/request_path.hpp"
 #include "support/address_table.hpp"
 #include "support/biased_lock.hpp"
+#include "support/lazy.hpp"
 #include "support/log.hpp"
 #include "support/rollback.hpp"
 
@@ -51,11 +52,9 @@ struct alignas(detail::thread_spacing) Shard {
 constexpr unsigned shard_bits = 6;
 using Shards = std::array<Shard, 1U << shard_bits>;
 
-/// Never destroyed, since blocks may be freed while the process exits.
 Shards& shards() noexcept {
-  alignas(Shards) static std::array<std::byte, sizeof(Shards)> storage;
-  static auto* const all = new (storage.data()) Shards;
-  return *all;
+  static constinit detail::Lazy<Shards> all;
+  return all.get();
 }
 
 Shard& shard_of(const void* pointer) noexcept {

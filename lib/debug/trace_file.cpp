@@ -23,6 +23,7 @@
 #include "process/job.hpp"
 #include "process/registry.hpp"
 #include "support/arithmetic.hpp"
+#include "support/lazy.hpp"
 #include "support/log.hpp"
 #include "support/rollback.hpp"
 #include "support/text.hpp"
@@ -218,12 +219,13 @@ bool TraceFile::open_file() {
   file_ = ::open(path_.c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
   if (file_ < 0) return false;
 
-  [[maybe_unused]] static const int installed = [] {
+  static constinit Lazy<int> installed;
+  installed.get([] {
     struct sigaction action{};
     action.sa_sigaction = on_bus_error;
     action.sa_flags = SA_SIGINFO;
     return sigaction(SIGBUS, &action, &earlier_bus_action);
-  }();
+  });
   LockedRegistry()->closed_in_child.insert(file_);
   return true;
 }

@@ -86,7 +86,8 @@ QUARRY_API quarry_status quarry_set_allocator(int device, const char* spec) {
 QUARRY_API quarry_status quarry_get_allocator(int device, const char** spec) {
   return status_of_call([&] {
     require(spec, "spec");
-    static const ThreadText copy;
+    static constinit detail::Lazy<ThreadText> lazy_copy;
+    const ThreadText& copy = lazy_copy.get();
     copy.set(allocator_of(device)->spec().c_str());
     *spec = copy.get();
   });

@@ -8,6 +8,8 @@
 #include <quarry/quarry.h>
 #include <quarry/error.hpp>
 
+#include "support/lazy.hpp"
+
 namespace quarry::detail {
 
 /// A string that each thread has its own of.
@@ -35,8 +37,8 @@ class ThreadText {
 };
 
 inline const ThreadText& last_error() noexcept {
-  static const ThreadText text;
-  return text;
+  static constinit Lazy<ThreadText> text;
+  return text.get();
 }
 
 inline quarry_status fail(quarry_status status, const char* message) noexcept {

@@ -16,6 +16,7 @@
 #include "platform/capture.hpp"
 #include "platform/other_contexts.hpp"
 #include "platform/stream_state.hpp"
+#include "support/lazy.hpp"
 #include "support/log.hpp"
 #include "support/mutex.hpp"
 
@@ -33,9 +34,8 @@ using StreamId = std::optional<std::uint64_t>;
 class StreamKeys {
  public:
   static StreamKeys& of(Framework framework, Device device) {
-    // Never destroyed, since arrays are made while the process exits.
-    static auto* const all = new std::array<std::array<StreamKeys, max_gpus>, 2>;
-    return all->at(static_cast<std::size_t>(framework)).at(device.ordinal());
+    static constinit Lazy<std::array<std::array<StreamKeys, max_gpus>, 2>> all;
+    return all.get().at(static_cast<std::size_t>(framework)).at(device.ordinal());
   }
 
   std::uint64_t key_of(const Epoch& epoch, const void* handle, StreamId id) {

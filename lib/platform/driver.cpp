@@ -66,7 +66,7 @@ bool is_sticky(CUresult status) noexcept {
 Driver driver;
 
 void load_driver() {
-  static Mutex mutex;
+  static constinit Mutex mutex;
   static bool is_loaded = false;
   const std::scoped_lock lock(mutex);
   if (is_loaded) return;

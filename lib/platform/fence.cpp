@@ -4,6 +4,7 @@
 
 #include "platform/capture.hpp"
 #include "platform/host_functions.hpp"
+#include "support/lazy.hpp"
 
 namespace quarry::detail {
 
@@ -27,8 +28,8 @@ std::shared_ptr<Fence> Fence::behind(const Epoch& epoch, CUstream stream) {
 }
 
 std::shared_ptr<const Fence> Fence::none() noexcept {
-  static const Fence passed{Epoch()};
-  return {std::shared_ptr<void>(), &passed};
+  static constinit Lazy<Fence> passed;
+  return {std::shared_ptr<void>(), &passed.get([] { return Fence(Epoch()); })};
 }
 
 void Fence::record(CUstream stream) {

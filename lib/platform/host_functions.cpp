@@ -7,6 +7,7 @@
 
 #include <quarry/detail/cleanup.hpp>
 
+#include "support/lazy.hpp"
 #include "support/mutex.hpp"
 
 namespace quarry::detail {
@@ -19,12 +20,12 @@ struct Queue {
 };
 
 Queue& queue() {
-  static Queue* const instance = [] {
+  static constinit Lazy<Queue> instance;
+  return instance.get([] {
     // This runs before CUDA's own exit handler, which was installed earlier.
     std::atexit(finish_cleanup);
-    return new Queue;
-  }();
-  return *instance;
+    return Queue();
+  });
 }
 
 void run_steps() {

@@ -8,6 +8,7 @@
 
 #include "platform/stream_state.hpp"
 #include "process/other_libraries.hpp"
+#include "support/lazy.hpp"
 #include "support/log.hpp"
 
 namespace quarry {
@@ -22,12 +23,12 @@ struct Process {
 };
 
 Process& process() {
-  static auto* const instance = new Process();
-  return *instance;
+  static constinit Lazy<Process> instance;
+  return instance.get();
 }
 
 [[gnu::constructor]] void install_fork_handler() {
-  process();  // Made now, so that a free never has to allocate it.
+  process();  // Made now, so that a forked child never has to make it.
   pthread_atfork(
       ForkGate::close, [] { ForkGate::open(false); },
       [] {

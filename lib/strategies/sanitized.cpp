@@ -11,6 +11,7 @@
 
 #include "strategies/builtin.hpp"
 #include "strategies/slab_pool.hpp"
+#include "support/lazy.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {
@@ -76,8 +77,8 @@ class DeclaredSlabs final : public SlabSource {
 
  private:
   static nvtxDomainHandle_t domain() noexcept {
-    static nvtxDomainHandle_t const handle = nvtxDomainCreateA("quarry");
-    return handle;
+    static constinit Lazy<nvtxDomainHandle_t> handle;
+    return handle.get([] { return nvtxDomainCreateA("quarry"); });
   }
 
   Epoch epoch_;

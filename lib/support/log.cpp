@@ -14,6 +14,7 @@
 #include <quarry/diagnostics.hpp>
 #include <quarry/error.hpp>
 
+#include "support/lazy.hpp"
 #include "support/mutex.hpp"
 #include "support/text.hpp"
 #include "support/write_signals.hpp"
@@ -46,18 +47,18 @@ void configure_logging() {
 }
 
 void write_log(Level level, std::string_view message) {
-  static Mutex mutex;
+  static constinit Mutex mutex;
+  static constinit Lazy<spdlog::logger>
+      lazy_logger;  // Outside spdlog's registry, which ends at exit.
   const std::scoped_lock lock(mutex);
-  // Never destroyed, and outside spdlog's registry: frees may log while the process exits.
-  static spdlog::logger* const logger = [] {
-    auto made = std::make_unique<spdlog::logger>("quarry",
-                                                 std::make_shared<spdlog::sinks::stderr_sink_st>());
-    made->set_level(spdlog::level::trace);
-    return made.release();
-  }();
+  spdlog::logger& logger = lazy_logger.get([] {
+    spdlog::logger made("quarry", std::make_shared<spdlog::sinks::stderr_sink_st>());
+    made.set_level(spdlog::level::trace);
+    return made;
+  });
   const WriteSignalsIgnored ignored;
-  logger->log(static_cast<spdlog::level::level_enum>(level),
-              spdlog::string_view_t(message.data(), message.size()));
+  logger.log(static_cast<spdlog::level::level_enum>(level),
+             spdlog::string_view_t(message.data(), message.size()));
 }
 
 }  // namespace detail

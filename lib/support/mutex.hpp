@@ -1,8 +1,9 @@
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 #include <mutex>
-#include <thread>
 
 namespace quarry::detail {
 
@@ -51,18 +52,17 @@ class ForkSafe {
   }
 
   /// Whether this thread holds it. It is for `assert`: other builds do not keep track.
-  [[nodiscard]] bool is_held() const noexcept { return holder_ == std::this_thread::get_id(); }
+  [[nodiscard]] bool is_held() const noexcept { return holder_ == pthread_self(); }
 
  private:
   void note_holder([[maybe_unused]] bool holds) noexcept {
 #ifndef NDEBUG
-    holder_.store(holds ? std::this_thread::get_id() : std::thread::id(),
-                  std::memory_order_relaxed);
+    holder_.store(holds ? pthread_self() : 0, std::memory_order_relaxed);
 #endif
   }
 
   Lock lock_;
-  std::atomic<std::thread::id> holder_;
+  std::atomic<pthread_t> holder_{0};
 };
 
 /// The mutex for anything that a forked child may use.

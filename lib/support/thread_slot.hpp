@@ -1,7 +1,10 @@
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 #include <cstddef>
+#include <optional>
 #include <span>
 
 namespace quarry::detail {
@@ -32,6 +35,7 @@ struct alignas(thread_spacing) ThreadSlot {
  private:
   static ThreadSlot* claim() noexcept;
 
+  static const std::optional<pthread_key_t> on_exit;
   [[gnu::tls_model("initial-exec")]] static inline thread_local ThreadSlot* current = nullptr;
 };
 

@@ -76,3 +76,6 @@ class Capture {
 /// Skips the test unless there are `count` GPUs.
 #define QUARRY_NEEDS_GPUS(count) \
   if (::quarry::test::gpu_count() < (count)) GTEST_SKIP() << "needs " << (count) << " GPU(s)"
+
+#define QUARRY_NEEDS_PEER_GPUS() \
+  if (!::quarry::test::has_peer_gpus()) GTEST_SKIP() << "needs two GPUs with peer access"

@@ -20,4 +20,12 @@ namespace quarry::test {
   throw std::runtime_error(cudaGetErrorString(status));
 }
 
+/// Whether there are two GPUs, and the second can be given access to the first one's memory.
+[[nodiscard]] inline bool has_peer_gpus() {
+  int peers = 0;
+  const cudaError_t status = gpu_count() >= 2 ? cudaDeviceCanAccessPeer(&peers, 1, 0) : cudaSuccess;
+  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+  return peers != 0;
+}
+
 }  // namespace quarry::test

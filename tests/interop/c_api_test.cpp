@@ -119,10 +119,7 @@ TEST(CApiOnGpus, OrdersAFreeBehindEveryStreamThatUsesTheBlock) {
 }
 
 TEST(CApiOnGpus, OpensEachGpusBlocksToTheOthersEvenAfterASwap) {
-  QUARRY_NEEDS_GPUS(2);
-  int peers = 0;
-  ok(cudaDeviceCanAccessPeer(&peers, 1, 0));
-  if (peers == 0) GTEST_SKIP() << "needs two GPUs with peer access";
+  QUARRY_NEEDS_PEER_GPUS();
   in_child([] {
     const auto expect_reachable = [](int from, const Pattern& block) {
       const Stream stream = Stream::legacy(from);

@@ -48,10 +48,7 @@ TEST_P(EveryGpuStrategy, RefusesAStreamOfAnotherDevice) {
 }
 
 TEST_P(EveryGpuStrategy, OpensPresentAndFutureBlocksToAPeer) {
-  QUARRY_NEEDS_GPUS(2);
-  int peers = 0;
-  ok(cudaDeviceCanAccessPeer(&peers, 1, 0));
-  if (peers == 0) GTEST_SKIP() << "needs two GPUs with peer access";
+  QUARRY_NEEDS_PEER_GPUS();
 
   const Pattern present = take(1_MiB);
   allocator->enable_peer_access(1);
@@ -76,10 +73,7 @@ TEST_P(EveryGpuStrategy, RefusesAPeerThatDoesNotExist) {
 }
 
 TEST(TwoDevices, BlocksInPlaceOfCudaMallocsAreOpenToTheOtherGpuThatHasSome) {
-  QUARRY_NEEDS_GPUS(2);
-  int peers = 0;
-  ok(cudaDeviceCanAccessPeer(&peers, 1, 0));
-  if (peers == 0) GTEST_SKIP() << "needs two GPUs with peer access";
+  QUARRY_NEEDS_PEER_GPUS();
   in_child([] {
     const std::array blocks{allocate_raw(Device(0), 1_MiB), allocate_raw(Device(1), 1_MiB)};
     for (const int user : {0, 1}) {

@@ -81,6 +81,7 @@ TEST_P(Stress, CorruptsNoBlockAndEndsWithNothingReserved) {
   EXPECT_GT(arena.trims.get(), 0U);
   EXPECT_GT(arena.resizes.get(), 0U);
   EXPECT_EQ(arena.graph_launches.get() == 0, device().is_host());
+  EXPECT_EQ(arena.graph_pools.get() == 0, device().is_host());
   EXPECT_GT(arena.pool->stats().moved_bytes, 0U);
   std::cout << operations << " allocations and frees on " << device().to_string() << " with seed "
             << seed << ": " << refusals << " of " << requests << " requests refused, "

@@ -83,6 +83,7 @@ void Worker::step() {
   maybe_cause_refusals();
   if (one_in(4 * rarely)) fragment(arena_->pool);
   if (one_in(rarely / 8 + 50) && !device_.is_host()) capture();
+  if (one_in(rarely / 2 + 200) && !device_.is_host()) capture_in_a_pool();
   if (one_in(20) && graph_) launch_the_kept_graph();
   if (one_in(rarely / 100 + 10)) resize_the_buffer();
   if (one_in(40)) replace_a_stream();
@@ -348,6 +349,31 @@ void Worker::capture() {
   } else {
     batches_.push_back(std::move(results));
   }
+}
+
+// The graphs check their own temporaries, and run in any order, but one at a time.
+void Worker::capture_in_a_pool() {
+  const Stream stream = streams_[0];
+  auto allocator = arena_->context.allocator();
+  // A budget counts the pool's pieces as blocks, and nobody can tell how many those are.
+  if (is_budget(*allocator)) allocator = arena_->pool;
+  const GraphPool pool(allocator);
+  const std::scoped_lock lock(arena_->graph_mutex);
+  std::vector<Executable> graphs;
+  for (int round = 0; round < 4; ++round) {
+    Capture capture(stream, cudaStreamCaptureModeThreadLocal);
+    pool.add_capture(stream);
+    Batch outer = make_batch(allocator, stream, 4);
+    retire(make_batch(allocator, stream, 4));
+    retire(make_batch(allocator, stream, 4));
+    retire(std::move(outer));
+    graphs.push_back(instantiate(capture.end()));
+    std::ranges::shuffle(graphs, random_);
+    for (const Executable& graph : graphs) launch(graph, stream);
+    if (one_in(3)) graphs.pop_back();
+    batches_.push_back(make_batch(pick_stream(), max_patterns));
+  }
+  arena_->graph_pools.add();
 }
 
 void Worker::launch(const Executable& executable, const Stream& stream) {

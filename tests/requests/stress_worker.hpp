@@ -79,6 +79,7 @@ struct Arena {
   Counter trims;
   Counter resizes;
   Counter graph_launches;
+  Counter graph_pools;
 
   std::mutex graph_mutex;  ///< Keeps the test's own graph calls out of another thread's capture.
   std::mutex limit_mutex;  ///< One thread at a time sets limits.
@@ -134,6 +135,7 @@ class Worker {
   void resize_the_buffer();
 
   void capture();
+  void capture_in_a_pool();
   void launch(const Executable& executable, const Stream& stream);
   void launch_the_kept_graph();
   void drop_the_kept_graph();

@@ -159,7 +159,8 @@ Stream framework_stream(Framework framework, Device device, cudaStream_t handle,
       // Only its own thread can name a per-thread stream, and any thread may free.
       .outlives_its_blocks =
           handle == CU_STREAM_LEGACY ||
-          (lifetime == StreamLifetime::outlives_its_blocks && handle != CU_STREAM_PER_THREAD)};
+          (lifetime == StreamLifetime::outlives_its_blocks && handle != CU_STREAM_PER_THREAD),
+      .sends_blocks = framework == Framework::pytorch};
   return StreamState::open(device, epoch, handle, false, stream);
 }
 

@@ -20,6 +20,8 @@ struct FrameworkStream {
   std::uint64_t key = 0;
   /// If not, the stream may be destroyed by the time of a free, which then must not touch it.
   bool outlives_its_blocks = false;
+  /// Whether any of its blocks may be sent to another process later, as a tensor may.
+  bool sends_blocks = false;
 };
 
 /// What the copies of a `Stream` share. Any thread can get a fence from it, even after the stream

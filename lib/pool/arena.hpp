@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "platform/pages.hpp"
 #include "platform/stream_state.hpp"
 #include "pool/placement/heap.hpp"
 
@@ -17,24 +18,40 @@ struct SealedHeap {
   PendingWork work;
 };
 
-/// A part of the pool whose chunks hold no other part's blocks. Arenas trade only whole chunks, so
-/// whoever maps the chunk under a tensor sees nothing but what frameworks allocated.
+inline constexpr unsigned general_arena = 0;
+inline constexpr unsigned arrays_arena = 1;   ///< CuPy's.
+inline constexpr unsigned tensors_arena = 2;  ///< PyTorch's.
+
+/// A part of the pool whose chunks hold no other part's blocks.
 struct Arena {
   Arena(unsigned number, const AddressMap& addresses, NodeStore& store) noexcept
       : number(number), idle(addresses, store, number), unfenced(addresses, store, number) {}
+
+  /// Any tensor can be sent, so all their chunks are exportable. No others are, since UCX cannot
+  /// send a block that lies in several exportable chunks.
+  [[nodiscard]] Exportable exportable() const noexcept {
+    return Exportable{number == tensors_arena};
+  }
+
+  /// Whether the two can have each other's whole chunks. If not, one must give a chunk back to the
+  /// device for the other to make a new one. So whoever has mapped the chunk under a tensor never
+  /// sees anything but tensors there.
+  [[nodiscard]] bool trades_with(const Arena& other) const noexcept {
+    return exportable() == other.exportable();
+  }
 
   const unsigned number;
   Heap idle;            ///< Memory that no work uses.
   SealedHeap unfenced;  ///< Memory that is safe only after a wait for the device.
 };
 
-inline constexpr unsigned general_arena = 0;
-inline constexpr unsigned frameworks_arena = 1;
-using Arenas = std::array<Arena, 2>;
+using Arenas = std::array<Arena, 3>;
 
 /// The arena that `stream` allocates from. A block goes back to its own, whichever stream frees it.
 [[nodiscard]] inline unsigned arena_of(StreamRef stream) noexcept {
-  return framework_of(stream) != nullptr ? frameworks_arena : general_arena;
+  const FrameworkStream* framework = framework_of(stream);
+  if (framework == nullptr) return general_arena;
+  return framework->sends_blocks ? tensors_arena : arrays_arena;
 }
 
 }  // namespace quarry::detail

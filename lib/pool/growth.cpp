@@ -48,7 +48,7 @@ Holes::Foreign Growth::foreign_chunks_for(const Request& request) const noexcept
 }
 
 std::uintptr_t Growth::take(Request& request, std::size_t most_added) {
-  Holes own = holes(request, Holes::no_foreign);
+  Holes own = holes_beside_sites(request, Holes::no_foreign);
   if (const auto start = own.take_best_fit(request.size)) return start;
   const Site site = site_for(request, own, request.size);
   return site.missing <= most_added ? take_at(request, own, site, {}) : 0;
@@ -74,7 +74,11 @@ void Growth::unmap_some(Request& request) {
   table_.unmap_finished(request, 2 + (request.size / chunk_size(request)));
 }
 
-Holes Growth::holes(Request& request, const Holes::Foreign& foreign) {
+Holes Growth::holes(Request& request, std::span<const std::uintptr_t> edges) {
+  return handover_.holes(request, foreign_chunks_for(request), edges);
+}
+
+Holes Growth::holes_beside_sites(Request& request, const Holes::Foreign& foreign) {
   std::vector<std::uintptr_t> edges;
   addresses_.unbacked().for_each(
       0, [&](Range gap) { edges.insert(edges.end(), {gap.start, gap.end()}); });
@@ -125,7 +129,8 @@ Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList m
       .moved = std::move(moved),
       .last_use = moved_bytes != 0 ? request.cache.pending_work(epoch_) : PendingWork(),
       .new_bytes = lacking != 0 ? std::max(lacking, std::min({chunk, most_spare, room})) : 0,
-      .chunk_size = chunk};
+      .chunk_size = chunk,
+      .exportable = request.cache.arena.exportable()};
   Range added = table_.back(request, site, backing, request.owner());
   if (added.empty() && std::exchange(backing.new_bytes, lacking) > lacking) {
     added = table_.back(request, site, backing, request.owner());
@@ -157,32 +162,38 @@ bool Growth::add_chunks(Request& request, std::size_t bytes) {
   return true;
 }
 
-std::size_t Growth::release_idle(PoolLock& lock, std::size_t bytes, std::size_t count,
-                                 std::size_t least_chunk) {
+std::size_t Growth::release_idle(PoolLock& lock, const Unwanted& unwanted) {
   ChunkList chunks;
-  chunks.reserve(count);
   std::size_t taken = 0;
   const AtScopeEnd release([&] { table_.release(lock, chunks); });
   for (Arena& arena : arenas_) {
+    if (unwanted.useless_to != nullptr && arena.trades_with(*unwanted.useless_to)) continue;
     for (unsigned size_class = class_count; size_class-- != 0;) {
       FreeSet& set = arena.idle.of_class(size_class);
-      for (const Range range : set.ranges(std::max(addresses_.page(), least_chunk))) {
+      for (const Range range : set.ranges(std::max(addresses_.page(), unwanted.larger_than))) {
         // From the last chunk down, so that what is left of the range keeps its start.
         const Range whole = addresses_.whole_chunks(range);
         for (std::uintptr_t end = whole.end(); end != whole.start;) {
-          if (taken >= bytes || chunks.size() == count) return taken;
+          if (taken >= unwanted.bytes || chunks.size() == unwanted.count) return taken;
           const auto& chunk = addresses_.chunk_at(end - 1);
           const Range home = chunk->home;
           end = home.start;
-          if (home.size <= least_chunk) continue;
-          set.carve(range.start, home);
+          if (home.size <= unwanted.larger_than) continue;
           chunks.push_back(chunk);
+          set.carve(range.start, home);
           taken += home.size;
         }
       }
     }
   }
   return taken;
+}
+
+std::size_t Growth::release_useless(Request& request) {
+  const std::size_t released =
+      release_idle(request, {.bytes = request.size, .useless_to = &request.cache.arena});
+  if (released != 0) request.refused_bytes = FreeSet::all;
+  return released;
 }
 
 }  // namespace quarry::detail

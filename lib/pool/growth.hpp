@@ -34,8 +34,12 @@ class Growth {
   /// pause. Call it before remapping.
   void unmap_some(Request& request);
 
+  /// As `Handover::holes`, with the foreign chunks that the request may have. It needs only the
+  /// pool's mutex.
+  [[nodiscard]] Holes holes(Request& request, std::span<const std::uintptr_t> edges = {});
+
   /// As `Handover::holes`, with the ranges beside every site.
-  [[nodiscard]] Holes holes(Request& request, const Holes::Foreign& foreign);
+  [[nodiscard]] Holes holes_beside_sites(Request& request, const Holes::Foreign& foreign);
 
   /// Where to make a hole of `size` bytes. There may be no such place although `add_chunks` has
   /// room.
@@ -49,10 +53,19 @@ class Growth {
   /// them. False if there is no memory.
   [[nodiscard]] bool add_chunks(Request& request, std::size_t bytes);
 
-  /// Gives the device up to `count` idle chunks of more than `least_chunk` bytes, until they hold
-  /// `bytes`. Returns how many bytes that was.
-  std::size_t release_idle(PoolLock& lock, std::size_t bytes, std::size_t count,
-                           std::size_t least_chunk);
+  /// Which idle chunks to give back.
+  struct Unwanted {
+    std::size_t bytes;                  ///< It stops once they hold this many,
+    std::size_t count = FreeSet::all;   ///< or at this many chunks.
+    std::size_t larger_than = 0;        ///< Smaller chunks stay.
+    const Arena* useless_to = nullptr;  ///< If set, the chunks that this arena can have stay.
+  };
+
+  /// Gives idle chunks back to the device, and returns their bytes.
+  std::size_t release_idle(PoolLock& lock, const Unwanted& unwanted);
+
+  /// Makes room for the request out of idle chunks that its arena cannot have. Returns how much.
+  std::size_t release_useless(Request& request);
 
  private:
   struct Growing {

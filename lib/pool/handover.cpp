@@ -82,7 +82,7 @@ Holes Handover::holes(Request& request, const Holes::Foreign& foreign,
   if (Heap* sealed = sealed_heap_of(request.cache)) add(*sealed);
   for (Arena& arena : arenas_) {
     unseal_if_finished(arena.unfenced, arena);
-    add(arena.idle);
+    if (arena.trades_with(request.cache.arena)) add(arena.idle);
   }
   holes.join(edges);
   return holes;

@@ -95,7 +95,7 @@ Range PageTable::back(PoolLock& lock, const Site& site, const Backing& backing, 
     Rollback destroy_created([&] {
       for (const auto& [home, chunk] : created) destroy(home, *chunk);
     });
-    if (!create(range.after(moved), backing.chunk_size, created) || !open(range)) return false;
+    if (!create(range.after(moved), backing, created) || !open(range)) return false;
     destroy_created.commit();
     unmap_moved.commit();
     chunks.merge(created);
@@ -226,10 +226,10 @@ bool PageTable::map_again(std::uintptr_t start, const ChunkList& chunks) {
   return true;
 }
 
-bool PageTable::create(Range range, std::size_t chunk_size, Chunks& created) {
-  for (std::uintptr_t start = range.start; start < range.end(); start += chunk_size) {
-    const Range home{start, std::min(chunk_size, range.end() - start)};
-    const std::optional<Pages::Chunk> handle = pages_->create(home.size, Exportable::yes);
+bool PageTable::create(Range range, const Backing& backing, Chunks& created) {
+  for (std::uintptr_t start = range.start; start < range.end(); start += backing.chunk_size) {
+    const Range home{start, std::min(backing.chunk_size, range.end() - start)};
+    const std::optional<Pages::Chunk> handle = pages_->create(home.size, backing.exportable);
     if (!handle) return false;
     Rollback rollback([&] {
       created.erase(start);

@@ -59,6 +59,7 @@ class PageTable {
     PendingWork last_use;  ///< The work that may use those at their old homes.
     std::size_t new_bytes = 0;
     std::size_t chunk_size = 0;  ///< The largest that a new one gets.
+    Exportable exportable = Exportable::no;
   };
 
   /// Backs part of a site, and returns that part. Empty if there is no memory.
@@ -103,7 +104,7 @@ class PageTable {
  private:
   Range reserve_addresses(std::size_t least, std::size_t wanted);
   bool map_again(std::uintptr_t start, const ChunkList& chunks);
-  bool create(Range range, std::size_t chunk_size, Chunks& created);
+  bool create(Range range, const Backing& backing, Chunks& created);
   bool open(Range range);
   void unmap(std::uintptr_t address, Chunk& chunk) noexcept;
   void unmap(std::uintptr_t start, const ChunkList& chunks) noexcept;

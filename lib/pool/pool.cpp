@@ -264,6 +264,8 @@ BlockChunks Pool::chunks_under(StrategyBlock bytes) {
   if (!can_export_chunks(device())) return {};
   const auto start = reinterpret_cast<std::uintptr_t>(bytes.pointer);
   const PoolLock lock(mutexes_);
+  const Arena* arena = arena_under(start);
+  if (arena == nullptr || arena->exportable() == Exportable::no) return {};
   const std::vector<Mapping::Slot> slots = aliases_.slots_under({start, bytes.bytes});
   BlockChunks result{.chunks = {}, .offset = start - slots.front().addresses.start};
   for (const auto& [addresses, chunk] : slots)

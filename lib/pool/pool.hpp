@@ -79,8 +79,8 @@ class Pool final : public BuiltinAllocator {
   PageTable table_;
   AddressMap& addresses_ = table_.addresses();
   Demand demand_;
-  Arenas arenas_{Arena(general_arena, addresses_, store_),
-                 Arena(frameworks_arena, addresses_, store_)};
+  Arenas arenas_{Arena(general_arena, addresses_, store_), Arena(arrays_arena, addresses_, store_),
+                 Arena(tensors_arena, addresses_, store_)};
   StreamCaches caches_{addresses_, store_, demand_};
   Handover handover_{epoch(), arenas_, caches_, addresses_, store_};
   Growth growth_{epoch(), device(), table_, handover_, arenas_, reserved_counter()};

@@ -63,6 +63,7 @@ std::uintptr_t Resizer::enlarge(Request& request, Range block) {
   request.is_hard_pressed = true;
   for (const auto waits : {Handover::Waits::never, Search::waits_in_a_shortage(request)}) {
     parts_.handover.merge_all(request, waits);
+    parts_.growth.release_useless(request);
     if (const auto start = extend(request, block, parts_.reserved.room())) return start;
   }
   search_.await_the_device(request);
@@ -76,8 +77,7 @@ std::uintptr_t Resizer::extend(Request& request, Range block, std::size_t most_a
   if (parts_.table.is_congested()) return 0;
   while (true) {
     const std::uintptr_t end = parts_.aliases.home_of(block.end() - 1) + 1;
-    Holes holes =
-        parts_.handover.holes(request, parts_.growth.foreign_chunks_for(request), {&end, 1});
+    Holes holes = parts_.growth.holes(request, {&end, 1});
     const auto [start, lacking] = parts_.aliases.grow(request, holes, block);
     if (lacking == 0 || lacking > most_added) return start;
     if (!parts_.growth.add_chunks(request, lacking)) return 0;
@@ -87,8 +87,7 @@ std::uintptr_t Resizer::extend(Request& request, Range block, std::size_t most_a
 bool Resizer::extend_at_home(Request& request, Range block, std::size_t most_added) {
   if (addresses_.owner_at(block.start) != request.owner()) return false;
   const Range added{block.end(), request.size - block.size};
-  Holes holes =
-      parts_.handover.holes(request, parts_.growth.foreign_chunks_for(request), {&added.start, 1});
+  Holes holes = parts_.growth.holes(request, {&added.start, 1});
   const Range free = holes.around(added.start);
   if (free.size >= added.size) {
     holes.take(added);

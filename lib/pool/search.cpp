@@ -20,7 +20,7 @@ std::uintptr_t Search::take(Request& request) {
 
   for (const Step& step : steps) {
     const std::size_t room = room_within(request, step.slack);
-    const bool may_grow = room >= parts_.table.addresses().page();
+    const bool may_grow = holds_a_page(room);
     if ((may_grow || step.way >= Step::remap) && request.lock_mapping()) {
       // Another thread may have mapped what this one needs.
       request.live_bytes = 0;
@@ -55,7 +55,7 @@ std::uintptr_t Search::take_by(Step::Way way, Request& request) const {
       return take_exchanged(request);
     case Step::all_idle:
       // At the limit, the steps that wait find the idle memory too, and mostly with fewer fences.
-      if (may_wait && parts_.reserved.room() < parts_.table.addresses().page()) return 0;
+      if (may_wait && !holds_a_page(parts_.reserved.room())) return 0;
       return take_merged(request, Waits::never);
     case Step::any_class:
       return handover.take_from_any_class(request);
@@ -127,14 +127,17 @@ std::size_t Search::room_within(const Request& request, const Slack& slack) cons
   return room > 0 ? static_cast<std::size_t>(std::min(room, most)) : 0;
 }
 
+bool Search::holds_a_page(std::size_t room) const noexcept {
+  return room >= parts_.table.addresses().page();
+}
+
 bool Search::is_in_a_minor_class(const Request& request) const noexcept {
   return parts_.table.addresses().bytes_of(request.owner()) <
          parts_.growth.foreign_chunks_for(request).least_owned;
 }
 
 Gaps Search::gaps_for(const Request& request) const noexcept {
-  const bool is_tight =
-      room_within(request, {policy.tight_slack}) < parts_.table.addresses().page();
+  const bool is_tight = !holds_a_page(room_within(request, {policy.tight_slack}));
   return request.size_class == 0 && is_tight && !is_in_a_minor_class(request) ? Gaps::taken
                                                                               : Gaps::left;
 }
@@ -146,7 +149,7 @@ Waits Search::waits_in_a_shortage(const Request& request) noexcept {
 }
 
 std::uintptr_t Search::take_joined(Request& request) const {
-  Holes holes = parts_.handover.holes(request, parts_.growth.foreign_chunks_for(request));
+  Holes holes = parts_.growth.holes(request);
   const std::uintptr_t start = holes.take_best_fit(request.size);
   return start != 0 || holes.all().empty() ? start : parts_.aliases.reuse(request, holes);
 }
@@ -158,7 +161,7 @@ std::uintptr_t Search::take_remapped(Request& request, std::size_t most_added) c
   if (!fits_any_chunk) growth.unmap_some(request);
   if (fits_any_chunk || parts_.table.is_congested())
     return most_added != 0 ? growth.take(request, most_added) : 0;
-  Holes holes = growth.holes(request, growth.foreign_chunks_for(request));
+  Holes holes = growth.holes_beside_sites(request, growth.foreign_chunks_for(request));
   if (const auto start = holes.take_best_fit(request.size)) return start;
 
   const Site site = growth.site_for(request, holes, request.size);
@@ -189,19 +192,25 @@ std::uintptr_t Search::take_aliased(Request& request, Holes& holes, std::size_t 
   return take_remapped(request, 0);
 }
 
-// An idle chunk that is too large for the block makes way for a smaller one.
+// Idle chunks that the block cannot have make way for new ones: those that are useless to its
+// arena, or else one that is too large for it.
 std::uintptr_t Search::take_exchanged(Request& request) const {
   Growth& growth = parts_.growth;
-  const Holes::Foreign foreign = growth.foreign_chunks_for(request);
   // A minor class grows instead, if it can.
-  const bool can_grow = parts_.reserved.room() >= parts_.table.addresses().page() &&
-                        request.refused_bytes == FreeSet::all;
-  if (request.size_class == large_class || (can_grow && is_in_a_minor_class(request)) ||
+  const bool can_grow =
+      holds_a_page(parts_.reserved.room()) && request.refused_bytes == FreeSet::all;
+  if (can_grow && is_in_a_minor_class(request)) return 0;
+  if (const std::size_t released = growth.release_useless(request))
+    return take_remapped(request, released);
+
+  if (request.size_class == large_class ||
       parts_.handover.holes(request, {FreeSet::all, 0}).all().empty()) {
     return 0;
   }
   parts_.handover.collect_own(request, Gaps::left);
-  const std::size_t released = growth.release_idle(request, request.size, 1, foreign.largest_chunk);
+  const std::size_t largest_chunk = growth.foreign_chunks_for(request).largest_chunk;
+  const std::size_t released = growth.release_idle(
+      request, {.bytes = request.size, .count = 1, .larger_than = largest_chunk});
   if (released == 0) return 0;
   request.refused_bytes = FreeSet::all;
   return growth.take(request, released);

@@ -49,6 +49,7 @@ class Search {
   void follow_demand(Request& request) const;
   void look_for_pinned_chunks(const Request& request) const noexcept;
   void count_live_bytes(Request& request, std::size_t added);
+  [[nodiscard]] bool holds_a_page(std::size_t room) const noexcept;
   [[nodiscard]] bool is_in_a_minor_class(const Request& request) const noexcept;
   [[nodiscard]] Handover::Gaps gaps_for(const Request& request) const noexcept;
 

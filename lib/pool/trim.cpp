@@ -39,7 +39,7 @@ void Pool::trim_to(std::size_t kept_bytes) {
     PoolLock lock(mutexes_);
     lock.lock_mapping();
     if (table_.unmap_finished(lock, batch)) continue;
-    const std::size_t released = growth_.release_idle(lock, excess, batch, 0);
+    const std::size_t released = growth_.release_idle(lock, {.bytes = excess, .count = batch});
     excess -= std::min(excess, released);
     has_more = released != 0;
   }

@@ -48,8 +48,10 @@ void DeferredFrees::free(BlockRecord record, StreamRef stream, bool on_every_str
   const auto in_order = [&] {
     if (framework != nullptr) {
       // The framework may destroy its stream while the block waits.
-      block.framework_stream = StreamState::open(strategy_.device(), epoch, stream, false,
-                                                 FrameworkStream{.key = framework->key});
+      FrameworkStream unreachable = *framework;
+      unreachable.outlives_its_blocks = false;
+      block.framework_stream =
+          StreamState::open(strategy_.device(), epoch, stream, false, unreachable);
     }
     block.holds.clear();
     // A pool's block need not wait for its own graph, which no other graph of the pool runs beside.

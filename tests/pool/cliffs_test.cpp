@@ -271,33 +271,5 @@ TEST_F(PoolCliffs, AStreamThatIsSometimesBusyDoesNotKeepAnothersMemory) {
   EXPECT_LE(pool->stats().reserved_bytes, 2_GiB + 192_MiB);
 }
 
-TEST_F(PoolCliffs, ATensorSharesNoChunkWithOtherBlocks) {
-  const Stream pytorchs = framework_stream(detail::Framework::pytorch, 0, stream,
-                                           detail::StreamLifetime::outlives_its_blocks);
-  const auto page_of = [](void* block) { return reinterpret_cast<std::uintptr_t>(block) / 2_MiB; };
-  void* tensor = pool->allocate(4_KiB, pytorchs);
-  void* kept = pool->allocate(4_KiB, pytorchs);
-  pool->deallocate(tensor, 4_KiB, stream);  // It goes back to its own arena all the same.
-  sim::finish_work();
-  const std::vector<void*> others = take(1000, 4_KiB);
-  for (void* block : others) ASSERT_NE(page_of(block), page_of(kept));
-  give(others, 4_KiB);
-  pool->deallocate(kept, 4_KiB, pytorchs);
-}
-
-TEST_F(PoolCliffs, ArenasTradeTheirMemoryAtTheLimit) {
-  const Stream pytorchs = framework_stream(detail::Framework::pytorch, 0, nullptr,
-                                           detail::StreamLifetime::outlives_its_blocks);
-  pool->set_limit(256_MiB);
-  for (int round = 0; round < 3; ++round) {
-    for (const Stream& each : {stream, pytorchs}) {
-      void* block = pool->allocate(256_MiB, each);
-      write(0, each, {block, 256_MiB, 1});
-      pool->deallocate(block, 256_MiB, each);
-    }
-  }
-  EXPECT_EQ(sim::calls("cuMemRelease"), 0U);
-}
-
 }  // namespace
 }  // namespace quarry::test

@@ -58,6 +58,12 @@ bool is_fit_for_rdma(const void* pointer) {
   return mapping != nullptr && mapping->storage->properties.allocFlags.gpuDirectRDMACapable != 0;
 }
 
+bool is_exportable(const void* pointer) {
+  const Lock lock;
+  const Mapping* mapping = mapping_of(reinterpret_cast<CUdeviceptr>(pointer));
+  return mapping != nullptr && mapping->storage->properties.requestedHandleTypes != 0;
+}
+
 CUcontext create_context(bool is_green) {
   const Lock lock;
   return reinterpret_cast<CUcontext>(

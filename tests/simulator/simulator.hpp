@@ -54,6 +54,9 @@ void around_next_call(std::string_view function, std::function<void()> before,
 /// Whether the virtual memory at `pointer` was made fit for GPUDirect RDMA.
 [[nodiscard]] bool is_fit_for_rdma(const void* pointer);
 
+/// Whether it was made so that another process can map it.
+[[nodiscard]] bool is_exportable(const void* pointer);
+
 /// A new context on the current device, green or else as from `cuCtxCreate`. It is never destroyed.
 [[nodiscard]] CUctx_st* create_context(bool is_green);
 

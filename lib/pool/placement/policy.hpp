@@ -191,7 +191,7 @@ inline constexpr std::array<Step, 9> steps{{
     {Step::join,          Slack{0},
      "Join free ranges and chunks of any class, or use an alias again"},
     {Step::remap,         policy.slack_for(Effort::remapping),
-     "Remap free chunks, or exchange them for smaller ones"},
+     "Remap free chunks, or exchange them for new ones"},
     {Step::all_idle,      Slack{policy.hole_slack},
      "Join all idle memory"},
     {Step::any_class,     Slack{policy.most_slack},

@@ -332,9 +332,9 @@ class Buffer {
   }
 
   [[nodiscard]] Buffer with_capacity(std::size_t count) const {
-    void* memory =
-        allocator()->allocate(detail::checked_bytes(count, sizeof(T)), stream(), alignment_);
-    return {{memory, block_.binding}, count, alignment_};
+    static_cast<void>(binding());
+    const std::size_t bytes = detail::checked_bytes(count, sizeof(T));
+    return {detail::allocate_from(block_.binding, bytes, alignment_), count, alignment_};
   }
 
   [[nodiscard]] Buffer copied_into(Buffer copy) const {

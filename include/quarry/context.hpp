@@ -81,6 +81,16 @@ class QUARRY_API Context {
     return {allocate_block(count, sizeof(T), alignment), count, alignment};
   }
 
+  /// `count` uninitialised elements that `share` can give to another process, and that NCCL and UCX
+  /// can register. They have a chunk of physical memory to themselves, a multiple of 2 MiB, also
+  /// after the buffer has grown. Throws `Unsupported` on the host device, `pinned` and `managed`.
+  template <class T>
+  [[nodiscard]] Buffer<T> allocate_shareable(std::size_t count) const {
+    const std::size_t bytes = detail::checked_bytes(count, sizeof(T));
+    return {detail::allocate_from(detail::shareable_binding(*this), bytes, alignof(T)), count,
+            alignof(T)};
+  }
+
   /// An uninitialised array of 1, 2 or 3 dimensions, each of whose rows is aligned to 256 bytes.
   template <class T, std::size_t N>
   [[nodiscard]] PitchedBuffer<T, N> allocate(const Extent<N>& extent) const {

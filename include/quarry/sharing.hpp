@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <type_traits>
@@ -19,6 +20,12 @@ namespace quarry {
 /// sent any way you like.
 using SharedHandle = std::array<std::byte, 64>;
 
+/// What a handle lets another process do.
+enum class Permission : std::uint8_t {
+  read_write,  ///< It opens as a `SharedView<T>` or a `SharedView<const T>`.
+  read_only,   ///< It opens only as a `SharedView<const T>`, and a kernel that writes it faults.
+};
+
 namespace detail {
 
 /// Another process's memory, mapped for as long as this lives.
@@ -27,22 +34,38 @@ struct OpenedBlock {
   std::size_t bytes = 0;
 };
 
-/// Offers the first `bytes` of a block that has `capacity`.
-[[nodiscard]] QUARRY_API SharedHandle share_block(Allocator& allocator, void* pointer,
-                                                  std::size_t capacity, std::size_t bytes,
-                                                  const Stream& stream);
+[[nodiscard]] QUARRY_API SharedHandle share_region(const Region& region, Permission permission);
 
 [[nodiscard]] QUARRY_API std::shared_ptr<const OpenedBlock> open_block(
-    Device device, std::span<const std::byte> handle);
+    Device device, std::span<const std::byte> handle, Permission needed);
+
+/// The handle of a tensor's block, which is the same at every call. PyTorch orders the processes.
+[[nodiscard]] QUARRY_API SharedHandle send_tensor(Allocator& allocator, void* pointer,
+                                                  std::size_t bytes);
+
+/// The block behind such a handle, which has one address however often it is received. Dropping the
+/// result waits for nothing: the block and its chunks are kept until their owner wants them back.
+[[nodiscard]] QUARRY_API std::shared_ptr<void> receive_tensor(Device device,
+                                                              std::span<const std::byte> handle);
 
 }  // namespace detail
 
-/// Lets other processes open `buffer`, until it is freed. They see all the work that is queued on
-/// its stream by now. Throws `Unsupported` unless the memory is from `pool` on a GPU.
+/// Lets other processes open `elements`, until their memory is freed or replaced. They see all the
+/// work that is queued on its stream by now. Constant elements are always read-only. Throws
+/// `Unsupported` unless the memory is from `Context::allocate_shareable`.
+template <class T>
+  requires Copyable<std::remove_const_t<T>>
+[[nodiscard]] SharedHandle share(const View<T>& elements,
+                                 Permission permission = Permission::read_write) {
+  return detail::share_region(detail::region_of(elements),
+                              std::is_const_v<T> ? Permission::read_only : permission);
+}
+
+/// The same for a whole buffer.
 template <Copyable T>
-[[nodiscard]] SharedHandle share(const Buffer<T>& buffer) {
-  return detail::share_block(*buffer.allocator(), buffer.data(), buffer.capacity() * sizeof(T),
-                             buffer.size_bytes(), buffer.stream());
+[[nodiscard]] SharedHandle share(const Buffer<T>& buffer,
+                                 Permission permission = Permission::read_write) {
+  return share(buffer.view(), permission);
 }
 
 /// The elements of another process's buffer, with no copy. Copies share them. The memory stays
@@ -51,10 +74,13 @@ template <class T>
 class SharedView {
  public:
   /// Opens a handle from `share` on `context`'s device, after waiting for the work that came before
-  /// that call. Throws `InvalidArgument` if it is damaged, stale or another user's.
+  /// that call. Throws `InvalidArgument` if it is damaged, stale or another user's, or if it is
+  /// read-only and `T` is not `const`.
   SharedView(const Context& context, std::span<const std::byte> handle)
       : stream_(std::make_shared<const Stream>(context.stream())),
-        block_(detail::open_block(context.device(), handle)) {
+        block_(detail::open_block(
+            context.device(), handle,
+            std::is_const_v<T> ? Permission::read_only : Permission::read_write)) {
     detail::check_whole_elements(block_->bytes, sizeof(T));
   }
 

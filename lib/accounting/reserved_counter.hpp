@@ -14,12 +14,13 @@ namespace quarry::detail {
 
 /// Counts the bytes that an allocator holds from its device, and keeps them within its limit.
 ///
-/// *Foreign* bytes are those that a framework's own allocator holds beside it. They count towards
-/// the limit and the peak.
+/// *Foreign* bytes are those that its strategy does not hold: a framework's own allocator's, and
+/// the chunks of shareable blocks. They count towards the limit and the peak.
 class alignas(thread_spacing) ReservedCounter {
  public:
   [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
-  [[nodiscard]] std::size_t foreign_bytes() const noexcept { return foreign_; }
+  [[nodiscard]] std::size_t foreign_bytes() const noexcept { return framework_ + shareable_; }
+  [[nodiscard]] std::size_t shareable_bytes() const noexcept { return shareable_; }
   [[nodiscard]] std::size_t peak() const noexcept { return peak_; }
 
   [[nodiscard]] std::optional<std::size_t> limit() const noexcept {
@@ -30,37 +31,31 @@ class alignas(thread_spacing) ReservedCounter {
   void set_limit(std::optional<std::size_t> bytes) noexcept { limit_ = bytes.value_or(unlimited); }
 
   /// How many more bytes the limit allows.
-  [[nodiscard]] std::size_t room() const noexcept { return room_beside(bytes_); }
+  [[nodiscard]] std::size_t room() const noexcept { return room_beside(bytes_ + shareable_); }
 
   /// Reserves `bytes` and calls `take`, which gets them from the device. If that throws, or returns
   /// false or null, they are not counted, not even in the peak.
   template <class Take>
   auto obtain(std::size_t bytes, const Take& take) -> decltype(take()) {
-    std::size_t before = bytes_;
-    do {
-      if (bytes > room_beside(before)) return {};
-    } while (!bytes_.compare_exchange_weak(before, before + bytes));
-    Rollback rollback([&] { bytes_ -= bytes; });
-    const auto result = take();
-    if (!result) return result;
-    rollback.commit();
-    raise_peak(before + bytes + foreign_);
-    bytes_obtained += bytes;
-    ++growths;
-    return result;
+    return obtain_in(bytes_, shareable_, bytes, take);
   }
 
-  void unreserve(std::size_t bytes) noexcept {
-    bytes_ -= bytes;
-    if (bytes != 0) ++releases;
+  void unreserve(std::size_t bytes) noexcept { unreserve_in(bytes_, bytes); }
+
+  // The same two for a shareable block.
+  template <class Take>
+  auto obtain_shareable(std::size_t bytes, const Take& take) -> decltype(take()) {
+    return obtain_in(shareable_, bytes_, bytes, take);
   }
+
+  void unreserve_shareable(std::size_t bytes) noexcept { unreserve_in(shareable_, bytes); }
 
   void set_foreign_bytes(std::size_t bytes) noexcept {
-    foreign_ = bytes;
-    raise_peak(bytes_ + bytes);
+    framework_ = bytes;
+    raise_peak(bytes_ + shareable_ + bytes);
   }
 
-  void reset_peak() noexcept { peak_ = bytes_ + foreign_; }
+  void reset_peak() noexcept { peak_ = bytes_ + foreign_bytes(); }
 
   // Totals, for the statistics of frameworks.
   std::atomic<std::uint64_t> bytes_obtained{0};
@@ -72,7 +67,31 @@ class alignas(thread_spacing) ReservedCounter {
 
   [[nodiscard]] std::size_t room_beside(std::size_t own) const noexcept {
     const std::size_t limit = limit_;
-    return limit - std::min(limit, own + foreign_);
+    return limit - std::min(limit, own + framework_);
+  }
+
+  template <class Take>
+  auto obtain_in(std::atomic<std::size_t>& count, const std::atomic<std::size_t>& other,
+                 std::size_t bytes, const Take& take) -> decltype(take()) {
+    std::size_t before = count;
+    do {
+      if (bytes > room_beside(before + other)) return {};
+    } while (!count.compare_exchange_weak(before, before + bytes));
+    Rollback rollback([&] { count -= bytes; });
+    const std::size_t total = before + bytes + other + framework_;
+    if (bytes != 0 && total > limit_) return {};  // The other count has risen meanwhile.
+    const auto result = take();
+    if (!result) return result;
+    rollback.commit();
+    raise_peak(total);
+    bytes_obtained += bytes;
+    ++growths;
+    return result;
+  }
+
+  void unreserve_in(std::atomic<std::size_t>& count, std::size_t bytes) noexcept {
+    count -= bytes;
+    if (bytes != 0) ++releases;
   }
 
   void raise_peak(std::size_t total) noexcept {
@@ -82,7 +101,8 @@ class alignas(thread_spacing) ReservedCounter {
   }
 
   std::atomic<std::size_t> bytes_{0};
-  std::atomic<std::size_t> foreign_{0};
+  std::atomic<std::size_t> framework_{0};
+  std::atomic<std::size_t> shareable_{0};
   std::atomic<std::size_t> peak_{0};
   std::atomic<std::size_t> limit_{unlimited};
 };

@@ -8,6 +8,7 @@
 #include <quarry/event.hpp>
 
 #include "buffers/copy_engine.hpp"
+#include "buffers/sharing/offers.hpp"
 #include "platform/capture.hpp"
 #include "platform/host_functions.hpp"
 #include "requests/allocator_access.hpp"
@@ -45,9 +46,25 @@ Adopted adopt_block(void* pointer, std::size_t count, std::size_t element_bytes,
     check_range(0, count, capacity);
   }
   if (pointer != nullptr && capacity == 0) throw InvalidArgument("a block cannot have 0 elements");
-  return {{pointer, std::make_shared<const Binding>(Binding{std::move(allocator), stream})},
-          count,
-          capacity};
+  Binding binding{std::move(allocator), stream, record && record->chunk_bytes != 0};
+  return {{pointer, std::make_shared<const Binding>(std::move(binding))}, count, capacity};
+}
+
+// It keeps the context's binding, which trims an unused allocator when its last buffer goes.
+std::shared_ptr<const Binding> shareable_binding(const Context& context) {
+  std::shared_ptr<const Binding> own = binding_of(context);
+  Binding shareable{own->allocator, own->stream, true};
+  const auto both = std::make_shared<std::pair<std::shared_ptr<const Binding>, Binding>>(
+      std::move(own), std::move(shareable));
+  return {both, &both->second};
+}
+
+Block allocate_from(std::shared_ptr<const Binding> binding, std::size_t bytes,
+                    std::size_t alignment) {
+  void* pointer = binding->is_shareable
+                      ? allocate_and_offer(*binding->allocator, bytes, binding->stream, alignment)
+                      : binding->allocator->allocate(bytes, binding->stream, alignment);
+  return {pointer, std::move(binding)};
 }
 
 void note_release(const Block& block, std::size_t bytes, std::size_t used_bytes) noexcept {
@@ -90,12 +107,9 @@ Block allocate_replacement(const Block& block, std::size_t bytes, std::size_t al
   LabelNode label{.text = record.label, .hides_task_label = true};
   const auto is_replacement = set_for_scope(replaced_block, &record);
   const auto is_optional = set_for_scope(request_is_optional, need == Need::optional);
-  const auto allocate = [&] {
-    return Block{allocator.allocate(bytes, block.binding->stream, alignment), block.binding};
-  };
-  if (label.text == nullptr) return allocate();
+  if (label.text == nullptr) return allocate_from(block.binding, bytes, alignment);
   const auto is_labelled = set_for_scope(innermost_label, &label);
-  return allocate();
+  return allocate_from(block.binding, bytes, alignment);
 } catch (const OutOfMemory& error) {
   if (block.pointer == nullptr) throw;
   throw OutOfMemory(error.requested_bytes(),

@@ -1,13 +1,27 @@
 #include "platform/pages.hpp"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include "platform/epoch.hpp"
+#include "platform/sharing_hooks.hpp"
 
 namespace quarry::detail {
 namespace {
 
 constexpr CUmemAllocationHandleType descriptor_type = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+/// WSL2, which reaches its GPUs through /dev/dxg, has no RDMA. Its drivers before 615 claim to, and
+/// then fail `cuMemSetAccess` on the chunks that were made fit for it.
+bool has_rdma(Device device) {
+  return supports(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) &&
+         access("/dev/dxg", F_OK) != 0;
+}
+
+bool grant(Device user, CUmemAccess_flags flags, Pages::Address start, std::size_t bytes) {
+  const CUmemAccessDesc granted{location_of(user), flags};
+  return had_memory(driver.cuMemSetAccess(start, bytes, &granted, 1), "opening device memory");
+}
 
 /// CUDA's virtual memory. It belongs to no context, so it must be given back after a reset too.
 class GpuPages final : public Pages {
@@ -15,9 +29,7 @@ class GpuPages final : public Pages {
   explicit GpuPages(Device device) : can_export_(can_export_chunks(device)) {
     properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties_.location = location_of(device);
-    if (supports(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)) {
-      properties_.allocFlags.gpuDirectRDMACapable = 1;
-    }
+    properties_.allocFlags.gpuDirectRDMACapable = has_rdma(device) ? 1 : 0;
     check(driver.cuMemGetAllocationGranularity(&granularity_, &properties_,
                                                CU_MEM_ALLOC_GRANULARITY_MINIMUM),
           "querying the device's page size");
@@ -46,6 +58,7 @@ class GpuPages final : public Pages {
   }
 
   void release(Chunk chunk) noexcept override {
+    before_chunk_release(chunk);
     give_back("release device memory", [&] { return driver.cuMemRelease(chunk); });
   }
 
@@ -58,8 +71,7 @@ class GpuPages final : public Pages {
   }
 
   bool open_to(Device user, Address start, std::size_t bytes) override {
-    const CUmemAccessDesc access{location_of(user), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    return had_memory(driver.cuMemSetAccess(start, bytes, &access, 1), "opening device memory");
+    return grant(user, CU_MEM_ACCESS_FLAGS_PROT_READWRITE, start, bytes);
   }
 
   void move_contents(Address to, Address from, std::size_t bytes, std::size_t same_bytes,
@@ -87,8 +99,13 @@ std::unique_ptr<Pages> Pages::of(Device device) {
   return std::make_unique<GpuPages>(device);
 }
 
+bool open_for_reading(Device user, Pages::Address start, std::size_t bytes) {
+  return grant(user, CU_MEM_ACCESS_FLAGS_PROT_READ, start, bytes);
+}
+
 bool can_export_chunks(Device device) {
-  return !device.is_host() &&
+  return !device.is_host() && driver.has_virtual_memory &&
+         supports(device, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&
          supports(device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
 }
 

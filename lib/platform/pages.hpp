@@ -60,6 +60,9 @@ class Pages {
   static std::unique_ptr<Pages> of_host();
 };
 
+/// Like `Pages::open_to` on a GPU, but a write by `user` faults.
+[[nodiscard]] bool open_for_reading(Device user, Pages::Address start, std::size_t bytes);
+
 /// Whether another process can map the chunks of a GPU.
 [[nodiscard]] bool can_export_chunks(Device device);
 

@@ -15,8 +15,10 @@ RequestPath& requests_of(Allocator& allocator) noexcept {
 BlockTable& blocks_of(Allocator& allocator) noexcept { return AllocatorCore::of(allocator).blocks; }
 
 BlockChunks chunks_under(Allocator& allocator, StrategyBlock bytes) {
-  BuiltinAllocator* builtin = AllocatorCore::of(allocator).strategy.builtin();
-  return builtin != nullptr ? builtin->chunks_under(bytes) : BlockChunks();
+  StrategyCalls& strategy = AllocatorCore::of(allocator).strategy;
+  BlockChunks own = strategy.shareable_chunks().chunk_under(bytes.pointer);
+  if (!own.chunks.empty() || strategy.builtin() == nullptr) return own;
+  return strategy.builtin()->chunks_under(bytes);
 }
 
 std::shared_ptr<Hold> make_hold_for_processes(Allocator& allocator) {

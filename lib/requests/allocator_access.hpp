@@ -24,7 +24,7 @@ class RequestPath;
 /// The records of its live blocks.
 [[nodiscard]] BlockTable& blocks_of(Allocator& allocator) noexcept;
 
-/// As `BuiltinAllocator::chunks_under`. A user's strategy has none.
+/// A shareable block's chunk, or else as `BuiltinAllocator::chunks_under`.
 [[nodiscard]] BlockChunks chunks_under(Allocator& allocator, StrategyBlock bytes);
 
 /// A new hold, for a block that other processes may open.

@@ -2,6 +2,7 @@
 
 #include <quarry/error.hpp>
 
+#include "platform/sharing_hooks.hpp"
 #include "process/environment_spec.hpp"
 #include "process/registry.hpp"
 #include "support/log.hpp"
@@ -71,6 +72,7 @@ void AllocatorCore::trim(std::size_t kept_bytes) {
   recovery.take_back_freed_blocks();
   batched_frees.trim();
   strategy.trim(kept_bytes);
+  recall_from_other_processes();  // They may have the chunks that were just released.
 }
 
 bool AllocatorCore::flush() noexcept {

@@ -45,13 +45,14 @@ struct BlockRecord {
   std::shared_ptr<GraphSegment> segment{};        ///< If set, `underlying` is cut from that.
   std::optional<std::uint64_t> per_thread_key{};  ///< Which `cudaStreamPerThread` allocated it.
   std::shared_ptr<BlockOffer> offer{};
+  std::size_t chunk_bytes = 0;  ///< Zero unless it is shareable, and so has a chunk of its own.
   bool is_frameworks = false;
   Released released{};  ///< Zero unless a buffer has released the block.
 
   /// Whether it says anything but the label.
   [[nodiscard]] bool is_special() const noexcept {
     return underlying.bytes != bytes || !other_streams.empty() || capture != nullptr ||
-           per_thread_key || offer != nullptr;
+           per_thread_key || offer != nullptr || chunk_bytes != 0;
   }
 
   [[nodiscard]] CheckedBlock for_checker() const noexcept { return {pointer, bytes, label}; }

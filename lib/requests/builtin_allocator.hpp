@@ -60,6 +60,9 @@ class BuiltinAllocator : public Allocator {
     return nullptr;
   }
 
+  /// Like `do_allocate`, for a shareable block. Only a budget is asked: the core serves any other.
+  virtual void* allocate_shareable(std::size_t /*bytes*/, StreamRef /*stream*/) { return nullptr; }
+
   [[nodiscard]] virtual InPlace when_to_resize(StrategyBlock /*block*/) { return InPlace::never; }
 
   /// Makes a block larger or smaller without room for a second one, and returns its address from

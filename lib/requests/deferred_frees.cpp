@@ -137,8 +137,8 @@ void DeferredFrees::free_in_order(DeferredBlock& block, StreamRef stream) {
   // handle, which may be a new stream by then. Nor if it holds guard bytes, poison, or what the
   // host wrote for the graph to read.
   const bool is_reusable = is_temporary && !had_other_streams && state != nullptr &&
-                           record.segment == nullptr && !debug_.touches_blocks() &&
-                           !is_host_visible(record.pointer);
+                           record.segment == nullptr && record.chunk_bytes == 0 &&
+                           !debug_.touches_blocks() && !is_host_visible(record.pointer);
   hold(block, is_reusable ? state : nullptr);
 }
 
@@ -200,6 +200,10 @@ void DeferredFrees::add_capture(DeferredBlock& block, const Epoch& epoch, Stream
 void DeferredFrees::free_behind_fences(DeferredBlock& block, std::optional<StreamRef> running) {
   const Epoch& epoch = strategy_.epoch();
   AllocatorCore& core = AllocatorCore::of(strategy_.allocator());
+  if (running && unmaps(block.record)) {
+    block.fences.push_back(Fence::behind(epoch, *running));
+    running.reset();
+  }
   drop_passed(block.fences);
   // Guard bytes, poison and graphs are no work of a framework's stream, so they come behind all
   // work.
@@ -231,7 +235,9 @@ void DeferredFrees::free_behind_fences(DeferredBlock& block, std::optional<Strea
   const StreamRef stream = is_frameworks ? *block.framework_stream
                            : running     ? *running
                                          : strategy_.side_stream();
-  for (const auto& fence : block.fences) fence->hold_back(epoch, stream);
+  for (const auto& fence : block.fences) {
+    unmaps(block.record) ? fence->wait() : fence->hold_back(epoch, stream);
+  }
   if (debug_.checker) {
     attempt("check a block's guards",
             [&] { debug_.checker->inspect(block.record.for_checker(), stream); });
@@ -243,10 +249,11 @@ void DeferredFrees::uncount(const BlockRecord& record) noexcept {
   if (strategy_.is_budget()) live_.remove(counted_bytes(record));
 }
 
-// A part of a segment comes here only when it is idle.
+// A part of a segment, or a block that is unmapped, comes here only when it is idle.
 void DeferredFrees::give_back(const BlockRecord& record, StreamRef stream) noexcept {
   uncount(record);
   if (record.segment != nullptr) return record.segment->put(record.underlying, {});
+  if (unmaps(record)) return strategy_.deallocate_idle(record.underlying);
   strategy_.deallocate(record.underlying, stream);
 }
 

@@ -32,10 +32,16 @@ class DeferredFrees {
 
   /// What a block adds to the live bytes. A graph holds all of a temporary that it has reused for a
   /// smaller request, so a budget counts all of it. Of a graph pool, it counts the segments
-  /// instead.
+  /// instead, and of a shareable block the whole chunk.
   [[nodiscard]] std::size_t counted_bytes(const BlockRecord& record) const noexcept {
+    if (record.chunk_bytes != 0 && strategy_.is_budget()) return record.chunk_bytes;
     if (record.capture == nullptr || !strategy_.is_budget()) return record.bytes;
     return record.segment != nullptr ? 0 : record.underlying.bytes;
+  }
+
+  /// Whether a block's free unmaps it. No stream can order that, so the block must be idle first.
+  [[nodiscard]] bool unmaps(const BlockRecord& record) const noexcept {
+    return record.chunk_bytes != 0 && !strategy_.is_budget();
   }
 
   /// A temporary of `bytes` or more that was freed on `stream` in this capture, if there is one.

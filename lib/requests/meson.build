@@ -14,6 +14,7 @@ lib_sources += files(
   'recovery.cpp',
   'request_path.cpp',
   'resizing.cpp',
+  'shareable_chunks.cpp',
   'strategy_calls.cpp',
   'summary.cpp',
 )

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "platform/sharing_hooks.hpp"
 #include "process/registry.hpp"
 #include "requests/allocator_core.hpp"
 #include "support/log.hpp"
@@ -39,16 +40,18 @@ void Recovery::set_handler(Allocator::OutOfMemoryHandler handler) {
   handler_.swap(handler);
 }
 
-void* Recovery::retry(std::size_t bytes, std::size_t requested, const std::function<void*()>& ask) {
+void* Recovery::retry(std::size_t bytes, std::size_t requested, const std::function<void*()>& ask,
+                      Refuser refuser) {
   while (!request_is_optional) {
-    if (void* pointer = retry_after_trimming(bytes, ask)) return pointer;
+    if (void* pointer = retry_after_trimming(bytes, ask, refuser)) return pointer;
     if (!ask_handler(requested)) return nullptr;
     if (void* pointer = ask()) return pointer;
   }
   return nullptr;
 }
 
-void* Recovery::retry_after_trimming(std::size_t bytes, const std::function<void*()>& ask) {
+void* Recovery::retry_after_trimming(std::size_t bytes, const std::function<void*()>& ask,
+                                     Refuser refuser) {
   // Waiting, or emptying the caches, for a request that can never fit would only slow the program.
   const auto could_fit = [&] {
     const std::size_t needed = live_.stats().live_bytes + bytes;
@@ -68,7 +71,7 @@ void* Recovery::retry_after_trimming(std::size_t bytes, const std::function<void
   ++retries;
   // Giving back and mapping again what cannot help would take longer than any other request.
   const bool is_at_limit = bytes > reserved_.room() && reserved_.foreign_bytes() == 0;
-  BuiltinAllocator* builtin = strategy_.builtin();
+  BuiltinAllocator* builtin = refuser == Refuser::strategy ? strategy_.builtin() : nullptr;
   if (!is_at_limit || builtin == nullptr || builtin->gains_from_a_trim(bytes)) allocator.trim();
   if (reserved_.foreign_bytes() != 0) trim_foreign_allocator(strategy_.device());
   if (void* pointer = ask()) return pointer;
@@ -81,6 +84,7 @@ void* Recovery::retry_after_trimming(std::size_t bytes, const std::function<void
 bool Recovery::take_back_freed_blocks() {
   if (request_is_optional) return false;
   AllocatorCore& core = AllocatorCore::of(strategy_.allocator());
+  recall_from_other_processes();
   const bool had_held = core.deferred_frees.collect(true);
   // A graph's output may have been the last user of its pool's segment.
   if (had_held) core.deferred_frees.collect(true);

@@ -28,10 +28,13 @@ class Recovery {
 
   void set_handler(Allocator::OutOfMemoryHandler handler);
 
+  /// Who has refused. The chunk of a shareable block does not come from the strategy.
+  enum class Refuser : bool { strategy, core };
+
   /// Calls `ask`, which has just failed to get `bytes` more from the strategy, after each of those
   /// steps. Null if it never succeeds. `requested` is the size that the user named.
   [[nodiscard]] void* retry(std::size_t bytes, std::size_t requested,
-                            const std::function<void*()>& ask);
+                            const std::function<void*()>& ask, Refuser refuser = Refuser::strategy);
 
   /// The first of those steps. True if it found any. It waits for their work.
   bool take_back_freed_blocks();
@@ -45,7 +48,7 @@ class Recovery {
   std::atomic<std::uint64_t> retries{0};  ///< How often it has emptied the caches.
 
  private:
-  void* retry_after_trimming(std::size_t bytes, const std::function<void*()>& ask);
+  void* retry_after_trimming(std::size_t bytes, const std::function<void*()>& ask, Refuser refuser);
   void trim_other_allocators() const;
 
   StrategyCalls& strategy_;

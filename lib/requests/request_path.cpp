@@ -28,7 +28,8 @@ bool RequestPath::legacy_stream_allows_fast_path(const StreamRef& stream) const 
   return driver.cuStreamIsCapturing(CU_STREAM_LEGACY, &status) == CUDA_SUCCESS;
 }
 
-void* RequestPath::allocate_slowly(std::size_t bytes, StreamRef stream, std::size_t alignment) {
+void* RequestPath::allocate_slowly(std::size_t bytes, StreamRef stream, std::size_t alignment,
+                                   Exportable exportable) {
   if (!is_power_of_two(alignment)) {
     throw InvalidArgument("the alignment " + std::to_string(alignment) + " is not a power of two");
   }
@@ -45,6 +46,7 @@ void* RequestPath::allocate_slowly(std::size_t bytes, StreamRef stream, std::siz
   const Epoch& epoch = parts_.strategy.epoch();
   BlockRecord record{.bytes = bytes, .underlying = {nullptr, bytes + padding}};
   record.label = current_label();
+  if (exportable == Exportable::yes) record.chunk_bytes = chunk_size(bytes + padding);
   const StreamMode mode = mode_of(epoch, stream);
   if (mode == StreamMode::running) require_servable(epoch, stream);
   record.is_frameworks = framework_of(stream) != nullptr;
@@ -52,7 +54,7 @@ void* RequestPath::allocate_slowly(std::size_t bytes, StreamRef stream, std::siz
     const ContextGuard guard(epoch);
     const RelaxedCapture relaxed(epoch);
     record.capture = parts_.held_blocks.capture_on(stream);
-    if (!place_in_graph_pool(record, stream)) {
+    if (exportable == Exportable::no && !place_in_graph_pool(record, stream)) {
       record.underlying =
           parts_.deferred_frees.reuse_temporary(*record.capture, stream, bytes + padding)
               .value_or(record.underlying);
@@ -74,6 +76,15 @@ void* RequestPath::allocate_slowly(std::size_t bytes, StreamRef stream, std::siz
   if (tracer_ != nullptr)
     tracer_->write("allocate", record.pointer, bytes, stream, record.label.get());
   return record.pointer;
+}
+
+std::size_t RequestPath::chunk_size(std::size_t bytes) const {
+  StrategyCalls& strategy = root().strategy;
+  if (strategy.traits().host_visible) {
+    throw Unsupported("the host can reach the memory of " + strategy.allocator().spec() +
+                      ", but only a GPU's own memory can be shareable");
+  }
+  return strategy.shareable_chunks().chunk_size(std::min(bytes, largest_request));
 }
 
 // A graph pool also serves the budgets of its allocator.
@@ -171,7 +182,12 @@ void RequestPath::ask_strategy(BlockRecord& record, std::size_t alignment, Strea
   const bool may_skip_padding = alignment == texture_alignment && !parts_.debug.checker;
   std::string cause;
   const auto ask = [&]() -> void* {
-    if (!fits_budget(record.bytes)) return nullptr;
+    if (!fits_budget(std::max(record.bytes, record.chunk_bytes))) return nullptr;
+    if (record.chunk_bytes != 0) {
+      return strategy.is_budget()
+                 ? strategy.builtin()->allocate_shareable(padded, stream)
+                 : strategy.shareable_chunks().allocate(record.chunk_bytes, stream);
+    }
     if (may_skip_padding) {
       record.underlying.bytes = record.bytes;
       void* pointer = strategy.allocate_for_texture(record.bytes, stream, &cause);
@@ -182,8 +198,12 @@ void RequestPath::ask_strategy(BlockRecord& record, std::size_t alignment, Strea
   };
   if (padded > largest_request) refuse(record, stream, cause);
   void* pointer = ask();
-  if (pointer == nullptr)
-    pointer = parts_.recovery.retry(record.underlying.bytes, record.bytes, ask);
+  if (pointer == nullptr) {
+    pointer =
+        record.chunk_bytes != 0
+            ? parts_.recovery.retry(record.chunk_bytes, record.bytes, ask, Recovery::Refuser::core)
+            : parts_.recovery.retry(record.underlying.bytes, record.bytes, ask);
+  }
   if (pointer == nullptr) refuse(record, stream, cause);
   record.underlying.pointer = pointer;
 }
@@ -194,8 +214,12 @@ void RequestPath::refuse(const BlockRecord& record, StreamRef stream,
   if (tracer_ != nullptr) {
     tracer_->write("allocate failure", nullptr, record.bytes, stream, record.label.get());
   }
-  throw OutOfMemory(record.bytes,
-                    out_of_memory_message(parts_.strategy.allocator(), record.bytes, cause));
+  std::string message = out_of_memory_message(parts_.strategy.allocator(), record.bytes, cause);
+  if (record.chunk_bytes > record.bytes) {
+    message +=
+        " This shareable block needs a whole chunk of " + format_size(record.chunk_bytes) + '.';
+  }
+  throw OutOfMemory(record.bytes, message);
 }
 
 void RequestPath::obtain_block(BlockRecord& record, std::size_t alignment, StreamRef stream,
@@ -206,8 +230,10 @@ void RequestPath::obtain_block(BlockRecord& record, std::size_t alignment, Strea
   const bool is_reused = underlying.pointer != nullptr;
   if (!is_reused) ask_strategy(record, alignment, stream);
   Rollback rollback([&] {
-    is_reused ? parts_.deferred_frees.return_temporary(record)
-              : strategy.deallocate(underlying, stream);
+    if (is_reused) return parts_.deferred_frees.return_temporary(record);
+    if (!parts_.deferred_frees.unmaps(record)) return strategy.deallocate(underlying, stream);
+    attempt("wait for a new chunk's stream", [&] { wait_for_stream(strategy.epoch(), stream); });
+    strategy.deallocate_idle(underlying);
   });
 
   const auto start = reinterpret_cast<std::uintptr_t>(underlying.pointer);

@@ -60,7 +60,7 @@ class RequestPath {
       }
       if (pointer != nullptr) strategy.deallocate({pointer, bytes}, stream);
     }
-    return allocate_slowly(bytes, stream, alignment);
+    return allocate_slowly(bytes, stream, alignment, Exportable::no);
   }
 
   void deallocate(void* pointer, std::size_t bytes, const StreamRef& stream,
@@ -72,6 +72,12 @@ class RequestPath {
       return parts_.strategy.deallocate({pointer, bytes}, stream);
     }
     deallocate_slowly(pointer, bytes, stream, false);
+  }
+
+  /// A block with an exportable chunk of its own, whatever the strategy. It is freed as any other.
+  [[nodiscard]] void* allocate_shareable(std::size_t bytes, StreamRef stream,
+                                         std::size_t alignment) {
+    return allocate_slowly(bytes, stream, alignment, Exportable::yes);
   }
 
   /// A block that is ready on every stream on return.
@@ -140,7 +146,9 @@ class RequestPath {
   }
 
   [[nodiscard]] bool legacy_stream_allows_fast_path(const StreamRef& stream) const noexcept;
-  void* allocate_slowly(std::size_t bytes, StreamRef stream, std::size_t alignment);
+  void* allocate_slowly(std::size_t bytes, StreamRef stream, std::size_t alignment,
+                        Exportable exportable);
+  [[nodiscard]] std::size_t chunk_size(std::size_t bytes) const;
   void prepare(StreamRef stream);
   bool place_in_graph_pool(BlockRecord& record, StreamRef stream);
   [[nodiscard]] std::shared_ptr<PooledCapture> pooled(std::uint64_t capture_id) const noexcept;

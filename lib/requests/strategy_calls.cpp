@@ -7,6 +7,7 @@
 
 #include "debug/wrapped_blocks.hpp"
 #include "platform/capture.hpp"
+#include "platform/sharing_hooks.hpp"
 #include "platform/stream_state.hpp"
 #include "requests/allocator_core.hpp"
 #include "support/arithmetic.hpp"
@@ -89,10 +90,12 @@ bool StrategyCalls::release_kept_blocks() noexcept {
 }
 
 void StrategyCalls::deallocate_idle(StrategyBlock block) noexcept {
-  epoch_.alive() ? deallocate(block, side_stream_or_legacy()) : deallocate_after_reset(block);
+  if (!epoch_.alive()) return deallocate_after_reset(block);
+  if (!shareable_chunks_.release(block.pointer)) deallocate(block, side_stream_or_legacy());
 }
 
 void StrategyCalls::deallocate_after_reset(StrategyBlock block) noexcept {
+  if (shareable_chunks_.release(block.pointer)) return;
   if (builtin_ != nullptr) builtin_->free_after_reset(block);
   if (counts_blocks_) reserved_.unreserve(round_up(block.bytes, default_alignment));
 }
@@ -120,6 +123,9 @@ void StrategyCalls::enable_peer_access(Device peer) {
   }
   const RelaxedCapture relaxed(epoch_);
   strategy_.do_enable_peer_access(peer);
+  shareable_chunks_.open_to(peer);
+  peers_of_gpu.at(device_.ordinal()) |= std::uint64_t{1} << peer.ordinal();
+  after_new_peer();
 }
 
 const Stream& StrategyCalls::make_side_stream() {

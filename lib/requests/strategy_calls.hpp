@@ -10,6 +10,7 @@
 #include "requests/builtin_allocator.hpp"
 #include "requests/flushes.hpp"
 #include "requests/kept_blocks.hpp"
+#include "requests/shareable_chunks.hpp"
 #include "support/log.hpp"
 #include "support/mutex.hpp"
 
@@ -55,7 +56,8 @@ class StrategyCalls {
   /// Returns whether there were any.
   bool release_kept_blocks() noexcept;
 
-  /// Frees a block that no work uses any more, or that a reset has left.
+  /// Frees a block that no work uses any more, or that a reset has left. Only this and
+  /// `deallocate_after_reset` take a block of `shareable_chunks`.
   void deallocate_idle(StrategyBlock block) noexcept;
 
   /// Frees `blocks` after `wait`, which waits for the device. Returns whether there were any.
@@ -88,6 +90,7 @@ class StrategyCalls {
   [[nodiscard]] Allocator& allocator() const noexcept { return strategy_; }
   /// Null for a user's strategy, and for those that need nothing of `BuiltinAllocator`.
   [[nodiscard]] BuiltinAllocator* builtin() const noexcept { return builtin_; }
+  [[nodiscard]] ShareableChunks& shareable_chunks() noexcept { return shareable_chunks_; }
   [[nodiscard]] Device device() const noexcept { return device_; }
   [[nodiscard]] const Epoch& epoch() const noexcept { return epoch_; }
   [[nodiscard]] const StrategyTraits& traits() const noexcept { return traits_; }
@@ -119,6 +122,7 @@ class StrategyCalls {
   ReservedCounter& reserved_;
 
   KeptBlocks kept_blocks_;
+  ShareableChunks shareable_chunks_{device_, epoch_, reserved_};
   Mutex side_stream_mutex_;
   std::optional<Stream> side_stream_;
   std::atomic<std::uint64_t> waits_at_side_stream_sync_{0};

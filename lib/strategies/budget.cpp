@@ -72,6 +72,12 @@ class Budget final : public BuiltinAllocator {
     return take(bytes, stream, texture_alignment);
   }
 
+  void* allocate_shareable(std::size_t bytes, StreamRef stream) override {
+    return from_parent(bytes, [&] {
+      return parent_core_.requests.allocate_shareable(bytes, stream, default_alignment);
+    });
+  }
+
   void do_deallocate(void* pointer, std::size_t bytes, StreamRef stream) noexcept override {
     parent_core_.requests.deallocate(pointer, bytes, stream, checked(stream));
   }

@@ -1,9 +1,7 @@
-#include <sys/wait.h>
+#include <cuda_runtime_api.h>
 #include <unistd.h>
 
 #include <csignal>
-#include <cstdlib>
-#include <functional>
 #include <optional>
 #include <thread>
 
@@ -11,6 +9,7 @@
 #include "harness/conformance.hpp"
 #include "harness/errors.hpp"
 #include "harness/eventually.hpp"
+#include "harness/other_process.hpp"
 #include "harness/platform.hpp"
 
 namespace quarry::test {
@@ -51,9 +50,8 @@ class Sharing : public ::testing::Test {
 TEST_F(Sharing, ShowsTheSameMemoryAfterTheOwnersEarlierWork) {
   const Context owner = pool_context();
   const Context opener = Context::create(0);
-  const auto neighbour = owner.allocate<char>(1_KiB);
   for (const std::size_t bytes : {1_KiB, 40_MiB}) {
-    const auto buffer = owner.allocate<char>(bytes);
+    const auto buffer = owner.allocate_shareable<char>(bytes);
     const Pattern first = fresh_pattern(buffer);
     write(0, owner.stream(), first, slowly);
     const SharedView<char> shared(opener, share(buffer));
@@ -70,7 +68,7 @@ TEST_F(Sharing, ShowsTheSameMemoryAfterTheOwnersEarlierWork) {
 TEST_F(Sharing, OpeningWaitsForNoLaterShareAndNoOtherBuffer) {
   const Context owner = pool_context();
   const Context opener = Context::create(0);
-  const auto buffer = owner.allocate<char>(1_KiB);
+  const auto buffer = owner.allocate_shareable<char>(1_KiB);
   const SharedHandle early = share(buffer);
   owner.synchronize();
   std::optional<SharedView<char>> opened_late;
@@ -87,23 +85,83 @@ TEST_F(Sharing, OpeningWaitsForNoLaterShareAndNoOtherBuffer) {
   EXPECT_EQ(opened_late->size(), 1_KiB);
 }
 
-TEST_F(Sharing, WorksForAGrownBufferAnEmptyOneAndABudgets) {
+TEST_F(Sharing, WorksOnEveryStrategyForTheGpusOwnMemory) {
+  for (const char* spec : {"async", "caching", "direct", "pool:check"}) {
+    const Context ctx = pool_context(spec);
+    const auto buffer = ctx.allocate_shareable<char>(4000);
+    const Pattern pattern = fresh_pattern(buffer);
+    write(0, ctx.stream(), pattern);
+    const SharedView<char> shared(ctx, share(buffer));
+    EXPECT_TRUE(holds(0, ctx.stream(), {shared.data(), 4000, pattern.value})) << spec;
+  }
+}
+
+TEST_F(Sharing, ReachesThatBufferAndOnlyZerosBesideIt) {
+  const Context ctx = pool_context();
+  write(0, ctx.stream(), fresh_pattern(ctx.allocate_shareable<char>(2_MiB)));
+  ctx.allocator()->trim();
+  const auto before = ctx.allocate<char>(4000);
+  const auto buffer = ctx.allocate_shareable<char>(4000);
+  const auto after = ctx.allocate_shareable<char>(4000);
+  const std::array patterns{fresh_pattern(before), fresh_pattern(after)};
+  write(0, ctx.stream(), patterns);
+
+  const SharedView<char> shared(ctx, share(buffer));
+  ASSERT_EQ(reinterpret_cast<std::uintptr_t>(shared.data()) % 2_MiB, 0U);
+  EXPECT_TRUE(holds(0, ctx.stream(), {shared.data(), 2_MiB, 0}));
+  write(0, ctx.stream(), fresh_pattern(shared.data(), 2_MiB));
+  check(0, ctx.stream(), patterns);
+  EXPECT_EQ(mismatches(0), 0U);
+}
+
+TEST_F(Sharing, WorksForAViewAnEmptyBufferAndABudgets) {
   const Context ctx = pool_context();
   ctx.set_allocator(make_budget(ctx.allocator(), 1_GiB));
-  const auto before = ctx.allocate<char>(5_MiB);
-  auto buffer = ctx.allocate<char>(30_MiB);
-  const auto after = ctx.allocate<char>(5_MiB);
-  buffer.resize(60_MiB);
-  const Pattern pattern = fresh_pattern(buffer);
-  write(0, ctx.stream(), pattern);
-  const SharedView<char> shared(ctx, share(buffer));
-  EXPECT_TRUE(holds(0, ctx.stream(), {shared.data(), 60_MiB, pattern.value}));
-  EXPECT_EQ(SharedView<int>(ctx, share(ctx.allocate<int>(0))).size(), 0U);
+  const auto buffer = ctx.allocate_shareable<char>(5_MiB);
+  const View<char> part = buffer.view(3_MiB, 1_KiB);
+  const Pattern pattern = fresh_pattern(part.data(), 1_KiB);
+  write(0, ctx.stream(), pattern, slowly);
+  const SharedView<char> shared(ctx, share(part));
+  EXPECT_EQ(shared.size(), 1_KiB);
+  EXPECT_TRUE(holds(0, ctx.stream(), {shared.data(), 1_KiB, pattern.value}));
+  EXPECT_EQ(SharedView<int>(ctx, share(ctx.allocate_shareable<int>(0))).size(), 0U);
+}
+
+TEST_F(Sharing, GrowthEndsOldHandlesAndLeavesOpenViewsTheOldMemory) {
+  const Context ctx = pool_context();
+  auto buffer = ctx.allocate_shareable<char>(1_KiB);
+  const Pattern first = fresh_pattern(buffer);
+  write(0, ctx.stream(), first);
+  const SharedHandle old_handle = share(buffer);
+  const SharedView<char> old_view(ctx, old_handle);
+
+  buffer.resize(30_MiB);
+  EXPECT_THAT(QUARRY_MESSAGE(InvalidArgument, SharedView<char>(ctx, old_handle)),
+              HasSubstr("stale"));
+  const SharedView<char> new_view(ctx, share(buffer));
+  EXPECT_EQ(new_view.size(), 30_MiB);
+  EXPECT_TRUE(holds(0, ctx.stream(), {new_view.data(), 1_KiB, first.value}));
+  write(0, ctx.stream(), fresh_pattern(buffer));
+  EXPECT_TRUE(holds(0, ctx.stream(), {old_view.data(), 1_KiB, first.value}));
+}
+
+TEST_F(Sharing, AReadOnlyHandleOpensOnlyAsConstantElements) {
+  const Context ctx = pool_context();
+  const auto buffer = ctx.allocate_shareable<char>(1_KiB);
+  buffer.zero();
+  const View<const char> constant = buffer;
+  for (const SharedHandle& handle : {share(buffer, Permission::read_only), share(constant)}) {
+    EXPECT_THAT(QUARRY_MESSAGE(InvalidArgument, SharedView<char>(ctx, handle)),
+                HasSubstr("read-only"));
+    const SharedView<const char> shared(ctx, handle);
+    EXPECT_EQ(shared.view().to_host(), std::vector<char>(1_KiB, 0));
+  }
+  EXPECT_EQ(SharedView<const char>(ctx, share(buffer)).size(), 1_KiB);
 }
 
 TEST_F(Sharing, KeepsAFreedBlockUntilItIsClosed) {
   const Context ctx = pool_context("pool:limit=64MiB");
-  auto buffer = ctx.allocate<char>(40_MiB);
+  auto buffer = ctx.allocate_shareable<char>(40_MiB);
   const Pattern pattern = fresh_pattern(buffer);
   write(0, ctx.stream(), pattern);
   const SharedHandle handle = share(buffer);
@@ -121,7 +179,7 @@ TEST_F(Sharing, KeepsAFreedBlockUntilItIsClosed) {
 
 TEST_F(Sharing, RefusesWhatCannotWorkAndSaysWhy) {
   const Context ctx = pool_context();
-  const auto buffer = ctx.allocate<char>(7);
+  const auto buffer = ctx.allocate_shareable<char>(7);
   const SharedHandle handle = share(buffer);
   for (std::size_t at = 0; at < handle.size(); ++at) {
     SharedHandle damaged = handle;
@@ -134,52 +192,11 @@ TEST_F(Sharing, RefusesWhatCannotWorkAndSaysWhy) {
   EXPECT_THROW(SharedView<int>(ctx, handle), InvalidArgument);
   EXPECT_THAT(QUARRY_MESSAGE(Unsupported, SharedView<char>(Context::host(), handle)),
               HasSubstr("host"));
-  EXPECT_THAT(QUARRY_MESSAGE(Unsupported, share(pool_context("direct").allocate<char>(1))),
-              HasSubstr("needs pool"));
+  EXPECT_THAT(QUARRY_MESSAGE(Unsupported, share(ctx.allocate<char>(1))),
+              HasSubstr("Context::allocate_shareable"));
+  EXPECT_THROW(std::ignore = share(ctx.view(buffer.data(), 8)), Unsupported);
   EXPECT_THROW(std::ignore = share(Context::host().allocate<char>(1)), Unsupported);
 }
-
-/// A process that was forked before CUDA started, and two pipes between it and its parent.
-class OtherProcess {
- public:
-  explicit OtherProcess(const std::function<void(const OtherProcess&)>& body) {
-    std::array<int, 2> down{};
-    std::array<int, 2> up{};
-    EXPECT_EQ(pipe(down.data()) + pipe(up.data()), 0);
-    id_ = fork();
-    in_ = id_ == 0 ? down[0] : up[0];
-    out_ = id_ == 0 ? up[1] : down[1];
-    close(id_ == 0 ? down[1] : up[1]);
-    if (id_ != 0) return;
-    body(*this);
-    std::_Exit(EXIT_SUCCESS);
-  }
-
-  template <class T>
-  void send(const T& value) const {
-    EXPECT_EQ(::write(out_, &value, sizeof value), sizeof value);
-  }
-
-  template <class T>
-  [[nodiscard]] T receive() const {
-    T value{};
-    EXPECT_EQ(read(in_, &value, sizeof value), sizeof value);
-    return value;
-  }
-
-  /// Waits for its end, and returns its status.
-  int join(int signal = 0) const {  // NOLINT(*-nodiscard)
-    kill(id_, signal);
-    int status = -1;
-    waitpid(id_, &status, 0);
-    return status;
-  }
-
- private:
-  pid_t id_;
-  int in_;
-  int out_;
-};
 
 /// The simulator gives each process a machine of its own, so their contents are not shared there.
 void expect_holds(const Context& context, const Pattern& pattern) {
@@ -201,7 +218,7 @@ TEST_F(TwoProcesses, TheOpenerKeepsItsViewWhenTheOwnerIsKilled) {
   in_child([] {
     const OtherProcess owner([](const OtherProcess& parent) {
       const Context ctx = Context::create(0);
-      const auto buffer = ctx.allocate<char>(20_MiB);
+      const auto buffer = ctx.allocate_shareable<char>(20_MiB);
       write(0, ctx.stream(), {buffer.data(), 20_MiB, 1}, slowly);
       parent.send(share(buffer));
       std::ignore = parent.receive<char>();
@@ -234,7 +251,7 @@ TEST_F(TwoProcesses, TheOwnerGetsItsMemoryBackWhenTheOpenerIsKilled) {
       pause();
     });
     const Context ctx = Context::create(0);
-    auto buffer = ctx.allocate<char>(20_MiB);
+    auto buffer = ctx.allocate_shareable<char>(20_MiB);
     opener.send(share(buffer));
     std::ignore = opener.receive<char>();
     buffer = {};
@@ -243,10 +260,31 @@ TEST_F(TwoProcesses, TheOwnerGetsItsMemoryBackWhenTheOpenerIsKilled) {
 
     opener.join(SIGKILL);
     EXPECT_TRUE(is_returned(ctx));
-    buffer = ctx.allocate<char>(20_MiB);
+    buffer = ctx.allocate_shareable<char>(20_MiB);
     write(0, ctx.stream(), {buffer.data(), 20_MiB, 2});
     check(0, ctx.stream(), {buffer.data(), 20_MiB, 2}, slowly);
     EXPECT_EQ(mismatches(0), 0U);
+  });
+}
+
+TEST_F(TwoProcesses, AWriteThroughAReadOnlyHandleFaultsAndChangesNothing) {
+  if (simulated()) GTEST_SKIP() << "needs a GPU, since simulated processes share no contents";
+  in_child([] {
+    const OtherProcess reader([](const OtherProcess& parent) {
+      const Context ctx = Context::create(0);
+      const SharedView<const char> shared(ctx, parent.receive<SharedHandle>());
+      // NOLINTNEXTLINE(*-const-cast): the mistake under test.
+      write(0, ctx.stream(), {const_cast<char*>(shared.data()), 1_KiB, 2});
+      parent.send(cudaStreamSynchronize(ctx.stream()) != cudaSuccess);
+      pause();
+    });
+    const Context ctx = Context::create(0);
+    const auto buffer = ctx.allocate_shareable<char>(1_KiB);
+    write(0, ctx.stream(), {buffer.data(), 1_KiB, 1});
+    reader.send(share(buffer, Permission::read_only));
+    EXPECT_TRUE(reader.receive<bool>());
+    reader.join(SIGKILL);
+    EXPECT_TRUE(holds(0, ctx.stream(), {buffer.data(), 1_KiB, 1}));
   });
 }
 
@@ -260,7 +298,7 @@ TEST_F(TwoProcesses, AnotherUserIsRefused) {
       EXPECT_THAT(QUARRY_MESSAGE(InvalidArgument, SharedView<char>(ctx, handle)),
                   HasSubstr("another user"));
     });
-    const auto buffer = Context::create(0).allocate<char>(1_KiB);
+    const auto buffer = Context::create(0).allocate_shareable<char>(1_KiB);
     stranger.send(share(buffer));
     EXPECT_EQ(stranger.join(), 0);
   });

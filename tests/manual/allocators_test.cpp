@@ -83,12 +83,18 @@ TEST_P(AllocatorsManual, ListsWhoHoldsTheMemory) {
 }
 
 void open_a_handle(const Context& ctx) {
-  auto weights = ctx.fill(1000, 1.0F);
+  auto weights = ctx.allocate_shareable<float>(1000);
+  ctx.fill(weights, 1.0F);
   const quarry::SharedHandle handle = quarry::share(weights);
 
   const quarry::SharedView<float> shared(ctx, handle);
   std::vector<float> values = shared.view().to_host();
   EXPECT_EQ(values, std::vector(1000, 1.0F));
+
+  const quarry::SharedHandle part =
+      quarry::share(weights.view(200, 100), quarry::Permission::read_only);
+  const quarry::SharedView<const float> constants(ctx, part);
+  EXPECT_EQ(constants.view().to_host(), std::vector(100, 1.0F));
 }
 
 TEST(SharingManual, OpensAHandle) {

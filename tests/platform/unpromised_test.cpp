@@ -89,6 +89,19 @@ TEST(Pool, AsksForMemoryThatRdmaCanUse) {
   EXPECT_TRUE(sim::is_fit_for_rdma(buffer.data()));
 }
 
+TEST(Pool, WorksOnWsl2WhereMemoryForRdmaCannotBeOpened) {
+  in_child([] {
+    sim::become_wsl2();
+    const Context ctx = Context::create(0);
+    ctx.set_allocator("pool:initial=64MiB");
+    for (const auto& buffer : {ctx.allocate<char>(100_MiB), ctx.allocate_shareable<char>(1_KiB)}) {
+      const Pattern pattern = fresh_pattern(buffer);
+      write(0, ctx.stream(), pattern);
+      EXPECT_TRUE(holds(0, ctx.stream(), pattern));
+    }
+  });
+}
+
 TEST(ADriverThatLacksAnOptionalCall, LosesOnlyThatFeature) {
   in_child([] {
     for (const char* name : {"cuMemCreate", "cuEventElapsedTime"})

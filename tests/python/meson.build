@@ -4,7 +4,7 @@ if is_variable('python_package_parent')
   python_package_env.set('QUARRY_TORCH_DIRS', get_option('torch_dir'), get_option('newest_torch_dir'))
   # These start many processes on the GPU, and would delay each other's held kernels.
   run_alone = ['stream_parity', 'exit']
-  foreach name : ['python', 'frameworks', 'launcher', 'ucx', 'jobs', 'torch_extension', 'pytorch', 'torch_parity', 'cupy', 'numba'] + run_alone
+  foreach name : ['python', 'frameworks', 'launcher', 'ucx', 'jobs', 'torch_extension', 'pytorch', 'torch_parity', 'sent_tensors', 'cupy', 'numba'] + run_alone
     test(
       name,
       python,

@@ -142,7 +142,8 @@ TEST_P(Buffers, OfABatchHaveATwinAndTables) {
 TEST_F(GpuBuffers, AreOpenedByTheirHandle) {
   const Context ctx = Context::create(0);
   ctx.set_allocator("pool");
-  auto weights = ctx.fill(1000, 1.0F);
+  auto weights = ctx.allocate_shareable<float>(1000);
+  ctx.fill(weights, 1.0F);
   const quarry::SharedHandle handle = quarry::share(weights);
   const quarry::SharedView<float> shared(ctx, handle);
   EXPECT_EQ(shared.view().to_host(), std::vector<float>(1000, 1.0F));

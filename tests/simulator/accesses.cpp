@@ -8,7 +8,7 @@
 namespace quarry::sim {
 namespace {
 
-bool is_open_to(const Mapping& mapping, const Gpu& gpu) {
+bool is_open_to(const Mapping& mapping, const Gpu& gpu, bool writes) {
   const Gpu& owner = mapping.storage->memory.gpu();
   switch (mapping.origin) {
     case Mapping::Origin::malloc:
@@ -16,7 +16,8 @@ bool is_open_to(const Mapping& mapping, const Gpu& gpu) {
     case Mapping::Origin::memory_pool:
       return mapping.pool->open_to.test(gpu.ordinal);
     case Mapping::Origin::virtual_memory:
-      return mapping.open_to.test(gpu.ordinal);
+      return mapping.open_to.test(gpu.ordinal) ||
+             (!writes && mapping.readable_by.test(gpu.ordinal));
     case Mapping::Origin::pinned:
     case Mapping::Origin::managed:
       return true;
@@ -78,7 +79,8 @@ std::optional<View> resolve(const Access& access, const Gpu& gpu) {
       return std::nullopt;
     }
     const auto& [base, mapping] = *std::prev(after);
-    if (!is_open_to(mapping, access.by_copy_engine ? mapping.storage->memory.gpu() : gpu)) {
+    if (!is_open_to(mapping, access.by_copy_engine ? mapping.storage->memory.gpu() : gpu,
+                    access.writes)) {
       report("device " + std::to_string(gpu.ordinal) + " has no access to " +
              describe(access.address, access.size));
       return std::nullopt;

@@ -117,7 +117,8 @@ struct Mapping {
   Origin origin = Origin::malloc;
   std::shared_ptr<Storage> storage;
   std::shared_ptr<MemoryPool> pool{};
-  DeviceSet open_to{};  ///< For virtual memory.
+  DeviceSet open_to{};      ///< For virtual memory: who may read and write it,
+  DeviceSet readable_by{};  ///< and who may only read it.
 
   [[nodiscard]] std::size_t size() const { return storage->contents.size(); }
 };

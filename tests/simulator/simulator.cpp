@@ -64,6 +64,12 @@ bool is_exportable(const void* pointer) {
   return mapping != nullptr && mapping->storage->properties.requestedHandleTypes != 0;
 }
 
+bool is_one_chunk(const void* pointer, std::size_t bytes) {
+  const Lock lock;
+  const auto address = reinterpret_cast<CUdeviceptr>(pointer);
+  return mapping_of(address) != nullptr && mapping_of(address) == mapping_of(address + bytes - 1);
+}
+
 CUcontext create_context(bool is_green) {
   const Lock lock;
   return reinterpret_cast<CUcontext>(

@@ -57,6 +57,13 @@ void around_next_call(std::string_view function, std::function<void()> before,
 /// Whether it was made so that another process can map it.
 [[nodiscard]] bool is_exportable(const void* pointer);
 
+/// Whether it lies in one chunk with the `bytes` from there on.
+[[nodiscard]] bool is_one_chunk(const void* pointer, std::size_t bytes);
+
+/// Makes the machine WSL2 with a driver before 615. It has /dev/dxg, and fails `cuMemSetAccess` on
+/// the chunks that were made fit for RDMA. For a child process.
+void become_wsl2();
+
 /// A new context on the current device, green or else as from `cuCtxCreate`. It is never destroyed.
 [[nodiscard]] CUctx_st* create_context(bool is_green);
 

@@ -1,7 +1,9 @@
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <iterator>
 #include <memory>
@@ -12,6 +14,8 @@ namespace quarry::sim {
 namespace {
 
 constexpr std::size_t granularity = std::size_t{2} << 20;
+
+std::atomic<bool> is_wsl2{false};
 
 void require(bool condition, const char* rule) {
   if (!condition) reject(CUDA_ERROR_INVALID_VALUE, rule);
@@ -65,6 +69,8 @@ struct Exported {
 };
 
 }  // namespace
+
+void become_wsl2() { is_wsl2 = true; }
 
 void memory_get_granularity(std::size_t* bytes, const CUmemAllocationProp* properties,
                             CUmemAllocationGranularity_flags /*option*/) {
@@ -126,7 +132,13 @@ void memory_set_access(CUdeviceptr address, std::size_t size, const CUmemAccessD
                        std::size_t count) {
   for (const CUdeviceptr base : whole_mappings(address, size)) {
     Mapping& mapping = machine().mappings.at(base);
+    if (is_wsl2 && mapping.storage->properties.allocFlags.gpuDirectRDMACapable != 0) {
+      fail(CUDA_ERROR_UNKNOWN);
+    }
     apply_grants(mapping.open_to, mapping.storage->memory.gpu(), {grants, count});
+    for (const CUmemAccessDesc& grant : std::span(grants, count)) {
+      mapping.readable_by.set(grant.location.id, grant.flags == CU_MEM_ACCESS_FLAGS_PROT_READ);
+    }
   }
 }
 
@@ -160,3 +172,10 @@ void apply_grants(DeviceSet& open_to, const Gpu& owner, std::span<const CUmemAcc
 }
 
 }  // namespace quarry::sim
+
+// Stands in for the C library's, so that the simulated machine decides whether it has /dev/dxg.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+extern "C" int access(const char* path, int mode) noexcept {
+  if (std::string_view(path) == "/dev/dxg") return quarry::sim::is_wsl2 ? 0 : -1;
+  return faccessat(AT_FDCWD, path, mode, 0);
+}

@@ -16,6 +16,7 @@ namespace quarry::detail {
 struct Binding {
   std::shared_ptr<Allocator> allocator;
   Stream stream;
+  bool is_shareable = false;  ///< Whether its blocks are as from `Context::allocate_shareable`.
 };
 
 /// The present binding of `context`, once an allocator that a reset has ended is replaced.

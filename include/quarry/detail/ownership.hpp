@@ -39,6 +39,13 @@ QUARRY_API void resize(Block& block, std::size_t bytes, std::size_t new_bytes, N
 /// How much to add to a `capacity` that is used up: as much again, or less as memory gets short.
 [[nodiscard]] QUARRY_API std::size_t spare_room(const Block& block, std::size_t capacity);
 
+/// A context's allocator and stream, for shareable blocks.
+[[nodiscard]] QUARRY_API std::shared_ptr<const Binding> shareable_binding(const Context& context);
+
+/// Allocates a block of `binding`'s kind, which must not be null.
+[[nodiscard]] QUARRY_API Block allocate_from(std::shared_ptr<const Binding> binding,
+                                             std::size_t bytes, std::size_t alignment);
+
 /// Allocates the block that is to replace `block`, from its allocator and under its label.
 [[nodiscard]] QUARRY_API Block allocate_replacement(const Block& block, std::size_t bytes,
                                                     std::size_t alignment, Need need);

@@ -98,6 +98,14 @@ Socket Socket::connect(const std::string& name) {
   return Socket(-1);
 }
 
+std::pair<Socket, Descriptor> Socket::pair() {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    fail("opening a socket to share memory");
+  }
+  return {Socket(ends[0]), Descriptor(ends[1])};
+}
+
 Socket Socket::accept() const {
   return Socket(accept4(descriptor_.get(), nullptr, nullptr, SOCK_CLOEXEC));
 }

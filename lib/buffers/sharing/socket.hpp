@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 
 namespace quarry::detail {
 
@@ -33,6 +34,12 @@ class Socket {
 
   /// Not open if nothing listens under that name.
   [[nodiscard]] static Socket connect(const std::string& name);
+
+  /// Two ends of a new connection. The second is to be sent to another process.
+  [[nodiscard]] static std::pair<Socket, Descriptor> pair();
+
+  explicit Socket(Descriptor descriptor = Descriptor()) noexcept
+      : descriptor_(std::move(descriptor)) {}
 
   /// Waits for a connection. Not open if that fails.
   [[nodiscard]] Socket accept() const;

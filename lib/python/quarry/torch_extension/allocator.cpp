@@ -314,10 +314,8 @@ class TorchAllocator final : public ForwardingAllocator {
     const std::optional<Block> block = blocks_.find(pointer);
     if (!block) return native.shareIpcHandle(pointer);
     has_shared_ = true;
-    // PyTorch orders the receiver behind the sender's work itself.
     const SharedHandle handle =
-        detail::share_block(*block->binding->allocator, pointer, block->size, block->size,
-                            devices_.at(block->device()).idle_stream(block->device()));
+        detail::send_tensor(*block->binding->allocator, pointer, block->size);
     return {0, std::string(handle_prefix)
                    .append(reinterpret_cast<const char*>(handle.data()), handle.size())};
   }
@@ -327,10 +325,8 @@ class TorchAllocator final : public ForwardingAllocator {
         handle.size() != handle_prefix.size() + sizeof(SharedHandle)) {
       return native.getIpcDevPtr(std::move(handle));
     }
-    const auto opened =
-        detail::open_block(c10::cuda::current_device(),
-                           std::as_bytes(std::span(handle)).subspan(handle_prefix.size()));
-    return {opened, opened->pointer};
+    return detail::receive_tensor(c10::cuda::current_device(),
+                                  std::as_bytes(std::span(handle)).subspan(handle_prefix.size()));
   }
 
   void enablePeerAccess(DeviceIndex user, DeviceIndex owner) override {

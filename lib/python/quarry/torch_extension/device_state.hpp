@@ -7,7 +7,6 @@
 #include <cstddef>
 #include <functional>
 #include <mutex>
-#include <optional>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -41,18 +40,10 @@ struct alignas(128) DeviceState {
     return &streams.emplace(handle, std::move(own)).first->second;
   }
 
-  /// A stream with no work, for a shared block's handle to wait for.
-  [[nodiscard]] const Stream& idle_stream(c10::DeviceIndex device) {
-    const std::scoped_lock lock(mutex);
-    if (!idle) idle = Stream::create(device);
-    return *idle;
-  }
-
   std::mutex mutex;
   Statistics statistics;
   std::vector<Route> routes;
   std::unordered_map<cudaStream_t, Stream> streams;
-  std::optional<Stream> idle;
   bool is_started = false;
   double fraction = 1;                      ///< As the user last set it.
   std::atomic<std::size_t> total_bytes{0};  ///< Of the device, once it has been asked.

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+
+#include "buffers/sharing/protocol.hpp"
+#include "requests/hold.hpp"
+
+namespace quarry::detail {
+
+/// Keeps a block from being reused. Its offer has one reference, and each opening another.
+struct Lease {
+  Lease(Allocator& owner, StrategyBlock block);
+  ~Lease() { hold->end(); }
+
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+
+  const StrategyBlock block;
+  const BlockChunks chunks;
+  const std::weak_ptr<Allocator> allocator;
+  const Epoch epoch;
+  const std::shared_ptr<Hold> hold;
+  bool is_freed = false;  ///< Guarded by `SharingState::mutex`.
+};
+
+/// Lets other processes open a block. The block's record has it, so it ends with the free.
+struct Offer : BlockOffer {
+  Offer(Allocator& owner, StrategyBlock block);
+  ~Offer();
+
+  Offer(const Offer&) = delete;
+  Offer& operator=(const Offer&) = delete;
+
+  SharingState& state = SharingState::get();
+  const Token token;
+  const std::shared_ptr<Lease> lease;
+  // Guarded by `SharingState::mutex`.
+  std::uint64_t shares = 0;
+  std::map<std::uint64_t, std::shared_ptr<const Fence>> writes;  ///< Before each of the shares.
+};
+
+/// Allocates a shareable block, and lets `share` find it by any address in it.
+[[nodiscard]] void* allocate_and_offer(Allocator& allocator, std::size_t bytes,
+                                       const Stream& stream, std::size_t alignment);
+
+}  // namespace quarry::detail

@@ -1,0 +1,43 @@
+#pragma once
+
+// What the lower layers tell the code that shares memory between processes. That code sets each
+// hook when it first needs it, so a program that shares nothing calls none.
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+#include "platform/epoch.hpp"
+#include "platform/pages.hpp"
+
+namespace quarry::detail {
+
+template <class... Arguments>
+class Hook {
+ public:
+  void set(void (*function)(Arguments...)) noexcept { function_ = function; }
+
+  void operator()(Arguments... arguments) const {
+    if (const auto function = function_.load(); function != nullptr && !forked) {
+      function(arguments...);
+    }
+  }
+
+ private:
+  std::atomic<void (*)(Arguments...)> function_{nullptr};
+};
+
+/// A GPU's chunk is about to be released. It stays on the device while another process has it.
+inline Hook<Pages::Chunk> before_chunk_release;
+
+/// Has other processes give back the freed blocks and released chunks that they no longer use, and
+/// waits for that. Hold no lock.
+inline Hook<> recall_from_other_processes;
+
+/// For each GPU, a bit for every other GPU that one of its allocators has been opened to.
+inline std::array<std::atomic<std::uint64_t>, max_gpus> peers_of_gpu{};
+
+/// A bit has been set there.
+inline Hook<> after_new_peer;
+
+}  // namespace quarry::detail

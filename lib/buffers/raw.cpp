@@ -62,21 +62,6 @@ Shard& shard_of(const void* pointer) noexcept {
   return shards()[detail::hash(page) >> (64 - shard_bits)];
 }
 
-void free_blocks_lost_in_reset(Device device) {
-  for (Shard& shard : shards()) {
-    std::vector<Record> lost;
-    {
-      const std::scoped_lock lock(shard.lock);
-      for (std::size_t index = 0; index < shard.records.size(); ++index) {
-        const Record& record = shard.records[index];
-        if (record.binding->stream.device() == device && record.is_lost()) lost.push_back(record);
-      }
-      for (const Record& record : lost) std::ignore = shard.records.remove(record.pointer);
-    }
-    for (const Record& record : lost) record.free(nullptr, DeviceWait::now);
-  }
-}
-
 std::optional<Record> take_record(const void* pointer) noexcept {
   Shard& shard = shard_of(pointer);
   const BiasedLock::Guard guard(shard.lock);
@@ -95,6 +80,21 @@ bool free(const void* pointer, const StreamRef* stream, DeviceWait wait) noexcep
 }
 
 }  // namespace
+
+void detail::free_blocks_lost_in_reset(Device device) {
+  for (Shard& shard : shards()) {
+    std::vector<Record> lost;
+    {
+      const std::scoped_lock lock(shard.lock);
+      for (std::size_t index = 0; index < shard.records.size(); ++index) {
+        const Record& record = shard.records[index];
+        if (record.binding->stream.device() == device && record.is_lost()) lost.push_back(record);
+      }
+      for (const Record& record : lost) std::ignore = shard.records.remove(record.pointer);
+    }
+    for (const Record& record : lost) record.free(nullptr, DeviceWait::now);
+  }
+}
 
 void* detail::allocate_raw(std::shared_ptr<const Binding> binding, std::size_t bytes,
                            std::size_t alignment, std::optional<StreamRef> stream) {

@@ -15,4 +15,7 @@ namespace quarry::detail {
 /// Like `free_raw_later`, but leaves even a full batch for `RequestPath::flush_full_batch`.
 bool free_raw_without_waiting(const void* pointer) noexcept;
 
+/// Frees the device's raw blocks that a reset has invalidated. Its next `allocate_raw` does so too.
+void free_blocks_lost_in_reset(Device device);
+
 }  // namespace quarry::detail

@@ -1,5 +1,6 @@
 lib_sources += files(
   'c_api.cpp',
+  'cupy.cpp',
   'framework_streams.cpp',
   'frameworks.cpp',
   'gpu_source.cpp',

@@ -38,7 +38,7 @@ struct LabelSearch {
       return static_cast<LabelSearch*>(search)->look_at(each) ? 1 : 0;
     };
     const auto traverse =
-        reinterpret_cast<Traverse>(PyType_GetSlot(type_of(object), traverse_slot));
+        reinterpret_cast<Traverse>(PyType_GetSlot(type_of(object), python::traverse_slot));
     return traverse(object, visit, this) != 0;
   }
 
@@ -49,7 +49,7 @@ struct LabelSearch {
   }
 
   [[nodiscard]] const PyObject* type_of(PyObject* object) const {
-    return field_at<PyObject*>(object, layout.type_offset);
+    return python::field_at<PyObject*>(object, layout.type_offset);
   }
 
   const ContextLayout& layout;
@@ -60,7 +60,7 @@ std::string label_of_python_task() {
   const ContextLayout* layout = context_layout;
   void* thread = layout != nullptr ? PyGILState_GetThisThreadState() : nullptr;
   if (thread == nullptr) return {};
-  auto* context = field_at<PyObject*>(thread, layout->context_offset);
+  auto* context = python::field_at<PyObject*>(thread, layout->context_offset);
   LabelSearch search{*layout};
   if (context == nullptr || !search.look_inside(context)) return {};
   std::string text;

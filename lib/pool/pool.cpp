@@ -175,7 +175,15 @@ void Pool::deallocate_slowly(Range block, StreamRef stream) noexcept {
     request.cache.count_free(block.size);
     aliases_.free(request, block);
   });
-  if (is_freed) return;
+  if (!is_freed) free_without_stream(block);
+}
+
+void Pool::free_after_reset(StrategyBlock block) noexcept {
+  free_without_stream(
+      {reinterpret_cast<std::uintptr_t>(block.pointer), round_up(block.bytes, granule)});
+}
+
+void Pool::free_without_stream(Range block) noexcept {
   const PoolLock lock(mutexes_);
   Arena* arena = arena_under(block.start);
   if (arena == nullptr) return;

@@ -43,6 +43,7 @@ class Pool final : public BuiltinAllocator {
   void* do_allocate(std::size_t bytes, StreamRef stream) override;
   void do_deallocate(void* pointer, std::size_t bytes, StreamRef stream) noexcept override;
   void* allocate_for_texture(std::size_t bytes, StreamRef stream) override;
+  void free_after_reset(StrategyBlock block) noexcept override;
   InPlace when_to_resize(StrategyBlock block) override;
   void* resize(StrategyBlock block, std::size_t bytes, const Stream& stream) override;
   BlockChunks chunks_under(StrategyBlock bytes) override;
@@ -66,6 +67,7 @@ class Pool final : public BuiltinAllocator {
   [[gnu::noinline]] void deallocate_with_lock(Range block, StreamRef stream) noexcept;
   [[gnu::noinline]] void* allocate_slowly(std::size_t size, StreamRef stream);
   [[gnu::noinline]] void deallocate_slowly(Range block, StreamRef stream) noexcept;
+  void free_without_stream(Range block) noexcept;
   template <class Take>
   void* serve(StreamRef stream, std::size_t size, std::uintptr_t live_block, const Take& take);
   Request begin_request(StreamRef stream, std::size_t size, std::uintptr_t live_block = 0);

@@ -329,10 +329,29 @@ void* RequestPath::allocate_for_every_stream(std::size_t bytes, std::size_t alig
   return pointer;
 }
 
+bool RequestPath::has_at_most_a_label(const void* pointer) const noexcept {
+  if (parts_.debug.any()) return false;
+  if (!parts_.blocks.may_have(pointer)) return true;
+  const std::optional<BlockRecord> record = parts_.blocks.find(pointer);
+  return !record || !record->is_special();
+}
+
+bool RequestPath::can_hold_back(const void* pointer) const noexcept {
+  const StrategyTraits& traits = parts_.strategy.traits();
+  if (!has_at_most_a_label(pointer)) return false;
+  return traits.parent != nullptr ? traits.parent->requests.can_hold_back(pointer)
+                                  : traits.most_kept_bytes != 0;
+}
+
 void RequestPath::deallocate_from_every_stream(StrategyBlock block, DeviceWait wait) noexcept {
   StrategyCalls& strategy = parts_.strategy;
   const StreamRef stream = strategy.side_stream_or_legacy();
-  const bool is_plain = !parts_.debug.any() && !parts_.blocks.may_have(block.pointer);
+  const bool is_plain = has_at_most_a_label(block.pointer);
+  // Once the block is passed on, another thread may give its address a new record.
+  const std::optional<BlockRecord> record = is_plain && parts_.blocks.may_have(block.pointer)
+                                                ? parts_.blocks.remove(block.pointer)
+                                                : std::nullopt;
+  if (record && record->label != nullptr) parts_.labels.remove(*record->label, record->bytes);
   if (AllocatorCore* parent = strategy.traits().parent; is_plain && parent != nullptr) {
     // Held back here, the block would be out of reach when the parent runs short.
     parts_.live.remove(block.bytes);

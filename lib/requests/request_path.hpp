@@ -86,6 +86,9 @@ class RequestPath {
   /// Frees such a block behind all the device's work so far.
   void deallocate_from_every_stream(StrategyBlock block, DeviceWait wait) noexcept;
 
+  /// Whether `DeviceWait::later` spares this block's free the wait.
+  [[nodiscard]] bool can_hold_back(const void* pointer) const noexcept;
+
   /// Frees the blocks of `DeviceWait::later`, if they are enough to be worth a wait.
   void flush_full_batch() const noexcept;
 
@@ -149,6 +152,7 @@ class RequestPath {
   void* allocate_slowly(std::size_t bytes, StreamRef stream, std::size_t alignment,
                         Exportable exportable);
   [[nodiscard]] std::size_t chunk_size(std::size_t bytes) const;
+  [[nodiscard]] bool has_at_most_a_label(const void* pointer) const noexcept;
   void prepare(StreamRef stream);
   bool place_in_graph_pool(BlockRecord& record, StreamRef stream);
   [[nodiscard]] std::shared_ptr<PooledCapture> pooled(std::uint64_t capture_id) const noexcept;

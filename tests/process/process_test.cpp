@@ -159,6 +159,26 @@ TEST(DeviceReset, LeavesOldCachesWithinReachOfAFullDevice) {
   });
 }
 
+TEST(DeviceReset, LetsATrimGiveBackTheBlocksThatAreFreedAfterIt) {
+  QUARRY_NEEDS_GPUS(1);
+  in_child([] {
+    for (const char* spec : {"pool", "async"}) {
+      SCOPED_TRACE(spec);
+      ok(cudaSetDevice(0));
+      const auto old = make_allocator(0, spec);
+      void* small = old->allocate(1000, cudaStreamLegacy);
+      void* large = old->allocate(64_MiB, cudaStreamLegacy);
+      ok(cudaDeviceReset());
+
+      ok(cudaSetDevice(0));
+      old->deallocate(small, 1000, cudaStreamLegacy);
+      old->deallocate(large, 64_MiB, cudaStreamLegacy);
+      old->trim();
+      EXPECT_EQ(old->stats().reserved_bytes, 0U);
+    }
+  });
+}
+
 TEST(StickyError, IsNamedAndLeavesFreesHarmless) {
   QUARRY_NEEDS_GPUS(1);
   in_child([] {

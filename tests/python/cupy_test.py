@@ -2,11 +2,14 @@
 
 import gc
 import pickle
+import subprocess
+import sys
 import weakref
 
 import pytest
 import quarry
 from frameworks import MIB, examples, needs, optional_import, run
+from quarry import _abi
 
 cupy = optional_import("cupy")
 pytestmark = needs("cupy")
@@ -28,6 +31,10 @@ def block(size, value=0):
 def new_pool():
     quarry.use_in_cupy()
     quarry.set_allocator("pool")
+    gc.collect()
+    cupy.get_default_memory_pool().free_all_blocks()
+    yield
+    cupy.get_default_memory_pool().set_limit(size=0)
 
 
 def assert_holds(array, value):
@@ -61,8 +68,85 @@ def test_out_of_memory_is_cupys_exception_with_quarrys_message():
     quarry.set_allocator("pool:limit=64MiB")
     with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="a limit of 64") as caught:
         block(65 * MIB)
-    assert isinstance(pickle.loads(pickle.dumps(caught.value)), quarry.OutOfMemoryError)
+    again = pickle.loads(pickle.dumps(caught.value))
+    assert isinstance(again, quarry.OutOfMemoryError)
+    assert str(again) == str(caught.value)
     assert_holds(block(60 * MIB, 1), 1)
+
+
+def test_a_new_process_under_quarry_run_can_unpickle_that_exception_first_thing():
+    with pytest.raises(quarry.OutOfMemoryError) as caught:
+        block(1 << 40)
+    program = """
+import pickle, sys, quarry
+error = pickle.load(sys.stdin.buffer)
+import cupy
+assert isinstance(error, cupy.cuda.memory.OutOfMemoryError)
+array = cupy.empty(1)
+assert array.nbytes == quarry.stats().live_bytes
+"""
+    command = [sys.executable, "-m", "quarry", "run", sys.executable, "-c", program]
+    subprocess.run(command, input=pickle.dumps(caught.value), check=True, timeout=120)
+
+
+def test_cupys_limit_and_figures_leave_other_memory_out():
+    pool = cupy.get_default_memory_pool()
+    before = pool.used_bytes()
+    pool.set_limit(size=before + 8 * MIB)
+    other = _abi.allocate(0, 64 * MIB, 0)
+    array = block(8 * MIB)
+    assert pool.used_bytes() == pool.total_bytes() == before + array.nbytes
+    _abi.free(other, 0)
+    assert pool.free_bytes() == 0
+
+
+def test_cupys_limit_bounds_what_quarry_reserves_for_its_streams():
+    pool = cupy.get_default_memory_pool()
+    pool.set_limit(size=pool.used_bytes() + 512 * MIB)
+    streams = [cupy.cuda.Stream() for _ in range(4)]
+    for stream in streams:
+        with stream:
+            block(512 * MIB)
+    assert quarry.stats().peak_reserved_bytes < 600 * MIB
+
+
+def test_cupys_free_bytes_go_with_a_trim():
+    pool = cupy.get_default_memory_pool()
+    block(8 * MIB)
+    assert (pool.free_bytes(), pool.n_free_blocks()) == (8 * MIB, 1)
+    quarry.trim()
+    assert (pool.free_bytes(), pool.n_free_blocks()) == (0, 0)
+
+
+def test_a_pool_that_was_taken_earlier_covers_the_old_arrays_and_the_new():
+    program = """
+import cupy, pytest, quarry
+pool = cupy.get_default_memory_pool()
+pool.set_limit(size=3 << 20)
+old = cupy.empty(1 << 20, cupy.uint8)
+quarry.use_in_cupy()
+cupy.cuda.set_allocator(pool.malloc)
+new = cupy.empty(2 << 20, cupy.uint8)
+assert (pool.used_bytes(), quarry.stats().live_bytes) == (3 << 20, 2 << 20)
+with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+    cupy.empty(1)
+del old
+new = [new, cupy.empty(1 << 20, cupy.uint8)]
+assert pool.total_bytes() == quarry.stats().live_bytes == 3 << 20
+"""
+    assert run(program) == (0, "")
+
+
+def test_each_gpu_has_its_own_figures_and_limit():
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two GPUs")
+    pool = cupy.get_default_memory_pool()
+    pool.set_limit(size=MIB)
+    with cupy.cuda.Device(1):
+        array = block(2 * MIB)
+        assert (array.device.id, pool.used_bytes(), pool.get_limit()) == (1, 2 * MIB, 0)
+        assert quarry.stats(1).live_bytes == 2 * MIB
+    assert pool.used_bytes() < MIB
 
 
 def test_garbage_is_collected_before_memory_runs_out(request):

@@ -48,6 +48,16 @@ def test_a_drop_waits_for_the_device_only_when_numba_itself_would(cuda):
     assert quarry.stats().reserved_bytes <= 24 * 64 * MIB
 
 
+def test_a_labelled_array_leaves_its_holder_at_once(cuda):
+    with quarry.label("numba"):
+        array = cuda.device_array(MIB, numpy.uint8)
+    assert quarry.holders() == [quarry.Holder("numba", MIB, 1, MIB)]
+    with cuda.defer_cleanup():
+        del array
+        gc.collect()
+        assert quarry.holders() == [quarry.Holder("numba", 0, 0, MIB)]
+
+
 def test_out_of_memory_names_the_limit_and_other_memory_still_works(cuda):
     quarry.set_allocator("pool:limit=64MiB")
     with pytest.raises(MemoryError, match="a limit of 64"):
@@ -68,12 +78,12 @@ def test_the_manuals_examples_run_and_exit_quietly_with_arrays_alive():
     assert run(examples("numba.cuda")) == (0, "")
 
 
-@pytest.mark.parametrize(("flags", "manager"), [([], "quarry"), (["-I"], "numba")])
-def test_quarry_run_serves_it_unless_python_is_isolated_and_then_it_still_runs(flags, manager):
+@pytest.mark.parametrize("flags", [[], ["-I"]])
+def test_quarry_run_serves_it_even_if_python_is_isolated(flags):
     program = """
 from numba import cuda
 cuda.device_array(1)
 print(type(cuda.current_context().memory_manager).__module__)
 """
     command = [sys.executable, "-m", "quarry", "run", sys.executable, *flags, "-c", program]
-    assert subprocess.check_output(command, text=True, timeout=120).startswith(manager)
+    assert subprocess.check_output(command, text=True, timeout=120).startswith("quarry")

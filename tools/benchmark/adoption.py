@@ -25,8 +25,8 @@ ALLOCATORS = ("own", "quarry", "expandable")
 TIME_TARGETS = {
     "tensor": 1.0,
     "tensor_on_a_side_stream": 1.0,
-    "cupy_array": 1.25,
-    "cupy_array_on_a_side_stream": 1.25,
+    "cupy_array": 1.05,
+    "cupy_array_on_a_side_stream": 1.05,
     "trainer": 1.02,
     "lightning": 1.02,
     "timm": 1.02,

@@ -15,7 +15,6 @@ from quarry._allocators import (
     stats,
     trim,
 )
-from quarry._cupy import use_in_cupy
 from quarry._errors import (
     CudaError,
     DeviceLostError,
@@ -51,6 +50,15 @@ __all__ = [
 
 __version__ = _paths.version()
 _variables_set = _variables.set_missing()
+
+
+def use_in_cupy() -> None:
+    """Makes CuPy's default pool take the memory of new arrays from Quarry, on every device."""
+    import cupy  # noqa: F401 - Under `quarry run`, this import calls the function too.
+
+    from quarry import _cupy
+
+    _cupy.install()
 
 
 def use_in_numba() -> None:

@@ -27,10 +27,14 @@ _PARAMETERS: dict[str, list[type]] = {
     "quarry_trim": [c_int],
     "quarry_reset_peaks": [c_int],
     "quarry_visit_holders": [c_int, HolderVisitor, c_void_p],
-    "quarry_python_open_stream": [c_int, c_void_p, c_bool, POINTER(c_void_p)],
+    "quarry_python_open_stream": [c_int, c_void_p, c_bool, c_void_p, POINTER(c_void_p)],
     "quarry_python_close_stream": [c_void_p],
     "quarry_python_allocate_for_every_stream": [c_int, c_size_t, POINTER(c_void_p)],
-    "quarry_python_free_later": [c_void_p],
+    "quarry_python_free_without_waiting": [c_void_p],
+    "quarry_python_free_after_waiting": [c_void_p],
+    "quarry_python_trim_to": [c_int, c_size_t],
+    "quarry_python_epoch": [c_int],
+    "quarry_python_release_after_reset": [c_int],
     "quarry_python_finish_frees": [c_int],
     "quarry_python_set_context_layout": [c_void_p],
     "quarry_python_count_labels": [c_int],
@@ -51,6 +55,8 @@ def library() -> ctypes.CDLL:
         loaded = ctypes.CDLL(str(_paths.find("library")))
     loaded.quarry_last_error.restype = c_char_p
     loaded.quarry_python_close_stream.restype = c_bool
+    loaded.quarry_python_free_without_waiting.restype = c_bool
+    loaded.quarry_python_epoch.restype = c_uint64
     for name, parameters in _PARAMETERS.items():
         getattr(loaded, name).argtypes = parameters
     return loaded

@@ -1,5 +1,7 @@
 """The exceptions, one for each status of quarry.h."""
 
+import importlib
+
 
 class Error(Exception):
     """The base of every exception that Quarry raises."""
@@ -33,3 +35,10 @@ BY_STATUS: dict[int, type[Error]] = {
     5: DeviceLostError,
     6: CudaError,
 }
+
+
+def rebuild(framework: str, module: str, arguments: tuple[object, ...]) -> object:
+    """Unpickles the `OutOfMemoryError` of the module that serves a framework."""
+    # Under `quarry run` the framework imports that module, which must not be half imported then.
+    importlib.import_module(framework)
+    return importlib.import_module(module).OutOfMemoryError(*arguments)

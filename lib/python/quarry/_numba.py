@@ -1,14 +1,60 @@
 """Numba, through its plugin for an external memory manager. Importing this imports Numba."""
 
+import atexit
 import ctypes
+import functools
+import threading
 import weakref
 from typing import Any
 
 from numba.cuda.cudadrv import driver
 
-from quarry import _abi
-from quarry._allocators import get_allocator
-from quarry._errors import UnsupportedError
+from quarry import _abi, _errors
+from quarry._allocators import get_allocator, stats
+
+_CUDA_ERROR_OUT_OF_MEMORY = driver.binding.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+_SECONDS_BETWEEN_LOOKS_FOR_A_RESET = 0.02
+
+
+class OutOfMemoryError(driver.CudaAPIError, _errors.OutOfMemoryError):  # type: ignore[misc]
+    """Caught as either library's exception. Its message is Numba's, and then Quarry's account."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _errors.rebuild, ("numba.cuda", __name__, self.args), self.__dict__
+
+
+def _allocate(device: int, size: int) -> ctypes.c_void_p:
+    pointer = ctypes.c_void_p()
+    try:
+        _abi.check(_abi.library().quarry_python_allocate_for_every_stream(device, size, pointer))
+    except _errors.OutOfMemoryError as error:
+        message = f"Call to cuMemAlloc results in CUDA_ERROR_OUT_OF_MEMORY: {error}"
+        raise OutOfMemoryError(_CUDA_ERROR_OUT_OF_MEMORY, message) from None
+    except _errors.Error:
+        driver.driver.cuMemGetInfo()  # If the device has failed, this raises Numba's own exception.
+        raise
+    return pointer
+
+
+@functools.cache
+def _watch_for_resets(device: int) -> None:
+    """A reset frees what `cuMemAlloc` gave, but not a pool's memory, and CUDA announces none."""
+    library, exiting = _abi.library(), threading.Event()
+
+    def watch(last_epoch: int) -> None:
+        while not exiting.wait(_SECONDS_BETWEEN_LOOKS_FOR_A_RESET):
+            if (epoch := library.quarry_python_epoch(device)) != last_epoch:
+                library.quarry_python_release_after_reset(device)
+                last_epoch = epoch
+
+    def stop() -> None:
+        exiting.set()
+        watcher.join()
+
+    epoch = library.quarry_python_epoch(device)
+    watcher = threading.Thread(target=watch, args=[epoch], name="quarry-resets", daemon=True)
+    watcher.start()
+    atexit.register(stop)
 
 
 class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
@@ -18,39 +64,55 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
 
     def initialize(self) -> None:
         # Numba batches its frees by this size.
-        self.deallocations.memory_capacity = self.get_memory_info().total
+        if not self.deallocations.memory_capacity:
+            self.deallocations.memory_capacity = driver.driver.cuMemGetInfo()[1]
+        _watch_for_resets(self._device())
 
     def memalloc(self, size: int) -> object:
-        pointer = ctypes.c_void_p()
-        device = int(self.context.device.id)
-        _abi.check(_abi.library().quarry_python_allocate_for_every_stream(device, size, pointer))
+        library, device = _abi.library(), self._device()
+        pointer = self._attempt_allocation(lambda: _allocate(device, size))
         allocations, deallocations, key = self.allocations, self.deallocations, object()
 
         def free() -> None:
             allocations.pop(key, None)
-            _abi.library().quarry_python_free_later(pointer)
             # Numba's own queue says when a free may wait for the device, as it does without Quarry.
-            deallocations.add_item(_abi.library().quarry_python_finish_frees, device, size)
+            if library.quarry_python_free_without_waiting(pointer):
+                deallocations.add_item(library.quarry_python_finish_frees, device, size)
+            else:
+                deallocations.add_item(library.quarry_python_free_after_waiting, pointer, size)
 
         # Slices hold only weak references, so the block is kept here until the last has gone.
         memory = driver.AutoFreePointer(weakref.proxy(self.context), pointer, size, finalizer=free)
         allocations[key] = memory
         return memory.own()
 
+    def reset(self) -> None:
+        super().reset()
+        _abi.check(_abi.library().quarry_python_trim_to(self._device(), 0))
+
     def get_memory_info(self) -> Any:  # noqa: ANN401
-        return driver.NumbaCUDAMemoryManager.get_memory_info(self)
+        """Quarry's cache counts as free, since a new array can have it."""
+        device = self._device()
+        free, total = driver.driver.cuMemGetInfo()
+        if _abi.library().quarry_python_epoch(device) != 0:
+            now = stats(device)
+            free += max(now.reserved_bytes - now.live_bytes, 0)
+        return driver.MemoryInfo(free=min(free, total), total=total)
 
     def get_ipc_handle(self, memory: object) -> object:
-        if get_allocator(int(self.context.device.id)).startswith("direct"):
+        if get_allocator(self._device()).startswith("direct"):
             return super().get_ipc_handle(memory)
-        raise UnsupportedError("Numba's IPC handles need the allocator direct")
+        raise _errors.UnsupportedError("Numba's IPC handles need the allocator direct")
+
+    def _device(self) -> int:
+        return int(self.context.device.id)
 
 
 def install() -> None:
     if driver._memory_manager is MemoryManager:
         return
     if any(device.primary_context for device in driver.driver.devices.values()):
-        raise UnsupportedError(
+        raise _errors.UnsupportedError(
             "Numba has already started its own allocator: "
             "call quarry.use_in_numba() before the first use of a GPU"
         )

@@ -101,8 +101,12 @@ TEST_F(OnPoolBuffers, NcclReducesAndRegistersOverOneRank) {
   EXPECT_EQ(sum.allocator()->spec(), "pool");
   EXPECT_TRUE(sum.to_host() == gradient.to_host());
 
+  const auto registered = ctx.allocate_shareable<float>(count);
   void* registration = nullptr;
-  check(ncclCommRegister(communicator, sum.data(), sum.size_bytes(), &registration));
+  check(ncclCommRegister(communicator, registered.data(), registered.size_bytes(), &registration));
+  check(ncclAllReduce(gradient.data(), registered.data(), count, ncclFloat, ncclSum, communicator,
+                      ctx.stream()));
+  EXPECT_TRUE(registered.to_host() == gradient.to_host());
   check(ncclCommDeregister(communicator, registration));
   check(ncclCommDestroy(communicator));
 #else

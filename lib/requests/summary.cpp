@@ -58,7 +58,7 @@ void note_peaks(Allocator& allocator) noexcept {
 }
 
 /// Notes those of every allocator. Python calls it for a process that ends without destructors.
-extern "C" [[gnu::destructor]] QUARRY_API void quarry_note_peaks() {
+extern "C" [[gnu::destructor]] QUARRY_API void quarry_python_note_peaks() {
   if (forked) return;
   attempt("note the allocators' peaks", [] {
     for (const auto& allocator : all_allocators()) note_peaks(*allocator);

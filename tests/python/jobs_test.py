@@ -132,6 +132,14 @@ def test_a_script_that_sets_the_variable_itself_keeps_each_commands_trace():
         assert_each_process_replays(size)
 
 
+def test_a_script_keeps_the_trace_of_each_run_with_a_summary():
+    launcher = f"{sys.executable} -m quarry run --summary -a {TRACED} {' '.join(PROGRAM)}"
+    run("bash", "-c", f"for size in 1 2; do {launcher} use\\($size\\); done; true", spec="")
+    assert_each_process_replays(2)
+    Path("run.1.csv").replace("run.csv")
+    assert_each_process_replays(1)
+
+
 def test_each_command_of_an_interactive_shell_is_a_fresh_run():
     script = f"for size in 1 2; do {' '.join(PROGRAM)} use\\($size\\); done; true"
     in_a_terminal = "import pty, sys; pty.spawn(sys.argv[1:])"

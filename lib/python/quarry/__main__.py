@@ -42,8 +42,11 @@ def run(arguments: list[str]) -> NoReturn:
     elif command[0].endswith(".py"):
         command = [sys.executable, *command]
 
-    if options.allocator is not None:
+    if options.allocator not in (None, os.environ.get("QUARRY_ALLOCATOR")):
         os.environ["QUARRY_ALLOCATOR"] = options.allocator
+        # This process will stay, and a trace knows a job's processes by what they started with.
+        if options.summary:
+            _become([sys.executable, *sys.orig_argv[1:]])
     _reach_every_python()
     if options.summary:
         sys.exit(_run_and_summarize(command))

@@ -88,7 +88,7 @@ def _note(kind: str, value: object = "") -> None:
 def _note_exit() -> None:
     abi = sys.modules.get("quarry._abi")
     if abi is not None and abi.is_loaded():
-        abi.library().quarry_note_peaks()
+        abi.library().quarry_python_note_peaks()
     _note("exit")
 
 

@@ -16,7 +16,7 @@ import multiprocessing, os, sys
 def report():
     import cupy
     spec = os.environ.get("QUARRY_ALLOCATOR")
-    print(cupy.cuda.set_allocator.called, spec, sys.argv[1:], flush=True)
+    print(cupy.adaptor.install.called, spec, sys.argv[1:], flush=True)
 
 if __name__ == "__main__":
     report()
@@ -33,9 +33,9 @@ cuda.is_initialized.return_value = False
 _torch_callbacks.install = lambda: print("switched")
 """
 FAKE_CUPY = """
+import sys
 from unittest import mock
-cuda = mock.Mock()
-cuda.memory.OutOfMemoryError = MemoryError
+adaptor = sys.modules["quarry._cupy"] = mock.Mock()
 """
 ALLOCATING = """
 import ctypes, multiprocessing, signal, sys
@@ -61,7 +61,7 @@ if __name__ == "__main__":
     print("last words", file=sys.stderr)
     sys.exit(3)
 """
-IS_SWITCHED = "import sys; sys.path.append('.'); import cupy; print(cupy.cuda.set_allocator.called)"
+IS_SWITCHED = "import sys; sys.path.append('.'); import cupy; print(cupy.adaptor.install.called)"
 FOR_MPI = {
     "UCX_CUDA_COPY_REG_WHOLE_ALLOC": "off",
     "NCCL_GRAPH_REGISTER": "0",

@@ -12,6 +12,16 @@
 
 namespace quarry::detail {
 
+class ReservedCounter;
+
+/// A second limit on one allocator, which holds only for the request that this thread is making.
+struct RequestLimit {
+  const ReservedCounter* counter = nullptr;
+  std::size_t bytes = 0;
+};
+
+[[gnu::tls_model("initial-exec")]] inline thread_local RequestLimit request_limit;
+
 /// Counts the bytes that an allocator holds from its device, and keeps them within its limit.
 ///
 /// *Foreign* bytes are those that its strategy does not hold: a framework's own allocator's, and
@@ -24,7 +34,7 @@ class alignas(thread_spacing) ReservedCounter {
   [[nodiscard]] std::size_t peak() const noexcept { return peak_; }
 
   [[nodiscard]] std::optional<std::size_t> limit() const noexcept {
-    const std::size_t limit = limit_;
+    const std::size_t limit = limit_for_this_thread();
     return limit == unlimited ? std::nullopt : std::optional(limit);
   }
 
@@ -65,8 +75,12 @@ class alignas(thread_spacing) ReservedCounter {
  private:
   static constexpr std::size_t unlimited = std::numeric_limits<std::size_t>::max();
 
+  [[nodiscard]] std::size_t limit_for_this_thread() const noexcept {
+    return std::min(limit_.load(), request_limit.counter == this ? request_limit.bytes : unlimited);
+  }
+
   [[nodiscard]] std::size_t room_beside(std::size_t own) const noexcept {
-    const std::size_t limit = limit_;
+    const std::size_t limit = limit_for_this_thread();
     return limit - std::min(limit, own + framework_);
   }
 

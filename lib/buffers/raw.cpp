@@ -20,33 +20,29 @@ namespace quarry {
 namespace {
 
 using detail::BiasedLock;
-using detail::Binding;
 using detail::DeviceWait;
+using detail::RawKind;
+using detail::RawRecord;
 
-struct Record {
-  void* pointer = nullptr;
-  std::size_t bytes = 0;
-  std::shared_ptr<const Binding> binding;
-  detail::RequestPath* requests = nullptr;  // Those of the binding's allocator.
-  std::optional<StreamRef> stream;          // Empty if the block is for every stream.
-  std::shared_ptr<const void> keeps_stream_open;
+/// Whether a reset has taken the block.
+bool is_lost(const RawRecord& record) noexcept { return record.requests->epoch().has_ended(); }
 
-  /// Whether a reset has taken the block.
-  [[nodiscard]] bool is_lost() const noexcept { return requests->epoch().has_ended(); }
+bool is_of_kind(const RawRecord* record, RawKind kind) noexcept {
+  return record != nullptr && (kind == RawKind::any || record->tensor_bytes != 0);
+}
 
-  /// Frees the block on its own stream, unless `on` names another.
-  void free(const StreamRef* on, DeviceWait wait) const noexcept {
-    if (on == nullptr && stream) on = &*stream;
-    if (on != nullptr) return requests->deallocate(pointer, bytes, *on);
-    requests->deallocate_from_every_stream({pointer, bytes}, wait);
-  }
-};
+/// Frees the block on its own stream, unless `on` names another.
+void free_recorded(const RawRecord& record, const StreamRef* on, DeviceWait wait) noexcept {
+  if (on == nullptr && record.stream) on = &*record.stream;
+  if (on != nullptr) return record.requests->deallocate(record.pointer, record.bytes, *on);
+  record.requests->deallocate_from_every_stream({record.pointer, record.bytes}, wait);
+}
 
 /// Part of the table of all raw blocks. Threads take their blocks from different pages, and so
 /// mostly use different parts. A record must be dropped outside the lock.
 struct alignas(detail::thread_spacing) Shard {
   BiasedLock lock;
-  detail::AddressTable<Record> records;
+  detail::AddressTable<RawRecord> records;
 };
 
 constexpr unsigned shard_bits = 6;
@@ -62,50 +58,39 @@ Shard& shard_of(const void* pointer) noexcept {
   return shards()[detail::hash(page) >> (64 - shard_bits)];
 }
 
-std::optional<Record> take_record(const void* pointer) noexcept {
-  Shard& shard = shard_of(pointer);
-  const BiasedLock::Guard guard(shard.lock);
-  return shard.records.remove(pointer);
-}
-
 bool free(const void* pointer, const StreamRef* stream, DeviceWait wait) noexcept {
   if (pointer == nullptr) return true;
-  const std::optional<Record> record = take_record(pointer);
+  const std::optional<RawRecord> record = detail::take_raw_record(pointer, RawKind::any);
   if (!record) {
     detail::log(detail::Level::warn, "ignored a free of ", pointer, ", which is no raw block");
     return false;
   }
-  record->free(stream, wait);
+  free_recorded(*record, stream, wait);
   return true;
 }
 
 }  // namespace
 
 void detail::free_blocks_lost_in_reset(Device device) {
-  for (Shard& shard : shards()) {
-    std::vector<Record> lost;
+  const auto is_gone = [&](const RawRecord& each) {
+    return each.device() == device && is_lost(each);
+  };
+  for (const RawRecord& lost : copy_raw_records(is_gone)) {
+    Shard& shard = shard_of(lost.pointer);
     {
+      // Another thread may have freed it meanwhile, and even have a new block at its address.
       const std::scoped_lock lock(shard.lock);
-      for (std::size_t index = 0; index < shard.records.size(); ++index) {
-        const Record& record = shard.records[index];
-        if (record.binding->stream.device() == device && record.is_lost()) lost.push_back(record);
-      }
-      for (const Record& record : lost) std::ignore = shard.records.remove(record.pointer);
+      const RawRecord* record = shard.records.find(lost.pointer);
+      if (record == nullptr || !is_gone(*record)) continue;
+      std::ignore = shard.records.remove(lost.pointer);
     }
-    for (const Record& record : lost) record.free(nullptr, DeviceWait::now);
+    free_recorded(lost, nullptr, DeviceWait::now);
   }
 }
 
-void* detail::allocate_raw(std::shared_ptr<const Binding> binding, std::size_t bytes,
-                           std::size_t alignment, std::optional<StreamRef> stream) {
-  if (bytes == 0) return nullptr;
-  const Device device = binding->stream.device();
-  RequestPath& requests = requests_of(*binding->allocator);
-  Record record{.bytes = bytes,
-                .binding = std::move(binding),
-                .requests = &requests,
-                .stream = stream,
-                .keeps_stream_open = nullptr};
+void* detail::add_raw_block(RawRecord& record, std::size_t alignment) {
+  const Device device = record.device();
+  RequestPath& requests = requests_of(*record.binding->allocator);
   auto& known_epoch = unlocked_state(device).epoch_of_raw_blocks;
   if (known_epoch.load(std::memory_order_relaxed) != requests.epoch().id()) {
     free_blocks_lost_in_reset(device);
@@ -113,17 +98,15 @@ void* detail::allocate_raw(std::shared_ptr<const Binding> binding, std::size_t b
   }
 
   alignment = alignment_like_cuda_malloc(device, alignment);
-  if (const auto* state = stream ? StreamAccess::state(*stream) : nullptr) {
-    record.keeps_stream_open = state->keep_open();
-  }
-  void* const pointer = record.pointer = stream
-                                             ? requests.allocate(bytes, *stream, alignment)
-                                             : requests.allocate_for_every_stream(bytes, alignment);
-  Rollback rollback([&] { record.free(nullptr, DeviceWait::now); });
+  record.requests = &requests;
+  void* const pointer = record.pointer =
+      record.stream ? requests.allocate(record.bytes, *record.stream, alignment)
+                    : requests.allocate_for_every_stream(record.bytes, alignment);
+  Rollback rollback([&] { free_recorded(record, nullptr, DeviceWait::now); });
   {
     Shard& shard = shard_of(pointer);
     const BiasedLock::Guard guard(shard.lock);
-    Record* old = shard.records.find(pointer);
+    RawRecord* old = shard.records.find(pointer);
     if (old == nullptr) {
       shard.records.add(pointer, std::move(record));
       rollback.commit();
@@ -132,8 +115,44 @@ void* detail::allocate_raw(std::shared_ptr<const Binding> binding, std::size_t b
     std::swap(*old, record);
   }
   // Another device's reset may have left a record at this very address. Its block is freed now.
-  if (!record.is_lost()) rollback.commit();
+  if (!is_lost(record)) rollback.commit();
   return pointer;
+}
+
+std::optional<RawRecord> detail::take_raw_record(const void* pointer, RawKind kind) noexcept {
+  Shard& shard = shard_of(pointer);
+  const BiasedLock::Guard guard(shard.lock);
+  if (kind != RawKind::any && !is_of_kind(shard.records.find(pointer), kind)) return std::nullopt;
+  return shard.records.remove(pointer);
+}
+
+std::optional<RawRecord> detail::find_raw_record(const void* pointer, RawKind kind) noexcept {
+  Shard& shard = shard_of(pointer);
+  const BiasedLock::Guard guard(shard.lock);
+  const RawRecord* known = shard.records.find(pointer);
+  return is_of_kind(known, kind) && !is_lost(*known) ? std::optional(*known) : std::nullopt;
+}
+
+std::vector<RawRecord> detail::copy_raw_records(
+    const std::function<bool(const RawRecord&)>& is_wanted) {
+  std::vector<RawRecord> wanted;
+  for (Shard& shard : shards()) {
+    const std::scoped_lock lock(shard.lock);
+    for (std::size_t index = 0; index < shard.records.size(); ++index) {
+      if (is_wanted(shard.records[index])) wanted.push_back(shard.records[index]);
+    }
+  }
+  return wanted;
+}
+
+void* detail::allocate_raw(std::shared_ptr<const Binding> binding, std::size_t bytes,
+                           std::size_t alignment, std::optional<StreamRef> stream) {
+  if (bytes == 0) return nullptr;
+  RawRecord record{.bytes = bytes, .binding = std::move(binding), .stream = stream};
+  if (const auto* state = stream ? StreamAccess::state(*stream) : nullptr) {
+    record.keeps_stream_open = state->keep_open();
+  }
+  return add_raw_block(record, alignment);
 }
 
 bool detail::free_raw_later(const void* pointer) noexcept {
@@ -168,10 +187,8 @@ bool free_raw(const void* pointer, StreamRef stream) noexcept {
 }
 
 std::optional<RawBlock> find_raw(const void* pointer) noexcept {
-  Shard& shard = shard_of(pointer);
-  const BiasedLock::Guard guard(shard.lock);
-  const Record* known = shard.records.find(pointer);
-  if (known == nullptr || known->is_lost()) return std::nullopt;
+  const std::optional<RawRecord> known = detail::find_raw_record(pointer, RawKind::any);
+  if (!known) return std::nullopt;
   return RawBlock{known->bytes, known->binding->allocator};
 }
 

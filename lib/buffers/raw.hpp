@@ -1,16 +1,33 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <optional>
+#include <vector>
 
-#include <quarry/detail/binding.hpp>
+#include <quarry/detail/raw_record.hpp>
 
 namespace quarry::detail {
 
 /// Both forms of `quarry::allocate_raw`: with no stream, the block is for every stream.
 [[nodiscard]] void* allocate_raw(std::shared_ptr<const Binding> binding, std::size_t bytes,
                                  std::size_t alignment, std::optional<StreamRef> stream);
+
+/// Allocates the block that `record` describes, and then moves the record into the index. Its
+/// stream must stay open until the block is freed.
+[[nodiscard]] void* add_raw_block(RawRecord& record, std::size_t alignment);
+
+enum class RawKind : bool { any, tensor };
+
+/// Removes a block's record from the index. The caller frees the block.
+[[nodiscard]] std::optional<RawRecord> take_raw_record(const void* pointer, RawKind kind) noexcept;
+
+[[nodiscard]] std::optional<RawRecord> find_raw_record(const void* pointer, RawKind kind) noexcept;
+
+/// `is_wanted` is called under a lock of the index.
+[[nodiscard]] std::vector<RawRecord> copy_raw_records(
+    const std::function<bool(const RawRecord&)>& is_wanted);
 
 /// Like `free_raw_later`, but leaves even a full batch for `RequestPath::flush_full_batch`.
 bool free_raw_without_waiting(const void* pointer) noexcept;

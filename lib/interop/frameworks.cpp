@@ -28,14 +28,7 @@ void empty_framework_caches() {
 ReservationCounts reservation_counts(Allocator& allocator) noexcept {
   const AllocatorCore& core = AllocatorCore::of(allocator);
   return {core.reserved.bytes_obtained, core.reserved.growths, core.reserved.releases,
-          core.recovery.retries, core.reserved.room()};
-}
-
-void count_foreign_blocks(Allocator& allocator, std::int64_t blocks, std::size_t bytes) noexcept {
-  const auto amount = static_cast<std::int64_t>(bytes);
-  LiveCounter& live = AllocatorCore::of(allocator).live;
-  if (blocks > 0) live.change({.bytes = amount, .allocations = blocks});
-  if (blocks < 0) live.change({.bytes = -amount, .frees = -blocks});
+          core.recovery.retries};
 }
 
 void set_foreign_bytes(Allocator& allocator, std::size_t bytes) noexcept {

@@ -8,4 +8,5 @@ lib_sources += files(
   'python.cpp',
   'python_labels.cpp',
   'pytorch.cpp',
+  'tensors.cpp',
 )

@@ -213,8 +213,55 @@ TEST(TorchCallbacks, IgnoreEmptyAndForeignMemoryAndThrowWhenThereIsNone) {
     const std::size_t total = Device(0).memory().total_bytes;
     quarry_torch_set_memory_fraction(0.25, 0);
     EXPECT_THROW(quarry_torch_set_memory_fraction(1.5, 0), InvalidArgument);
-    EXPECT_EQ(Context::for_device(0).allocator()->limit(), total / 4);
     EXPECT_THAT(QUARRY_MESSAGE(OutOfMemory, torch_take(total / 2, stream)), HasSubstr("limit"));
+  });
+}
+
+void allow_tensors(std::size_t bytes) {
+  const auto total = static_cast<double>(Device(0).memory().total_bytes);
+  quarry_torch_set_memory_fraction((static_cast<double>(bytes) + 0.5) / total, 0);
+}
+
+TEST(TorchCallbacks, RefuseInTheWordsThatProgramsMatch) {
+  QUARRY_NEEDS_GPUS(1);
+  in_child([] {
+    const RawStream stream = raw_stream();
+    allow_tensors(64_MiB);
+    std::ignore = torch_take(40_MiB, stream);
+    EXPECT_THAT(QUARRY_MESSAGE(OutOfMemory, torch_take(30_MiB, stream)),
+                ::testing::ContainsRegex(
+                    "^CUDA out of memory. Tried to allocate 30.00 MiB. GPU 0 has a total capacity "
+                    "of [0-9.]+ GiB of which [0-9.]+ .iB is free. 64.00 MiB allowed; Of the "
+                    "allocated memory 40.00 MiB is allocated by PyTorch, and .* is reserved by"));
+  });
+}
+
+TEST(TorchCallbacks, LimitTensorsAloneByTheirFraction) {
+  QUARRY_NEEDS_GPUS(1);
+  in_child([] {
+    const RawStream stream = raw_stream();
+    allow_tensors(64_MiB);
+    const Context context = Context::for_device(0);
+    context.set_allocator("pool");
+    std::ignore = context.allocator()->allocate(1, context.stream());
+    void* const other = context.allocator()->allocate(200_MiB, context.stream());
+    const Pattern tensor = torch_take(64_MiB, stream);
+    EXPECT_THROW(torch_take(1_MiB, stream), OutOfMemory);
+    context.allocator()->deallocate(other, 200_MiB, context.stream());
+    context.synchronize();
+    EXPECT_THROW(torch_take(1_MiB, stream), OutOfMemory);
+    torch_give(tensor, stream);
+    torch_give(torch_take(64_MiB, stream), stream);
+  });
+}
+
+TEST(TorchCallbacks, MakeStreamsShareWhatTheFractionAllows) {
+  QUARRY_NEEDS_GPUS(1);
+  in_child([] {
+    allow_tensors(64_MiB);
+    const std::array streams{raw_stream(), raw_stream(), raw_stream()};
+    for (const RawStream& stream : streams) torch_give(torch_take(48_MiB, stream), stream);
+    EXPECT_LE(Context::for_device(0).allocator()->stats().peak_reserved_bytes, 64_MiB);
   });
 }
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from frameworks import CALLBACKS, STRATEGIES, needs
@@ -34,7 +35,7 @@ running, stopped = threading.Barrier(5, timeout=60), threading.Barrier(5, timeou
 atexit.register(stopped.wait)
 atexit.register(exiting.set)
 
-import quarry._torch_callbacks, torch
+import quarry, torch, torch_callbacks
 {install}
 
 def allocate_until_exit():
@@ -51,6 +52,7 @@ for _ in range(4):
 running.wait()
 """
 
+HERE = Path(__file__).parent
 PROOF_OF_QUARRY = "assert quarry.stats().live_bytes > 0"
 
 
@@ -62,11 +64,13 @@ def failures(program, framework, allocators, runs):
             code = program.format(install="")
         else:
             strategy = allocator.removeprefix("callbacks-")
-            way = f"use_in_{framework}" if strategy == allocator else "_torch_callbacks.install"
-            install = f"quarry.{way}(); quarry.set_allocator({strategy!r})"
+            way = (
+                f"quarry.use_in_{framework}" if strategy == allocator else "torch_callbacks.install"
+            )
+            install = f"{way}(); quarry.set_allocator({strategy!r})"
             code = program.format(install=install) + PROOF_OF_QUARRY
         command = [sys.executable, "-B", "-c", code]
-        return subprocess.run(command, capture_output=True, text=True, timeout=120)
+        return subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=HERE)
 
     each_run = ["native", *allocators] * runs
     with ThreadPoolExecutor(len(each_run)) as threads:

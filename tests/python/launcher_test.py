@@ -27,10 +27,12 @@ if __name__ == "__main__":
 """
 FAKE_TORCH = """
 from unittest import mock
-from quarry import _torch_callbacks
-__version__, version, cuda = "9", mock.Mock(), mock.Mock()
+from quarry import _torch_extension
+version, cuda, UntypedStorage = mock.Mock(), mock.Mock(), mock.Mock()
+__version__ = "9"
 cuda.is_initialized.return_value = False
-_torch_callbacks.install = lambda: print("switched")
+cuda.get_allocator_backend.return_value = "native"
+_torch_extension.load = lambda: mock.Mock(quarry_install_in_torch=lambda: print("switched"))
 """
 FAKE_CUPY = """
 import sys
@@ -230,6 +232,14 @@ def test_a_pytorch_without_cuda_still_runs(tmp_path):
     result = quarry_run(sys.executable, "-c", "import torch")
     assert result.returncode == 0
     assert "torch is not on Quarry: this PyTorch was built without CUDA" in result.stderr
+
+
+def test_a_limit_that_would_miss_pytorch_ends_the_program(tmp_path):
+    (tmp_path / "torch.py").write_text(FAKE_TORCH.replace('"native"', '"pluggable"'))
+    result = quarry_run(sys.executable, "-c", "import torch")
+    assert (result.returncode, result.stderr.count("stays on its own allocator")) == (0, 1)
+    result = quarry_run("-a", "pool:limit=80%", sys.executable, "-c", "import torch")
+    assert (result.returncode, "would miss its tensors" in result.stderr) == (1, True)
 
 
 def test_a_script_that_switches_by_itself_is_switched_once(tmp_path):

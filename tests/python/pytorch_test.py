@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import pytest
 import quarry
@@ -43,6 +44,7 @@ def new_pool():
     gc.collect()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1.0)
     quarry.set_allocator("pool")
 
 
@@ -74,7 +76,7 @@ def test_empty_tensors_take_nothing():
 
 def test_out_of_memory_is_pytorchs_exception_with_quarrys_message():
     quarry.set_allocator("pool:limit=64MiB")
-    with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory.*a limit of 64"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory. Tried.*a limit of 64"):
         block(65 * MIB)
     assert_holds(block(60 * MIB, 1), 1)
 
@@ -87,12 +89,21 @@ def test_out_of_memory_comes_back_from_the_backward_thread():
         loss.backward()
 
 
-def test_a_memory_fraction_is_a_limit():
-    total = torch.cuda.mem_get_info()[1]
-    torch.cuda.set_per_process_memory_fraction(100 * MIB / total)
+def test_a_memory_fraction_outlasts_a_swap_and_covers_private_pools():
+    torch.cuda.set_per_process_memory_fraction(100 * MIB / torch.cuda.mem_get_info()[1])
+    older = block(40 * MIB, 1)
+    quarry.set_allocator("pool")
     with pytest.raises(torch.OutOfMemoryError):
-        block(101 * MIB)
-    assert_holds(block(50 * MIB, 1), 1)
+        block(70 * MIB)
+    del older
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        private = block(60 * MIB, 2)
+        with pytest.raises(torch.OutOfMemoryError):
+            block(60 * MIB)
+    with pytest.raises(torch.OutOfMemoryError):
+        block(60 * MIB)
+    assert block(30 * MIB).nbytes + private.nbytes == quarry.stats().peak_live_bytes
 
 
 def test_tensors_outlive_a_swap_to_any_strategy():
@@ -198,28 +209,71 @@ def test_labels_and_peaks_reach_tensors():
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
 
 
-def test_a_receiver_that_is_not_on_quarry_is_told_so():
-    sent = bytes(ForkingPickler.dumps(block(MIB)))
-    status, errors = run(f"import pickle; pickle.loads({sent!r})")
+def test_a_backward_pass_has_the_label_of_its_caller():
+    leaves = {name: torch.empty(MIB, device="cuda", requires_grad=True) for name in "abc"}
+    outputs = {name: leaf.sin() for name, leaf in leaves.items()}
+    weights = torch.empty(MIB, device="cuda")
+    with quarry.label("step"):
+        with quarry.label("a"):
+            outputs["a"].backward(weights)
+        kept = torch.autograd.grad(outputs["b"], leaves["b"], weights)
+    outputs["c"].backward(weights)
+    held = {holder.label: holder.live_bytes for holder in quarry.holders()}
+    assert (held["step/a"], held["step"]) == (leaves["a"].grad.nbytes, kept[0].nbytes)
+
+
+@pytest.mark.parametrize("spec", ["pool", "async", "direct"])
+def test_the_history_of_segments_leads_to_the_snapshot_on_any_strategy(spec):
+    from torch_scenarios import segment_history
+
+    quarry.set_allocator(spec)
+    assert segment_history() == ["segment_alloc", "segment_free"]
+
+
+RECEIVER = """
+import pickle, torch
+{before}
+received = pickle.loads({sent!r})
+assert received.cpu().eq(7).all()
+assert torch.cuda.get_allocator_backend() == {backend!r}
+assert torch.empty(1024, device="cuda").nbytes <= torch.cuda.memory_allocated()
+"""
+
+
+def send(before, backend):
+    tensor = block(MIB, 7)
+    torch.cuda.synchronize()
+    sent = bytes(ForkingPickler.dumps(tensor))
+    return run(RECEIVER.format(before=before, sent=sent, backend=backend))
+
+
+@pytest.mark.parametrize(
+    ("before", "backend"), [("", "quarry"), ("own = torch.empty(1, device='cuda')", "native")]
+)
+def test_a_child_can_receive_whether_or_not_it_has_used_the_gpu(before, backend):
+    status, errors = send(before, backend)
+    assert status == 0, errors
+
+
+def test_any_other_receiver_is_told_why_it_cannot(monkeypatch):
+    monkeypatch.delenv("QUARRY_TORCH_IN_PARENT")
+    status, errors = send("", "native")
     assert status == 1
     assert "comes from a process on Quarry" in errors
 
 
-def test_tensors_come_from_quarry_without_the_extension_too(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("CXX", "false")
-    program = """
-import quarry, torch
-quarry.use_in_torch()
-assert torch.cuda.get_allocator_backend() == "pluggable"
+def test_the_callbacks_for_libtorch_serve_and_refuse_as_pytorch_does(monkeypatch):
+    monkeypatch.chdir(Path(__file__).parent)
+    status, errors = run("""
+import quarry, torch, torch_callbacks
+torch_callbacks.install()
 tensor = torch.ones(1024, device="cuda")
 tensor.record_stream(torch.cuda.Stream())
-assert quarry.stats().live_bytes == torch.cuda.memory_allocated() == 4096
+assert quarry.stats().live_bytes == 4096
 del tensor
-try:
-    torch.empty(1 << 42, device="cuda")
-except torch.OutOfMemoryError:
-    torch.cuda.empty_cache()
+torch.cuda.empty_cache()
 assert quarry.stats().reserved_bytes == 0
-"""
-    assert run(program) == (0, "")
+torch.empty(1 << 40, device="cuda")
+""")
+    assert status == 1
+    assert "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 4096.00 GiB" in errors

@@ -12,7 +12,7 @@ import os
 
 import quarry
 import torch
-from quarry import _torch_callbacks
+import torch_callbacks
 from stream_runner import MIB, SAMPLES
 
 CAP_BYTES = 1024 * MIB
@@ -22,7 +22,7 @@ def install(way):
     if way == "quarry":
         quarry.use_in_torch()
     elif way == "callbacks":
-        _torch_callbacks.install()
+        torch_callbacks.install()
     backend = torch.cuda.get_allocator_backend()
     assert backend == ("pluggable" if way == "callbacks" else way), f"PyTorch is on {backend}"
 

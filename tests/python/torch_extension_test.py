@@ -3,12 +3,13 @@
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import quarry
-from quarry import _torch, _torch_callbacks, _torch_extension
+from quarry import _allocators, _torch, _torch_extension
 
 TORCHES = [Path(each) for each in os.environ.get("QUARRY_TORCH_DIRS", "").split(":") if each]
 
@@ -30,6 +31,14 @@ def fake_torch(tmp_path):
 @pytest.mark.parametrize("torch_dir", TORCHES, ids=lambda folder: folder.parent.name)
 def test_it_builds_without_warnings_and_needs_nothing_that_pytorch_lacks(torch_dir, monkeypatch):
     monkeypatch.setenv("CXX", "c++ -Wall -Werror")
+    command = _torch_extension.compile_command(torch_dir)
+    if not (torch_dir / "lib/libc10_cuda.so").exists():  # A PyTorch without CUDA has the headers.
+        sources = command[: command.index(str(_torch_extension.SOURCES / "allocator.cpp")) + 1]
+        subprocess.run(
+            [*sources, "-fsyntax-only", "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE"], check=True
+        )
+        return
+    monkeypatch.setattr(_torch_extension, "compile_command", lambda _: [*command, "-O0"])
     extension = _torch_extension.build(torch_dir)
 
     def symbols(kind, *files):
@@ -41,13 +50,17 @@ def test_it_builds_without_warnings_and_needs_nothing_that_pytorch_lacks(torch_d
     assert needed <= symbols("--defined-only", *torch_dir.glob("lib/libc10*.so"))
 
 
-def test_it_is_compiled_once_for_each_pytorch(fake_torch, tmp_path, monkeypatch):
+@pytest.fixture
+def fake_compiler(tmp_path, monkeypatch):
     compiler = tmp_path / "compiler"
     compiler.write_text(
         f'#!/bin/sh\necho >> {tmp_path}/calls\nfor last; do :; done\ntouch "$last"\n'
     )
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
+
+
+def test_it_is_compiled_once_for_each_pytorch(fake_torch, fake_compiler, tmp_path):
     first = _torch_extension.build(fake_torch)
     assert _torch_extension.build(fake_torch) == first
     (fake_torch / "version.py").write_text("__version__ = 'another'")
@@ -67,17 +80,70 @@ def test_a_failed_compilation_is_not_repeated_until_its_log_is_deleted(
             next(tmp_path.glob("quarry/*.log")).unlink()
 
 
-@pytest.mark.parametrize(
-    ("compiler", "cause"), [("false", "does not compile"), ("absent", "absent")]
-)
-def test_without_it_the_callbacks_serve_with_one_warning(fake_torch, monkeypatch, compiler, cause):
+@pytest.mark.parametrize("mode", [0o700, 0o777])
+def test_a_cache_that_cannot_be_written_gives_way_to_a_private_folder(
+    fake_torch, fake_compiler, tmp_path, monkeypatch, mode
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(fake_torch / "version.py"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    lasting = tmp_path / f"quarry-{os.getuid()}"
+    lasting.mkdir()
+    lasting.chmod(mode)
+    extension = _torch_extension.build(fake_torch)
+    assert extension.exists()
+    assert extension.parent.stat().st_mode & 0o777 == 0o700
+    assert (extension.parent == lasting) == (mode == 0o700)
+
+
+@pytest.fixture
+def without_extension(fake_torch, monkeypatch):
     torch = mock.Mock(__file__=str(fake_torch / "__init__.py"), __version__="9")
     torch.cuda.is_initialized.return_value = False
+    torch.cuda.get_allocator_backend.return_value = "native"
     monkeypatch.setitem(sys.modules, "torch", torch)
-    monkeypatch.setenv("CXX", compiler)
-    monkeypatch.setattr(_torch_callbacks, "install", install := mock.Mock())
+    monkeypatch.setenv("CXX", "false")
+    monkeypatch.delenv("QUARRY_ALLOCATOR", raising=False)
+    monkeypatch.setattr(_allocators, "gpu_specs", {})
+    monkeypatch.setattr(_allocators, "gpu_spec_checks", [])
     _torch._install.cache_clear()
-    with pytest.warns(match=f"{cause}.*will not work: cudnn.benchmark") as warnings:
+    return torch
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [
+        ("CXX", "false", "does not compile"),
+        ("CXX", "absent", "compiler cannot be run.*absent"),
+        ("PYTORCH_NO_CUDA_MEMORY_CACHING", "1", "PYTORCH_NO_CUDA_MEMORY_CACHING is set"),
+        ("QUARRY_ALLOCATOR", "async:check=off, poison = No", "does not compile"),
+    ],
+)
+def test_without_it_pytorch_keeps_its_allocator_with_one_warning(
+    without_extension, monkeypatch, variable, value, cause
+):
+    monkeypatch.setenv(variable, value)
+    with pytest.warns(match=f"stays on its own allocator.*{cause}") as warnings:
         quarry.use_in_torch()
         quarry.use_in_torch()
-    assert (len(warnings), install.call_count) == (1, 1)
+    assert [warning.filename for warning in warnings] == [__file__]
+    without_extension.cuda.memory.change_current_allocator.assert_not_called()
+
+
+@pytest.mark.parametrize("option", ["limit=80%", "trace=off.csv", "check", "Check = on,x=1"])
+def test_without_it_a_limit_a_trace_or_a_check_is_an_error(without_extension, monkeypatch, option):
+    monkeypatch.setenv("QUARRY_ALLOCATOR", f"pool:{option}")
+    with pytest.raises(quarry.UnsupportedError, match=f"does not compile.*{option}.*would miss"):
+        quarry.use_in_torch()
+
+
+def test_so_it_is_when_set_allocator_asks_before_or_after(without_extension, monkeypatch):
+    monkeypatch.setattr(quarry._abi.library(), "quarry_set_allocator", lambda *_: 0)
+    quarry.set_allocator("pool:limit=1GiB")
+    with pytest.raises(quarry.UnsupportedError, match="would miss"):
+        quarry.use_in_torch()
+    quarry.set_allocator("pool")
+    with pytest.warns(match="stays on its own allocator"):
+        quarry.use_in_torch()
+    quarry.set_allocator("pool:limit=1GiB", "host")
+    with pytest.raises(quarry.UnsupportedError, match="would miss"):
+        quarry.set_allocator("pool:limit=1GiB")

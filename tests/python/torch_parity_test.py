@@ -1,6 +1,7 @@
 """Each scenario gives the same on Quarry, under `quarry run`, as on PyTorch's own allocator."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,15 @@ SCRIPT = Path(__file__).with_name("torch_scenarios.py")
 SCENARIOS = [
     "statistics",
     "memory_fraction",
+    "out_of_memory",
+    "fraction_over_several_streams",
+    "fraction_beside_cupy",
+    "caching",
+    "raw_blocks",
+    "segment_history",
+    "history_options",
+    "mem_pool_of_one_thread",
+    "mem_pool_that_lends",
     "accelerator",
     "cudnn_benchmark",
     "mem_pool",
@@ -25,7 +35,21 @@ SCENARIOS = [
     "tensor_that_outlives_its_external_stream",
     "caching_switched_with_tensors_alive",
     "empty_cache_beside_an_undeclared_stream",
+    "cublas_workspace",
+    "history_of_compiled_code",
     "reduce_overhead",
+]
+# Each of these settings takes a process of its own.
+RUNS = [
+    ({}, SCENARIOS),
+    (
+        {"TORCH_CUDA_SANITIZER": "1"},
+        ["sanitizer_sees_no_race_in_a_reused_block", "sanitizer_sees_a_race"],
+    ),
+    (
+        {"PYTORCH_ALLOC_CONF": "backend:native,per_process_memory_fraction:0.01"},
+        ["fraction_from_the_environment"],
+    ),
 ]
 
 
@@ -33,28 +57,33 @@ SCENARIOS = [
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenarios")
     launchers = {"native": [], "quarry": ["-m", "quarry", "run"]}
-    processes = [
-        subprocess.Popen([sys.executable, *launcher, SCRIPT, folder / name, *SCENARIOS])
-        for name, launcher in launchers.items()
-    ]
-    assert [process.wait() for process in processes] == [0, 0]
-    found = {name: json.loads((folder / name).read_text()) for name in launchers}
-    assert [each["backend"] for each in found.values()] == list(launchers)
+    processes = {}
+    for number, (variables, scenarios) in enumerate(RUNS):
+        for name, launcher in launchers.items():
+            output = folder / f"{name}-{number}"
+            command = [sys.executable, *launcher, SCRIPT, output, *scenarios]
+            processes[name, output] = subprocess.Popen(command, env=os.environ | variables)
+    assert {process.wait() for process in processes.values()} == {0}
+    found = {name: {} for name in launchers}
+    for name, output in processes:
+        found[name] |= json.loads(output.read_text())
+        assert found[name]["backend"] == name
     return found
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("scenario", [name for _, scenarios in RUNS for name in scenarios])
 def test_it_is_the_same_on_both(results, scenario):
     for name, each in results.items():
         assert "error" not in each[scenario], f"on {name}: {each[scenario]['error']}"
     if results["native"][scenario]["value"] is None:
-        pytest.skip("needs two GPUs")
+        pytest.skip("needs a second GPU, or CuPy")
     assert results["quarry"][scenario] == results["native"][scenario]
 
 
-@pytest.mark.parametrize("backend", ["native", "cudaMallocAsync"])
-def test_a_backend_in_pytorchs_settings_does_no_harm(backend, monkeypatch):
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", f"backend:{backend}")
-    program = "import quarry, torch; x = torch.ones(128).cuda(); print(quarry.stats().live_bytes)"
+def test_another_backend_in_pytorchs_settings_stays_with_a_warning(monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")
+    program = "import torch; x = torch.ones(128).cuda(); print(torch.cuda.get_allocator_backend())"
     command = [sys.executable, "-m", "quarry", "run", sys.executable, "-c", program]
-    assert subprocess.check_output(command, text=True) == "512\n"
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stdout == "cudaMallocAsync\n", result.stderr
+    assert result.stderr.count("stays on its own allocator") == 1

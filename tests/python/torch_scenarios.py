@@ -3,12 +3,16 @@
 usage: torch_scenarios.py OUTPUT.json NAME...
 """
 
+import contextlib
 import ctypes
 import gc
+import importlib.util
 import json
 import pickle
+import re
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -19,6 +23,37 @@ MIB = 1 << 20
 
 def block(size, value=0):
     return torch.full((size,), value, dtype=torch.uint8, device="cuda")
+
+
+@contextlib.contextmanager
+def room_for(size):
+    """Sets the fraction that leaves `size` bytes beside what PyTorch holds now."""
+    allowed = torch.cuda.memory_reserved() + size
+    torch.cuda.set_per_process_memory_fraction((allowed + 0.5) / torch.cuda.mem_get_info()[1])
+    try:
+        yield allowed
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@contextlib.contextmanager
+def recorded(**options):
+    """Gives a list that has the first GPU's history at the end of the scope."""
+    events = []
+    torch.cuda.memory._record_memory_history(stacks="python", **options)
+    try:
+        yield events
+        events += torch.cuda.memory._snapshot()["device_traces"][0]
+    finally:
+        torch.cuda.memory._record_memory_history(None)
+
+
+def refusal_of(size):
+    try:
+        torch.empty(size, dtype=torch.uint8, device="cuda")
+    except torch.OutOfMemoryError as error:
+        return str(error)
+    raise AssertionError(f"{size} bytes were not refused")
 
 
 def cudnn_benchmark():
@@ -93,6 +128,93 @@ def memory_fraction():
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+def out_of_memory():
+    observed = []
+    torch._C._cuda_attach_out_of_memory_observer(lambda *figures: observed.append(figures))
+    with room_for(100 * MIB) as allowed, recorded() as events:
+        kept = block(40 * MIB)
+        message = refusal_of(200 * MIB)
+    del kept
+    size = r"([\d.]+ (?:bytes|.iB))"
+    found = re.match(
+        rf"CUDA out of memory\. Tried to allocate {size}\. GPU 0 has a total capacity of {size} of "
+        rf"which {size} is free\. .*?{size} allowed; Of the allocated memory {size} is allocated "
+        rf"by PyTorch, .*and {size} is reserved by PyTorch but unallocated\.",
+        message,
+    )
+    assert found, message
+    assert found[4] == f"{allowed / MIB:.2f} MiB"
+    [(device, asked, limit, _free)] = observed
+    assert abs(limit - allowed) <= 1
+    refused = [each["size"] for each in events if each["action"] == "oom"]
+    beyond = [refusal_of(size)[:37] for size in (1 << 42, 1 << 61)]
+    return found[1], found[2], found[5], device, asked, refused, beyond
+
+
+def fraction_beside_cupy():
+    if importlib.util.find_spec("cupy") is None:
+        return None
+    import cupy
+
+    with room_for(100 * MIB):
+        array = cupy.empty(300 * MIB, cupy.uint8)
+        kept = block(80 * MIB)
+        refusal_of(80 * MIB)
+        del array
+        refusal_of(80 * MIB)
+    cupy.get_default_memory_pool().free_all_blocks()
+    return kept.nbytes
+
+
+def fraction_over_several_streams():
+    with room_for(100 * MIB) as allowed:
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(4):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                block(80 * MIB)
+    assert torch.cuda.max_memory_reserved() <= allowed
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+
+def caching():
+    """A freed block stays reserved and serves its stream again, until the cache is emptied."""
+    before = torch.cuda.memory_reserved()
+    addresses = {block(size).data_ptr() % 512 for size in (1, 513, 3 * MIB + 1)}
+    block(64 * MIB)
+    cached = torch.cuda.memory_reserved()
+    calls = torch.cuda.memory_stats()["num_device_alloc"]
+    for _ in range(100):
+        block(64 * MIB)
+    assert torch.cuda.memory_reserved() == cached >= before + 64 * MIB
+    assert torch.cuda.memory_stats()["num_device_alloc"] == calls
+    torch.cuda.empty_cache()
+    return sorted(addresses), torch.cuda.memory_reserved() - before
+
+
+def raw_blocks():
+    before = torch.cuda.memory_allocated()
+    streams = [None, torch.cuda.Stream(), torch.cuda.Stream().cuda_stream]
+    pointers = [torch.cuda.caching_allocator_alloc(1000, stream=each) for each in streams]
+    held = torch.cuda.memory_allocated() - before
+    for pointer in pointers:
+        torch.cuda.caching_allocator_delete(pointer)
+    try:
+        torch.cuda.caching_allocator_delete(pointers[0])
+    except RuntimeError as error:
+        assert "invalid device pointer" in str(error)
+        return held, torch.cuda.memory_allocated() - before, torch.cuda.caching_allocator_alloc(0)
+    raise AssertionError("a block was freed twice")
+
+
+def cublas_workspace():
+    torch._C._cuda_clearCublasWorkspaces()
+    matrix = torch.ones(64, 64, device="cuda")
+    before = torch.cuda.memory_allocated()
+    total = (matrix @ matrix).sum().item()
+    torch._C._cuda_clearCublasWorkspaces()
+    return total, torch.cuda.memory_allocated() - before
+
+
 def accelerator():
     torch.accelerator.reset_peak_memory_stats()
     before = torch.accelerator.memory_allocated()
@@ -131,6 +253,24 @@ def mem_pool():
     inside.record_stream(torch.cuda.Stream())
     sizes = [segment["allocated_size"] for segment in pool.snapshot()]
     return sizes, torch.cuda.memory_allocated() - before
+
+
+def mem_pool_of_one_thread():
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool), ThreadPoolExecutor(1) as thread:
+        kept = block(20 * MIB), thread.submit(block, 30 * MIB).result()
+        users = pool.use_count()
+    sizes = [segment["allocated_size"] for segment in pool.snapshot()]
+    del kept
+    return sizes, users, pool.use_count()
+
+
+def mem_pool_that_lends():
+    pool = torch.cuda.MemPool(use_on_oom=True)
+    with torch.cuda.use_mem_pool(pool):
+        address = block(80 * MIB).data_ptr()
+    with room_for(20 * MIB):
+        return block(60 * MIB).data_ptr() - address
 
 
 def graphs_in_one_pool():
@@ -174,6 +314,94 @@ def history():
     [own] = [b for each in segments for b in each["blocks"] if b["address"] == kept.data_ptr()]
     events = [each for each in snapshot["device_traces"][0] if "segment" not in each["action"]]
     return own["frames"][0]["name"], [(each["action"], each["size"]) for each in events]
+
+
+def segment_history():
+    def segments():
+        found = torch.cuda.memory_snapshot()
+        assert sum(each["total_size"] for each in found) == torch.cuda.memory_reserved()
+        for each in found:
+            assert sum(block["size"] for block in each["blocks"]) == each["total_size"]
+        return {(each["address"], each["total_size"]) for each in found}
+
+    kept = [block(1000)]
+    with recorded() as events:
+        replayed = segments()
+        for size in (30 * MIB, 1000, 5 * MIB, 70 * MIB, MIB, 20 * MIB):
+            kept = [block(size), kept[0]]
+        torch.cuda.empty_cache()
+        kept.append(block(40 * MIB))
+        expected = segments()
+    for event in events:
+        segment = event.get("addr"), event["size"]
+        if event["action"] == "segment_alloc":
+            replayed.add(segment)
+        elif event["action"] == "segment_free":
+            replayed.remove(segment)
+        elif event["action"] == "alloc":
+            assert any(at <= segment[0] and sum(segment) <= at + size for at, size in replayed)
+    assert replayed == expected
+    return sorted({each["action"] for each in events if "segment" in each["action"]})
+
+
+def history_options():
+    def history_with(**options):
+        with recorded(**options) as events:
+            block(1000)
+            block(2000)
+        return [(each["action"], each["size"], bool(each.get("frames"))) for each in events]
+
+    kept = block(1000)  # Its segment serves the others.
+    settings = [{"context": each} for each in (None, "state", "alloc", "all")]
+    settings += [{"max_entries": 2}, {"enabled": "state"}, {"skip_actions": ["free_requested"]}]
+    found = [history_with(**each) for each in settings]
+    del kept
+    return found
+
+
+def history_of_compiled_code():
+    compiled = torch.compile(lambda x: x + 1, backend="eager")
+    values = block(1000)
+    compiled(values)
+    with recorded(compile_context=True) as events:
+        torch.cuda.memory._set_memory_metadata("phase one")
+        compiled(values)
+        torch.cuda.memory._set_memory_metadata("")
+        block(2000)
+    torch._dynamo.reset()
+    made = [each for each in events if each["action"] == "alloc"]
+    assert made[0]["compile_context"].startswith("Torch-Compiled Region")
+    return [(each["compile_context"], each["user_metadata"]) for each in made]
+
+
+def sanitizer_sees_no_race_in_a_reused_block():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        block(20 * MIB)
+    torch.cuda.empty_cache()  # It waits for the device, which the sanitizer cannot see.
+    seen = []
+    torch.cuda._gpu_trace.register_callback_for_memory_allocation(seen.append)
+    torch.cuda._gpu_trace.register_callback_for_memory_deallocation(seen.append)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        second = block(20 * MIB).data_ptr()
+    assert seen == [second, second]
+    return len(seen)
+
+
+def sanitizer_sees_a_race():
+    values = block(1000)
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            values.add_(1)
+    except torch.cuda._sanitizer.CUDASanitizerErrors as error:
+        return len(error.errors)
+    raise AssertionError("the race was not reported")
+
+
+def fraction_from_the_environment():
+    total = torch.cuda.mem_get_info()[1]
+    kept = block(100 * MIB)
+    refusal_of(total // 50)
+    return kept.nbytes, round(torch.cuda.get_per_process_memory_fraction(), 6)
 
 
 def double_and_answer(inbox, outbox):

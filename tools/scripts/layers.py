@@ -14,14 +14,14 @@ LAYERS = [
     (
         "lib/python/ lib/preload/ lib/interop/ lib/compat/",
         """quarry.h interop/ compat/ detail/buckets.hpp detail/compat.hpp detail/frameworks.hpp
-        detail/gpu_source.hpp""",
+        detail/gpu_source.hpp detail/tensors.hpp""",
     ),
     (
         "lib/context/ lib/buffers/ lib/factories/",
         """quarry.hpp batch.hpp buffer.hpp context.hpp copy.hpp layout.hpp mdspan.hpp
         pitched_buffer.hpp raw.hpp sharing.hpp staging.hpp view.hpp detail/binding.hpp
         detail/checks.hpp detail/context_templates.hpp detail/elementwise.hpp detail/factories.hpp
-        detail/ownership.hpp detail/region.hpp detail/transfer.hpp""",
+        detail/ownership.hpp detail/raw_record.hpp detail/region.hpp detail/transfer.hpp""",
     ),
     ("lib/strategies/", ""),
     ("lib/pool/", ""),

@@ -41,17 +41,11 @@ struct ReservationCounts {
   std::uint64_t growths = 0;
   std::uint64_t releases = 0;
   std::uint64_t retries = 0;  ///< How often it emptied the caches for a request.
-  std::size_t room = 0;       ///< How much more its limit allows.
 };
 [[nodiscard]] QUARRY_API ReservationCounts reservation_counts(Allocator& allocator) noexcept;
 
 // A framework may have an allocator of its own beside Quarry's. These tie the two together, so that
 // one limit and one set of statistics cover both.
-
-/// Counts foreign blocks of `bytes` in all, which were allocated or, if `blocks` is negative,
-/// freed.
-QUARRY_API void count_foreign_blocks(Allocator& allocator, std::int64_t blocks,
-                                     std::size_t bytes) noexcept;
 
 /// Sets the bytes that the foreign allocator holds.
 QUARRY_API void set_foreign_bytes(Allocator& allocator, std::size_t bytes) noexcept;

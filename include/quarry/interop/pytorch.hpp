@@ -6,9 +6,9 @@
 
 #include <quarry/detail/export.hpp>
 
-// The callbacks of PyTorch's `CUDAPluggableAllocator`, over each GPU's standard context. From
-// Python, `quarry.use_in_torch()` installs them. They have C names so that they can be looked up,
-// but they throw, because PyTorch has no other way to learn of a failure.
+// The callbacks of PyTorch's `CUDAPluggableAllocator`, over each GPU's standard context. They are
+// for C++ programs on libtorch. They have C names so that they can be looked up, but they throw,
+// because PyTorch has no other way to learn of a failure.
 //
 // As on PyTorch's own allocator, a freed block stays with its stream while there is room.
 extern "C" {
@@ -27,6 +27,6 @@ QUARRY_API void quarry_torch_record_stream(void* pointer, cudaStream_t stream);
 /// For `set_reset_fn`. It trims on the devices in use, and initialises no other.
 QUARRY_API void quarry_torch_empty_cache();
 
-/// For `set_memory_fraction_fn`. It sets the present allocator's limit.
+/// For `set_memory_fraction_fn`. It limits tensors, and no other memory of the process.
 QUARRY_API void quarry_torch_set_memory_fraction(double fraction, int device);
 }

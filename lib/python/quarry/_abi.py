@@ -72,10 +72,6 @@ def is_loaded() -> bool:
     return library.cache_info().currsize != 0
 
 
-def address_of(function: str) -> int | None:
-    return ctypes.cast(library()[function], c_void_p).value
-
-
 def error_of(status: int) -> Error:
     """The exception for this thread's latest failure."""
     return BY_STATUS[status](library().quarry_last_error().decode(errors="replace"))

@@ -46,6 +46,10 @@ class Holder:
 
 after_peak_reset: list[Callable[[Device], None]] = []
 
+# What `set_allocator` was last given for each GPU, and functions that may refuse such a spec.
+gpu_specs: dict[Device, str] = {}
+gpu_spec_checks: list[Callable[[str], None]] = []
+
 
 def _number_of(device: Device) -> int:
     if device is None:
@@ -65,7 +69,12 @@ def set_allocator(spec: str, device: Device = None) -> None:
     """
     if "\0" in spec:
         raise InvalidArgumentError(f"the spec {spec!r} holds a null character")
+    if device != "host":
+        for check in gpu_spec_checks:
+            check(spec)
     _abi.check(_abi.library().quarry_set_allocator(_number_of(device), os.fsencode(spec)))
+    if device != "host":
+        gpu_specs[device] = spec
 
 
 def get_allocator(device: Device = None) -> str:

@@ -19,6 +19,12 @@ class UnsupportedError(Error):
     """The request is sound, but this device, driver or strategy cannot serve it."""
 
 
+class UnmetOptionError(UnsupportedError):
+    """A limit, trace or check would not cover a framework."""
+
+    ends_the_program = True  # `quarry run` only warns of any other failure to switch a framework.
+
+
 class DeviceLostError(Error):
     """The device was reset, or this process was forked from one that had used it."""
 

@@ -42,6 +42,7 @@ class _ContextLayout(ctypes.Structure):
 
 
 _label: contextvars.ContextVar[tuple[bytearray, ...]] = contextvars.ContextVar("label", default=())
+_at_first_label: list[Callable[[], None]] = []
 
 
 def _find_context_offset() -> int | None:
@@ -64,6 +65,16 @@ def _show_library_the_contexts() -> None:
     _Label._count = library.quarry_python_count_labels
     library.quarry_python_set_context_layout(ctypes.byref(_abi.keep_for_ever(layout)))
     atexit.register(library.quarry_python_set_context_layout, None)
+    while _at_first_label:
+        _at_first_label.pop()()
+
+
+def once_in_use(call: Callable[[], None]) -> None:
+    """Calls it before the program's first label, or now if there has been one."""
+    if _show_library_the_contexts.cache_info().currsize != 0:
+        call()
+    else:
+        _at_first_label.append(call)
 
 
 @contextlib.contextmanager

@@ -1,26 +1,29 @@
 """PyTorch, through the extension in torch_extension/."""
 
-import ctypes
 import functools
+import os
+import re
 import threading
 import warnings
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
-from quarry import _abi, _allocators, _torch_callbacks, _torch_extension
-from quarry._errors import UnsupportedError
+from quarry import _allocators, _labels, _torch_extension, _torch_sharing
+from quarry._errors import UnmetOptionError, UnsupportedError
 
-_HANDLE_PREFIX = b"quarry:"
+# The options of a spec that a user counts on to cover tensors, unless they are switched off.
+_RELIED_ON = re.compile(
+    r"[:,]\s*(limit|trace|check|poison)\s*(=(?!\s*(off|false|no|0)\s*(,|$))|,|$)", re.IGNORECASE
+)
 _installing = threading.Lock()
-_Reduced = tuple[Callable[..., object], tuple[Any, ...]]
 
 
 def use_in_torch() -> None:
     """Makes PyTorch take its GPU memory from Quarry, on every device, until exit.
 
     Call it before PyTorch first uses a GPU. It initialises none, and a second call is ignored. The
-    first call with each PyTorch compiles a small extension, which takes some seconds.
+    first call with each PyTorch compiles a small extension, which takes some seconds. Where that
+    cannot be had, it warns and leaves PyTorch on its own allocator. That is an error instead if a
+    spec asks for a limit, a trace or a check.
     """
     import torch  # noqa: F401 - Under `quarry run`, this import calls the function too.
 
@@ -39,25 +42,37 @@ def _install() -> None:
             "PyTorch has already started its own allocator: "
             "call quarry.use_in_torch() before the first use of a GPU"
         )
-
-    _abi.library()
+    if (backend := torch.cuda.get_allocator_backend()) != "native":
+        return _stay_off_quarry(f"the program has chosen its backend {backend}")
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
+        return _stay_off_quarry("PYTORCH_NO_CUDA_MEMORY_CACHING is set")
     try:
-        if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
-            raise _torch_extension.BuildError("PYTORCH_CUDA_ALLOC_CONF chooses another backend")
-        extension = ctypes.CDLL(str(_torch_extension.build(Path(torch.__file__).parent)))
-    except (_torch_extension.BuildError, OSError) as error:
-        warnings.warn(
-            f"Quarry's extension for PyTorch {torch.__version__} cannot be had ({error}). Tensors "
-            "still come from Quarry, but these will not work: cudnn.benchmark, resetting peaks, "
-            "memory_summary, torch.accelerator's statistics, reduce-overhead, MemPool, shared "
-            "graph pools, memory profiling and snapshots, and sending tensors to other processes.",
-            stacklevel=3,
-        )
-        _torch_callbacks.install()
-        return
+        extension = _torch_extension.load()
+    except _torch_extension.BuildError as error:
+        return _stay_off_quarry(f"Quarry's extension cannot be had ({error})")
+
     extension.quarry_install_in_torch()
     _allocators.after_peak_reset.append(_reset_peaks)
-    _explain_to_receivers()
+    _labels.once_in_use(_label_backward_passes)
+    _torch_sharing.prepare_receivers()
+    return None
+
+
+def _stay_off_quarry(cause: str) -> None:
+    import torch
+
+    message = f"PyTorch {torch.__version__} stays on its own allocator, since {cause}."
+
+    def refuse_options(spec: str) -> None:
+        if option := _RELIED_ON.search(spec):
+            raise UnmetOptionError(
+                f"{message} So the {option[1]} of {spec!r} would miss its tensors."
+            )
+
+    for spec in (os.environ.get("QUARRY_ALLOCATOR", ""), *_allocators.gpu_specs.values()):
+        refuse_options(spec)
+    _allocators.gpu_spec_checks.append(refuse_options)
+    warnings.warn(message, stacklevel=4)
 
 
 def _reset_peaks(device: _allocators.Device) -> None:
@@ -67,31 +82,19 @@ def _reset_peaks(device: _allocators.Device) -> None:
         torch.cuda.reset_peak_memory_stats(device)
 
 
-def _explain_to_receivers() -> None:
-    """Has a tensor that is sent to another process check first that it is on Quarry too."""
-    from multiprocessing.reduction import ForkingPickler
-
+def _label_backward_passes() -> None:
+    """Has `backward` and `grad` hand the caller's label to autograd's threads."""
     import torch
 
-    for kind in (torch.Tensor, torch.nn.Parameter):
-        ForkingPickler.register(kind, _reduce_tensor)
+    extension = _torch_extension.load()
+    run: Callable[..., object] = torch.autograd._engine_run_backward
 
+    def run_with_label(*arguments: object, **options: object) -> object:
+        begun = extension.quarry_begin_backward()
+        try:
+            return run(*arguments, **options)
+        finally:
+            extension.quarry_end_backward(begun)
 
-def _reduce_tensor(tensor: object) -> _Reduced:
-    from torch.multiprocessing.reductions import reduce_tensor
-
-    rebuild, arguments = reduce_tensor(tensor)
-    if any(isinstance(each, bytes) and each.startswith(_HANDLE_PREFIX) for each in arguments):
-        return _rebuild_tensor, (rebuild, arguments)
-    return rebuild, arguments
-
-
-def _rebuild_tensor(rebuild: Callable[..., object], arguments: tuple[Any, ...]) -> object:
-    import torch
-
-    if torch.cuda.get_allocator_backend() != "quarry":
-        raise UnsupportedError(
-            "this tensor comes from a process on Quarry, and only another one can receive it: "
-            "call quarry.use_in_torch() here too, or start the program with `quarry run`"
-        )
-    return rebuild(*arguments)
+    # torch.compile cannot trace calls through ctypes, but may still compile what the pass calls.
+    torch.autograd._engine_run_backward = torch._disable_dynamo(run_with_label, recursive=False)

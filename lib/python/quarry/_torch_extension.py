@@ -1,17 +1,23 @@
 """Compiles torch_extension/ for the PyTorch at hand, once, and keeps the result in a cache."""
 
+import atexit
+import contextlib
+import ctypes
 import fcntl
+import functools
 import hashlib
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
-from quarry import _paths
+from quarry import _abi, _paths
 
 SOURCES = Path(__file__).resolve().parent / "torch_extension"
 INTERFACE = "include/c10/cuda/CUDACachingAllocator.h"
@@ -36,14 +42,22 @@ def _cuda_includes(torch_dir: Path) -> list[Path]:
     return list(dict.fromkeys(found))
 
 
+def macros(torch_dir: Path) -> list[str]:
+    """Defines each HAS_<word> of the sources for which this PyTorch's interface has the word."""
+    header = re.sub(r"//.*", "", (torch_dir / INTERFACE).read_text())
+    interface = header.partition("class CUDAAllocator")[2].partition("\n};")[0]
+    sources = "".join(file.read_text() for file in SOURCES.glob("*pp"))
+    words = set(re.findall(r"HAS_(\w+)", sources)) & set(re.findall(r"\w+", interface))
+    return [f"-DHAS_{word}" for word in sorted(words)]
+
+
 def compile_command(torch_dir: Path) -> list[str]:
-    """All but the output. The macros say which methods this PyTorch's interface has."""
-    methods = re.findall(r"virtual [^;{(]*?(\w+)\(", (torch_dir / INTERFACE).read_text())
+    """All but the output."""
     library = _paths.find("library")
     return [
         *shlex.split(os.environ.get("CXX", "c++")),
         *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden"),
-        *(f"-DHAS_{name}" for name in sorted(set(methods))),
+        *macros(torch_dir),
         f"-I{_paths.find('include')}",
         f"-isystem{torch_dir / 'include'}",
         # Not -isystem: a toolkit may lie in /usr/include, which must keep its place in the search.
@@ -64,16 +78,51 @@ def _fingerprint(torch_dir: Path) -> str:
     return digest.hexdigest()[:32]
 
 
+def _cache_folders() -> Iterator[Path]:
+    """The user's cache, and then stand-ins for one that cannot be written."""
+    with contextlib.suppress(RuntimeError):  # There is no home.
+        yield Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "quarry")
+    # Code is loaded from it, so no other user may have made it, or be able to write to it.
+    own = Path(tempfile.gettempdir(), f"quarry-{os.getuid()}")
+    with contextlib.suppress(OSError):
+        own.mkdir(mode=0o700, exist_ok=True)
+        status = own.lstat()
+        if status.st_uid == os.getuid() and status.st_mode & 0o077 == 0:
+            yield own
+    temporary = tempfile.mkdtemp(prefix="quarry-")
+    atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+    yield Path(temporary)
+
+
 def build(torch_dir: Path) -> Path:
     """The extension for the PyTorch in `torch_dir`. Raises `BuildError` if it cannot be made."""
     try:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "quarry")
-        extension = cache / f"torch-{_fingerprint(torch_dir)}.so"
-        if not extension.exists():
-            cache.mkdir(parents=True, exist_ok=True)
-            _compile(torch_dir, extension)
-    except (OSError, RuntimeError) as error:
+        name = f"torch-{_fingerprint(torch_dir)}.so"
+        for folder in _cache_folders():
+            try:
+                if not (folder / name).exists():
+                    folder.mkdir(parents=True, exist_ok=True)
+                    _compile(torch_dir, folder / name)
+                return folder / name
+            except OSError as error:
+                failure = error
+        raise failure
+    except OSError as error:
         raise BuildError(str(error)) from error
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    """The extension for the PyTorch that is imported. Raises `BuildError` if it cannot be had."""
+    import torch
+
+    _abi.library()
+    try:
+        extension = ctypes.CDLL(str(build(Path(torch.__file__).parent)))
+    except OSError as error:
+        raise BuildError(str(error)) from error
+    extension.quarry_begin_backward.restype = ctypes.c_void_p
+    extension.quarry_end_backward.argtypes = [ctypes.c_void_p]
     return extension
 
 
@@ -94,7 +143,10 @@ def _compile(torch_dir: Path, extension: Path) -> None:
             print("quarry: compiling for this PyTorch, which is done once", file=sys.stderr)
         output.truncate(0)
         unfinished = Path(folder, extension.name)
-        result = subprocess.run([*command, "-o", unfinished], capture_output=True, check=False)
+        try:
+            result = subprocess.run([*command, "-o", unfinished], capture_output=True, check=False)
+        except OSError as error:
+            raise BuildError(f"the compiler cannot be run: {error}") from error
         if result.returncode != 0:
             output.write(os.fsencode(shlex.join(command)) + b"\n" + result.stdout + result.stderr)
             raise failure

@@ -14,15 +14,14 @@ foreach file : [
   '_paths.py',
   '_summary.py',
   '_torch.py',
-  '_torch_callbacks.py',
   '_torch_extension.py',
+  '_torch_sharing.py',
   '_variables.py',
   'py.typed',
 ]
   configure_file(input: file, output: file, copy: true, install_dir: python_package_dir, install_tag: 'python-runtime')
 endforeach
 subdir('_startup')
-subdir('torch_extension')
 
 paths = {'VERSION': meson.project_version(), 'ABI_VERSION': abi_version, 'CUDA_INCLUDEDIR': cuda_includedirs[0]}
 configure_file(
@@ -42,3 +41,6 @@ install_data(
   rename: 'paths.json',
   install_dir: python_package_dir,
 )
+
+# This imports the package, and so comes last.
+subdir('torch_extension')

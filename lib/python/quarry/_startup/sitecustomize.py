@@ -57,6 +57,8 @@ def _switch(name: str, module: ModuleType) -> bool:
     try:
         getattr(importlib.import_module("quarry"), _FRAMEWORKS[name][1])()
     except Exception as error:
+        if getattr(error, "ends_the_program", False):
+            raise
         warnings.warn(f"{name} is not on Quarry: {error}", stacklevel=1)
         return False
     return name != "torch" or module.cuda.get_allocator_backend() == "quarry"

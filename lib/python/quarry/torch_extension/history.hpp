@@ -1,7 +1,5 @@
 #pragma once
 
-#include <c10/cuda/CUDACachingAllocator.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
@@ -11,44 +9,41 @@
 #include <memory>
 #include <mutex>
 #include <set>
-#include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
+#include "forwarding_allocator.hpp"
+#include "segments.hpp"
+
 namespace quarry::torch {
 
-using c10::CachingDeviceAllocator::RecordContext;
-using c10::CachingDeviceAllocator::TraceEntry;
 using StackTrace = std::shared_ptr<c10::GatheredContext>;
 
 /// PyTorch's memory history, for Quarry's blocks. Thread-safe, and it takes no lock while it is
 /// off.
 class History {
  public:
-  using Tracker = c10::CachingDeviceAllocator::AllocatorTraceTracker;
-
-  void configure(bool on, c10::CachingDeviceAllocator::CreateContextFn gather,
-                 std::size_t most_entries, RecordContext when, bool clears,
-                 const std::vector<std::string>& skipped) {
-    std::map<c10::DeviceIndex, std::deque<TraceEntry>> dropped;
+  /// `segments` are those of now, for a history that starts with this call.
+  void configure(const HistorySettings& settings, std::map<DeviceIndex, Segments> segments) {
+    std::map<DeviceIndex, std::deque<TraceEntry>> dropped;
     const std::scoped_lock lock(mutex_);
-    is_on_ = on;
-    gather_ = on ? gather : nullptr;
-    when_ = on ? when : RecordContext::NEVER;
-    most_entries_ = std::max<std::size_t>(most_entries, 1);
-    skipped_.clear();
-    for (const std::string& name : skipped) {
-      skipped_.insert(c10::CachingDeviceAllocator::parseTraceEntryAction(name));
-    }
-    if (!on || clears) dropped.swap(entries_);
+    if (is_on_ != settings.is_on) segments_ = std::move(segments);
+    is_on_ = settings.is_on;
+    gather_ = settings.is_on ? settings.gather : nullptr;
+    when_ = settings.is_on ? settings.when : RecordContext::NEVER;
+    most_entries_ = std::max<std::size_t>(settings.most_entries, 1);
+    skipped_ = settings.skipped;
+    if (!settings.is_on || settings.clears) dropped.swap(entries_);
   }
 
-  void add_tracker(Tracker tracker) {
+  void add_tracker(cca::AllocatorTraceTracker tracker) {
     const std::scoped_lock lock(mutex_);
     trackers_.push_back(std::move(tracker));
     has_trackers_ = true;
   }
 
+  [[nodiscard]] bool is_on() const noexcept { return is_on_; }
   [[nodiscard]] bool is_wanted() const noexcept { return is_on_ || has_trackers_; }
 
   /// The caller's stack, if the history keeps those of this `level`. It may take Python's lock.
@@ -58,15 +53,34 @@ class History {
   }
 
   void record(TraceEntry entry) {
-    if (!compile_contexts().empty()) entry.compile_context_ = compile_contexts().back();
-    if (when_ < RecordContext::ALLOC) entry.context_ = nullptr;
     const std::scoped_lock lock(mutex_);
-    for (const Tracker& tracker : trackers_) tracker(entry);
-    if (!is_on_ || skipped_.contains(entry.action_)) return;
-    entry.time_.t_ = c10::getTime() / 1000;
-    std::deque<TraceEntry>& entries = entries_[entry.device_];
-    entries.push_back(std::move(entry));
-    if (entries.size() > most_entries_) entries.pop_front();
+    for (const auto& tracker : trackers_) tracker(entry);
+    keep(std::move(entry));
+  }
+
+  /// Lets `change` add or remove a block, fits the segments to `reserved`, and records what became
+  /// of them with the stack and stream of `cause`. Trackers are not told: they would register the
+  /// segments with NCCL, which needs those of `cudaMalloc`.
+  template <class Change>
+  void update_segments(TraceEntry cause, std::size_t reserved, const Change& change) {
+    const std::scoped_lock lock(mutex_);
+    if (!is_on_) return;
+    Segments& segments = segments_[cause.device_];
+    change(segments);
+    const Segments::Changes changes = segments.fit(reserved);
+    for (const int wanted : {-1, 1}) {
+      cause.action_ = wanted < 0 ? TraceEntry::SEGMENT_FREE : TraceEntry::SEGMENT_ALLOC;
+      for (const auto& [range, found] : changes) {
+        std::tie(cause.addr_, cause.size_) = range;
+        if (found == wanted) keep(cause);
+      }
+    }
+  }
+
+  /// None while the history is off.
+  [[nodiscard]] Segments segments(DeviceIndex device) {
+    const std::scoped_lock lock(mutex_);
+    return segments_[device];
   }
 
   /// Merges its entries, by time, into those of PyTorch's own allocator.
@@ -82,22 +96,26 @@ class History {
     }
   }
 
-  /// What `torch.compile` says that this thread is running, from the outermost on.
-  static std::vector<std::string>& compile_contexts() {
-    thread_local std::vector<std::string> contexts;
-    return contexts;
+ private:
+  void keep(TraceEntry entry) {
+    if (!is_on_ || skipped_.contains(entry.action_)) return;
+    if (when_ < RecordContext::ALLOC) entry.context_ = nullptr;
+    entry.time_.t_ = c10::getTime() / 1000;
+    std::deque<TraceEntry>& entries = entries_[entry.device_];
+    entries.push_back(std::move(entry));
+    if (entries.size() > most_entries_) entries.pop_front();
   }
 
- private:
   std::atomic<bool> is_on_{false};
   std::atomic<bool> has_trackers_{false};
-  std::atomic<c10::CachingDeviceAllocator::CreateContextFn> gather_{nullptr};
+  std::atomic<cca::CreateContextFn> gather_{nullptr};
   std::atomic<RecordContext> when_{RecordContext::NEVER};
   mutable std::mutex mutex_;
   std::size_t most_entries_ = 1;
   std::set<TraceEntry::Action> skipped_;
-  std::vector<Tracker> trackers_;
-  std::map<c10::DeviceIndex, std::deque<TraceEntry>> entries_;
+  std::vector<cca::AllocatorTraceTracker> trackers_;
+  std::map<DeviceIndex, std::deque<TraceEntry>> entries_;
+  std::map<DeviceIndex, Segments> segments_;
 };
 
 }  // namespace quarry::torch

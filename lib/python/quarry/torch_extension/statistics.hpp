@@ -9,6 +9,7 @@
 #include <memory>
 
 #include <quarry/detail/frameworks.hpp>
+#include <quarry/detail/tensors.hpp>
 
 namespace quarry::torch {
 
@@ -39,12 +40,12 @@ class Statistics {
     const Stat& blocks = native_.allocation[all];
     const Stat& bytes = native_.allocated_bytes[all];
     if (allocator_ != nullptr) {
-      detail::count_foreign_blocks(*allocator_, -blocks.current, bytes.current);
+      detail::count_native_tensors(*allocator_, -blocks.current, bytes.current);
       detail::set_foreign_bytes(*allocator_, 0);
     }
     allocator_ = allocator;
     counts_ = {};
-    detail::count_foreign_blocks(*allocator_, blocks.current, bytes.current);
+    detail::count_native_tensors(*allocator_, blocks.current, bytes.current);
     detail::set_foreign_bytes(*allocator_, native_bytes());
     totals_.reserved_bytes[all].peak = 0;
     for (const auto kind : block_kinds) std::ranges::for_each(totals_.*kind, &Stat::reset_peak);
@@ -60,9 +61,9 @@ class Statistics {
     for (std::size_t i = 0; i < native.reserved_bytes.size(); ++i) {
       native_.reserved_bytes[i].current = native.reserved_bytes[i].current;
     }
-    detail::count_foreign_blocks(*allocator_, blocks.freed - native_.allocation[all].freed,
+    detail::count_native_tensors(*allocator_, blocks.freed - native_.allocation[all].freed,
                                  native_.allocated_bytes[all].freed - bytes.freed);
-    detail::count_foreign_blocks(*allocator_, native_.allocation[all].allocated - blocks.allocated,
+    detail::count_native_tensors(*allocator_, native_.allocation[all].allocated - blocks.allocated,
                                  native_.allocated_bytes[all].allocated - bytes.allocated);
     detail::set_foreign_bytes(*allocator_, native_bytes());
   }

@@ -1,0 +1,211 @@
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <limits>
+#include <map>
+#include <utility>
+
+#include <quarry/detail/frameworks.hpp>
+#include <quarry/detail/tensors.hpp>
+#include <quarry/error.hpp>
+
+#include "accounting/label.hpp"
+#include "buffers/raw.hpp"
+#include "process/registry.hpp"
+#include "requests/allocator_core.hpp"
+#include "requests/out_of_memory_message.hpp"
+#include "support/format.hpp"
+#include "support/rollback.hpp"
+
+namespace quarry::detail {
+
+struct TorchState {
+  std::map<std::pair<int, cudaStream_t>, Stream> own_streams;  ///< By device and handle.
+};
+
+namespace {
+
+constexpr std::size_t no_fraction = std::numeric_limits<std::size_t>::max();
+
+struct alignas(thread_spacing) TensorTotals {
+  /// Counted before a request and after a free, so that it never lacks a live tensor.
+  std::atomic<std::size_t> bytes{0};
+  std::atomic<std::size_t> allowed_bytes{no_fraction};
+  std::atomic<double> fraction{1};
+};
+
+constinit std::array<TensorTotals, max_gpus> tensor_totals;
+
+TensorTotals& totals_of(Device device) noexcept { return tensor_totals[device.ordinal()]; }
+
+/// Saves a thread the registry's lock for as long as it stays on one stream.
+[[gnu::tls_model("initial-exec")]] thread_local const Stream* last_torch_stream = nullptr;
+
+/// The live bytes of CuPy, C++ and the rest. `asked` are counted as tensors', but not yet live.
+std::size_t live_beside_tensors(Allocator& allocator, std::size_t asked) {
+  const std::atomic<std::size_t>& tensors = totals_of(allocator.device()).bytes;
+  // Other threads may make or drop tensors meanwhile, which must not pass for other code's.
+  const std::size_t before = tensors;
+  const std::size_t live = AllocatorCore::of(allocator).live.stats().live_bytes;
+  return live - std::min(live, std::max(before, tensors.load()) - asked);
+}
+
+/// Counts a tensor, unless that would be more than `allowed` in all.
+bool try_count(TensorTotals& totals, std::size_t bytes, std::size_t allowed) noexcept {
+  std::size_t before = totals.bytes.load(std::memory_order_relaxed);
+  do {
+    if (bytes > allowed - std::min(allowed, before)) return false;
+  } while (!totals.bytes.compare_exchange_weak(before, before + bytes));
+  return true;
+}
+
+/// Makes the fraction the allocator's limit for this thread alone, until the result is destroyed.
+/// So the pool makes streams share their memory as under any limit, and refuses no other code.
+[[nodiscard]] auto limit_to(std::size_t bytes, Allocator& allocator) noexcept {
+  return set_for_scope(request_limit, RequestLimit{&AllocatorCore::of(allocator).reserved, bytes});
+}
+
+void* allocate_within(std::size_t allowed, RawRecord& record) {
+  Allocator& allocator = *record.binding->allocator;
+  const std::size_t of_others = live_beside_tensors(allocator, record.bytes);
+  try {
+    const auto limit = limit_to(allowed + of_others, allocator);
+    return add_raw_block(record, texture_alignment);
+  } catch (const OutOfMemory&) {
+    if (of_others == 0) throw;
+  }
+  // Other code's blocks may keep more memory reserved than their own size.
+  return add_raw_block(record, texture_alignment);
+}
+
+/// PyTorch has no larger unit than GiB.
+std::string format_as_pytorch(std::size_t bytes) {
+  constexpr std::size_t gib = 1024 * mib;
+  if (bytes <= 1024) return fmt::format("{} bytes", bytes);
+  return bytes <= gib ? format_size(bytes)
+                      : fmt::format("{:.2f} GiB", static_cast<double>(bytes) / gib);
+}
+
+/// Programs find the error, and its figures, by these words.
+std::string refusal_as_pytorch(const RawRecord& record) {
+  const TensorTotals& totals = totals_of(record.device());
+  const MemoryInfo memory = record.device().memory();
+  const Stats stats = record.binding->allocator->stats();
+  const std::size_t allowed = totals.allowed_bytes;
+  return fmt::format(
+      "CUDA out of memory. Tried to allocate {}. GPU {} has a total capacity of {} of which {} is "
+      "free. {}Of the allocated memory {} is allocated by PyTorch, and {} is reserved by PyTorch "
+      "but unallocated.",
+      // PyTorch names what it asked the device for, and so never less than a page.
+      format_as_pytorch(std::max(record.bytes, 2 * mib)), record.device().ordinal(),
+      format_as_pytorch(memory.total_bytes), format_as_pytorch(memory.free_bytes),
+      allowed != no_fraction ? format_as_pytorch(allowed) + " allowed; " : "",
+      format_as_pytorch(totals.bytes),
+      format_as_pytorch(stats.reserved_bytes - std::min(stats.reserved_bytes, stats.live_bytes)));
+}
+
+}  // namespace
+
+const Stream& add_torch_stream(Device device, cudaStream_t handle) {
+  const Stream stream =
+      framework_stream(Framework::pytorch, device, handle, StreamLifetime::outlives_its_blocks);
+  const LockedRegistry registry;
+  auto& streams = get_or_make(registry->torch).own_streams;
+  return streams.try_emplace({device.ordinal(), stream.get()}, stream).first->second;
+}
+
+const Stream* find_torch_stream(Device device, cudaStream_t handle) {
+  if (handle == nullptr) handle = cudaStreamLegacy;
+  const Stream*& last = last_torch_stream;
+  if (last != nullptr && last->get() == handle && last->device() == device) return last;
+  const LockedRegistry registry;
+  const auto& streams = get_or_make(registry->torch).own_streams;
+  const auto known = streams.find({device.ordinal(), handle});
+  return known != streams.end() ? last = &known->second : nullptr;
+}
+
+void* allocate_tensor(RawRecord& record) try {
+  TensorTotals& totals = totals_of(record.device());
+  const std::size_t bytes = record.bytes;
+  const std::size_t allowed = totals.allowed_bytes;
+  // A limit alone would let tensors have any idle memory that other code has left.
+  if (!try_count(totals, bytes, allowed)) {
+    Allocator& allocator = *record.binding->allocator;
+    const auto limit = limit_to(allowed, allocator);
+    throw OutOfMemory(bytes, out_of_memory_message(allocator, bytes, ""));
+  }
+  Rollback uncount([&] { totals.bytes -= bytes; });
+  void* const pointer = allowed == no_fraction ? add_raw_block(record, texture_alignment)
+                                               : allocate_within(allowed, record);
+  uncount.commit();
+  return pointer;
+} catch (const OutOfMemory& error) {
+  throw OutOfMemory(record.bytes, refusal_as_pytorch(record) + " Quarry is " + error.what());
+}
+
+std::optional<RawRecord> take_tensor(const void* pointer) noexcept {
+  return take_raw_record(pointer, RawKind::tensor);
+}
+
+void free_tensor(const RawRecord& record) noexcept {
+  record.requests->deallocate(record.pointer, record.bytes, *record.stream);
+  totals_of(record.device()).bytes -= record.bytes;
+}
+
+std::optional<RawRecord> find_tensor(const void* pointer) noexcept {
+  return find_raw_record(pointer, RawKind::tensor);
+}
+
+std::vector<RawRecord> all_tensors(Device device) {
+  std::vector<RawRecord> tensors = copy_raw_records(
+      [&](const RawRecord& each) { return each.tensor_bytes != 0 && each.device() == device; });
+  std::ranges::sort(tensors, {}, &RawRecord::pointer);
+  return tensors;
+}
+
+void use_tensor_on(const RawRecord& record, Device device, cudaStream_t handle, const Stream* own) {
+  const StreamRef user(handle);
+  if (record.stream && record.stream->get() == user.get() && record.device() == device) return;
+  record.requests->use_on(record.pointer, own != nullptr ? *own : Stream::borrow(device, user));
+}
+
+void set_tensor_fraction(Device device, double fraction) {
+  if (!(fraction >= 0 && fraction <= 1)) {
+    throw InvalidArgument(fmt::format("the fraction {} is not between 0 and 1", fraction));
+  }
+  const auto total = static_cast<double>(device.memory().total_bytes);
+  TensorTotals& totals = totals_of(device);
+  totals.allowed_bytes = fraction < 1 ? static_cast<std::size_t>(fraction * total) : no_fraction;
+  totals.fraction = fraction;
+}
+
+double tensor_fraction(Device device) noexcept { return totals_of(device).fraction; }
+
+std::optional<std::size_t> room_for_tensors(Allocator& allocator) {
+  const ReservedCounter& reserved = AllocatorCore::of(allocator).reserved;
+  const std::size_t allowed = totals_of(allocator.device()).allowed_bytes;
+  if (allowed == no_fraction)
+    return reserved.limit() ? std::optional(reserved.room()) : std::nullopt;
+  const auto limit = limit_to(allowed + live_beside_tensors(allocator, 0), allocator);
+  return reserved.room();
+}
+
+void count_native_tensors(Allocator& allocator, std::int64_t blocks, std::size_t bytes) noexcept {
+  const auto amount = static_cast<std::int64_t>(bytes);
+  LiveCounter& live = AllocatorCore::of(allocator).live;
+  std::atomic<std::size_t>& tensors = totals_of(allocator.device()).bytes;
+  if (blocks > 0) {
+    tensors += bytes;
+    live.change({.bytes = amount, .allocations = blocks});
+  } else if (blocks < 0) {
+    live.change({.bytes = -amount, .frees = -blocks});
+    tensors -= bytes;
+  }
+}
+
+std::string label_of_next_block() {
+  const LabelText label = current_label();
+  return label != nullptr ? *label : std::string();
+}
+
+}  // namespace quarry::detail

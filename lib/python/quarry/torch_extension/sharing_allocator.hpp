@@ -1,0 +1,70 @@
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include <quarry/detail/tensors.hpp>
+#include <quarry/sharing.hpp>
+
+#include "forwarding_allocator.hpp"
+
+namespace quarry::torch {
+
+/// Sends Quarry's tensors to other processes, and receives theirs. A process whose own tensors stay
+/// on PyTorch's allocator installs no more than this.
+class SharingAllocator : public ForwardingAllocator {
+ public:
+  using ForwardingAllocator::ForwardingAllocator;
+
+  cca::ShareableHandle shareIpcHandle(void* pointer) override {
+    const std::optional<detail::RawRecord> tensor = detail::find_tensor(pointer);
+    has_shared_ = true;
+    if (!tensor) return native.shareIpcHandle(pointer);
+    const SharedHandle handle =
+        detail::send_tensor(*tensor->binding->allocator, pointer, tensor->bytes);
+    return {0, std::string(handle_prefix)
+                   .append(reinterpret_cast<const char*>(handle.data()), handle.size())};
+  }
+
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+    if (!handle.starts_with(handle_prefix) ||
+        handle.size() != handle_prefix.size() + sizeof(SharedHandle)) {
+      return native.getIpcDevPtr(std::move(handle));
+    }
+    return detail::receive_tensor(c10::cuda::current_device(),
+                                  std::as_bytes(std::span(handle)).subspan(handle_prefix.size()));
+  }
+
+  // Between GPUs with no peer link, only a copy that names both can reach virtual memory.
+  cudaError_t memcpyAsync(void* target, int target_device, const void* source, int source_device,
+                          std::size_t bytes, cudaStream_t stream, bool are_peers) override {
+    if (are_peers || target_device == source_device) {
+      return cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToDevice, stream);
+    }
+    return cudaMemcpyPeerAsync(target, target_device, source, source_device, bytes, stream);
+  }
+
+ protected:
+  [[nodiscard]] bool has_shared() const noexcept { return has_shared_; }
+
+  /// Frees the tensors that were sent to other processes, once those are done with them. Returns
+  /// whether there were any.
+  static bool free_sent_tensors() {
+    bool has_freed = false;
+    for (const std::string& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
+      has_freed = c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute() || has_freed;
+    }
+    return has_freed;
+  }
+
+ private:
+  /// Starts the handles of shared tensors. _torch_sharing.py looks for it too.
+  static constexpr std::string_view handle_prefix = "quarry:";
+
+  std::atomic<bool> has_shared_{false};
+};
+
+}  // namespace quarry::torch

@@ -25,12 +25,12 @@ namespace quarry::detail {
 
 /// The objects of CuPy and of _cupy.py that are used here, as `_LINKS` lists them.
 struct CupyLinks {
+  PyObject* no_arguments;
   PyObject* base_memory;
   PyObject* memory_pointer;
   PyObject* own_malloc;
   PyObject* get_device;
   PyObject* get_current_stream;
-  PyObject* has_memory_hooks;
   PyObject* get_memory_hooks;
   PyObject* open_streams;
   PyObject* open_stream;
@@ -40,20 +40,12 @@ struct CupyLinks {
 
 /// The figures that CuPy's own pool would have for one stream. Quarry's cache also serves other
 /// libraries, and grows in large steps, so its figures are not those that programs expect here.
+/// The interpreter's lock guards them.
 struct CupyFigures {
-  /// Counts a block as used. Returns whether the free bytes covered it.
-  bool take(std::size_t bytes) noexcept {
-    std::size_t free = free_bytes;
-    while (free >= bytes && !free_bytes.compare_exchange_weak(free, free - bytes)) {
-    }
-    used_bytes += bytes;
-    return free >= bytes;
-  }
-
-  std::atomic<std::size_t> used_bytes;
-  std::atomic<std::size_t> free_bytes;
-  std::atomic<std::size_t> used_blocks;
-  std::atomic<std::size_t> acquired_blocks;  ///< Those that the free bytes did not cover.
+  std::size_t used_bytes;
+  std::size_t free_bytes;
+  std::size_t used_blocks;
+  std::size_t acquired_blocks;  ///< Those that the free bytes did not cover.
 };
 
 /// One of CuPy's stream objects on one device.
@@ -95,21 +87,53 @@ ArrayMemory& memory_of(PyObject* object) {
   return python::field_at<ArrayMemory>(object, object_header_bytes);
 }
 
+/// The fields of CuPy's `MemoryPointer`.
+struct PointerFields {
+  const void* virtual_methods;
+  void* ptr;
+  int device_id;
+  PyObject* mem;
+};
+
+/// Like `MemoryPointer(owner, 0)`, whose call would add a twentieth to the time of an array.
+Object pointer_to(Object owner) {
+  using New = PyObject* (*)(PyObject*, PyObject*, PyObject*);
+  const auto make = reinterpret_cast<New>(PyType_GetSlot(cupy.memory_pointer, python::new_slot));
+  Object pointer = own(make(cupy.memory_pointer, cupy.no_arguments, nullptr));
+  auto& fields = python::field_at<PointerFields>(pointer.get(), object_header_bytes);
+  fields.ptr = memory_of(owner.get()).ptr;
+  fields.device_id = memory_of(owner.get()).device_id;
+  Py_DecRef(std::exchange(fields.mem, owner.release()));
+  return pointer;
+}
+
 /// This thread's memory hooks.
 class MemoryHooks {
  public:
   using Fields = std::initializer_list<std::pair<const char*, std::size_t>>;
 
+  // CuPy keeps one dictionary of hooks for each thread. Asking for it is slow, so it is remembered.
   MemoryHooks() {
-    if (PyObject_IsTrue(call(cupy.has_memory_hooks).get()) == 0) return;
-    const Object by_name = call(cupy.get_memory_hooks);
-    if (PyObject_IsTrue(by_name.get()) != 0) hooks_ = own(PyMapping_Values(by_name.get()));
+    PyObject* const thread = PyThreadState_GetDict();
+    PyObject* by_name = PyDict_GetItem(thread, cupy.get_memory_hooks);
+    if (by_name == nullptr) {
+      const Object found(python::call_or_stop(PyObject_CallNoArgs, cupy.get_memory_hooks));
+      if (found == nullptr || PyDict_SetItem(thread, cupy.get_memory_hooks, found.get()) != 0) {
+        PyErr_Clear();  // Python is shutting down.
+        return;
+      }
+      by_name = found.get();
+    }
+    if (PyDict_Size(by_name) != 0) hooks_ = own(PyMapping_Values(by_name));
   }
 
   /// Calls `method` of each, with the fields as keyword arguments.
   void tell(const char* method, Fields fields) const {
-    if (hooks_ == nullptr) return;
-    const Object arguments = own(PyTuple_New(0));
+    if (hooks_ != nullptr) call_each(method, fields);
+  }
+
+ private:
+  void call_each(const char* method, Fields fields) const {
     const Object keywords = own(PyDict_New());
     for (const auto& [name, number] : fields) {
       const Object value = own(PyLong_FromSize_t(number));
@@ -117,11 +141,10 @@ class MemoryHooks {
     }
     for (ssize_t index = 0; index < PyList_Size(hooks_.get()); ++index) {
       const Object bound = own(PyObject_GetAttrString(PyList_GetItem(hooks_.get(), index), method));
-      own(python::call_or_stop(PyObject_Call, bound.get(), arguments.get(), keywords.get()));
+      own(python::call_or_stop(PyObject_Call, bound.get(), cupy.no_arguments, keywords.get()));
     }
   }
 
- private:
   Object hooks_;
 };
 
@@ -138,12 +161,22 @@ void try_finally(const auto& work, const auto& last) {
 
 std::size_t number_of(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
 
+/// The latest result of `open_stream`. Its key is cleared whenever a stream is closed.
+CupyStream* last_stream = nullptr;
+std::atomic<std::size_t> last_stream_key{0};
+
 /// `stream` must be kept until the result has counted a block, or it may be closed.
 CupyStream& open_stream(PyObject* stream, PyObject* device) {
-  const Object key = own(PyLong_FromSize_t(number_of(stream) * max_gpus + PyLong_AsSize_t(device)));
-  PyObject* known = PyDict_GetItem(cupy.open_streams, key.get());
-  const Object opened = known == nullptr ? call(cupy.open_stream, key.get(), stream) : nullptr;
-  return *reinterpret_cast<CupyStream*>(PyLong_AsSize_t(known != nullptr ? known : opened.get()));
+  const std::size_t key = number_of(stream) * max_gpus + PyLong_AsSize_t(device);
+  if (key == last_stream_key) return *last_stream;
+  const Object boxed_key = own(PyLong_FromSize_t(key));
+  PyObject* known = PyDict_GetItem(cupy.open_streams, boxed_key.get());
+  const Object opened =
+      known == nullptr ? call(cupy.open_stream, boxed_key.get(), stream) : nullptr;
+  last_stream =
+      reinterpret_cast<CupyStream*>(PyLong_AsSize_t(known != nullptr ? known : opened.get()));
+  last_stream_key = key;
+  return *last_stream;
 }
 
 void allocate_block(ArrayMemory& memory) {
@@ -158,7 +191,7 @@ void allocate_block(ArrayMemory& memory) {
     request(framework_stream(Framework::cupy, on.device, on.handle, StreamLifetime::unknown));
   };
   for (int failures = 0; const quarry_status status = status_of_call(allocate); ++failures) {
-    own(python::call_or_stop(PyObject_CallFunction, cupy.handle_failure, "iin", status, failures,
+    own(python::call_or_stop(PyObject_CallFunction, cupy.handle_failure, "iik", status, failures,
                              memory.rounded_bytes));
   }
   memory.ptr = memory.block;
@@ -171,11 +204,14 @@ void acquire_block(ArrayMemory& memory, const MemoryHooks& hooks) {
   CupyFigures& figures = memory.stream->figures;
   const std::size_t bytes = memory.rounded_bytes;
   const std::size_t device = memory.device_id;
-  const bool was_free = figures.take(bytes);
+  figures.used_bytes += bytes;
   const AtScopeEnd uncount_a_failure([&] {
     if (memory.block == nullptr) figures.used_bytes -= bytes;
   });
-  if (was_free) return allocate_block(memory);
+  if (figures.free_bytes >= bytes) {
+    figures.free_bytes -= bytes;
+    return allocate_block(memory);
+  }
   call(cupy.enforce_limit, own(PyLong_FromSize_t(bytes)).get());
   hooks.tell("alloc_preprocess", {{"device_id", device}, {"mem_size", bytes}});
   try_finally(
@@ -190,18 +226,25 @@ void acquire_block(ArrayMemory& memory, const MemoryHooks& hooks) {
       });
 }
 
-PyObject* pool_malloc(PyObject* pool, PyObject* arguments, PyObject* keywords) try {
-  ssize_t size = 0;
-  constexpr std::array<const char*, 2> names{"size", nullptr};
-  if (PyArg_ParseTupleAndKeywords(arguments, keywords, "n:malloc", names.data(), &size) == 0) {
+PyObject* pool_malloc(PyObject* pool, PyObject* const* arguments, ssize_t positional,
+                      PyObject* keywords) try {
+  const ssize_t named = keywords != nullptr ? PyTuple_Size(keywords) : 0;
+  if (positional + named != 1 ||
+      (named == 1 && PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, 0), "size") != 0)) {
+    PyErr_SetString(PyExc_TypeError, "malloc() takes one argument, size");
     return nullptr;
   }
-  if (size <= 0) return call(cupy.own_malloc, pool, own(Py_BuildValue("n", size)).get()).release();
+  const ssize_t size = PyNumber_AsSsize_t(arguments[0], nullptr);
+  if (size <= 0) {
+    // CuPy's own method deals with an empty array, and with what is no size.
+    PyErr_Clear();
+    return call(cupy.own_malloc, pool, arguments[0]).release();
+  }
 
   const Object ordinal = call(cupy.get_device);
   const Object current_stream = call(cupy.get_current_stream, ordinal.get());
   CupyStream& stream = open_stream(current_stream.get(), ordinal.get());
-  const Object owner = own(PyType_GenericAlloc(array_memory_type, 0));
+  Object owner = own(PyType_GenericAlloc(array_memory_type, 0));
   ArrayMemory& memory = memory_of(owner.get());
   memory.size = size;
   memory.device_id = stream.device;
@@ -221,7 +264,7 @@ PyObject* pool_malloc(PyObject* pool, PyObject* arguments, PyObject* keywords) t
                             {"mem_ptr", number_of(memory.block)},
                             {"pmem_id", memory.block != nullptr ? number_of(owner.get()) : 0}});
               });
-  return call(cupy.memory_pointer, owner.get(), own(PyLong_FromSize_t(0)).get()).release();
+  return pointer_to(std::move(owner)).release();
 } catch (python::Exception& exception) {
   exception.restore();
   return nullptr;
@@ -263,7 +306,10 @@ PyObject* free_array_memory(PyObject* owner, PyObject* /*no_arguments*/) try {
 
 void drop_array_memory(PyObject* owner) {
   python::Exception pending;
-  if (Object(free_array_memory(owner, nullptr)) == nullptr) {
+  try {
+    free_block(owner);
+  } catch (python::Exception& exception) {
+    exception.restore();
     python::call_or_stop(PyErr_WriteUnraisable, array_memory_type);
   }
   pending.restore();
@@ -315,6 +361,7 @@ QUARRY_API quarry_status quarry_python_open_stream(int device, cudaStream_t hand
 /// Does nothing, and returns false, while the stream has blocks.
 QUARRY_API bool quarry_python_close_stream(CupyStream* stream) {
   if (stream->blocks != 0) return false;
+  last_stream_key = 0;
   // A reset has destroyed the stream.
   if (stream->is_kept_alive && StreamAccess::state(*stream->stream)->epoch().alive()) {
     end_framework_stream(Framework::cupy, stream->device, stream->handle);

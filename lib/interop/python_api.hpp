@@ -35,15 +35,19 @@ struct PyType_Spec {
   PyType_Slot* slots;
 };
 
-[[gnu::weak]] int PyArg_ParseTupleAndKeywords(PyObject* arguments, PyObject* keywords,
-                                              const char* format, const char* const* names, ...);
+[[gnu::weak]] extern PyObject* PyExc_TypeError;
+
 [[gnu::weak]] char* PyByteArray_AsString(PyObject* array);
 [[gnu::weak]] PyObject* PyCFunction_NewEx(PyMethodDef* method, PyObject* self, PyObject* module);
 [[gnu::weak]] PyObject* PyDict_GetItem(PyObject* dict, PyObject* key);
 [[gnu::weak]] PyObject* PyDict_New();
+[[gnu::weak]] int PyDict_SetItem(PyObject* dict, PyObject* key, PyObject* value);
 [[gnu::weak]] int PyDict_SetItemString(PyObject* dict, const char* key, PyObject* value);
+[[gnu::weak]] ssize_t PyDict_Size(PyObject* dict);
+[[gnu::weak]] void PyErr_Clear();
 [[gnu::weak]] void PyErr_Fetch(PyObject** type, PyObject** value, PyObject** traceback);
 [[gnu::weak]] void PyErr_Restore(PyObject* type, PyObject* value, PyObject* traceback);
+[[gnu::weak]] void PyErr_SetString(PyObject* type, const char* message);
 [[gnu::weak]] void PyErr_WriteUnraisable(PyObject* where);
 [[gnu::weak]] void PyEval_RestoreThread(void* thread);
 [[gnu::weak]] void* PyEval_SaveThread();
@@ -53,18 +57,20 @@ struct PyType_Spec {
 [[gnu::weak]] std::size_t PyLong_AsSize_t(PyObject* number);
 [[gnu::weak]] PyObject* PyLong_FromSize_t(std::size_t number);
 [[gnu::weak]] PyObject* PyMapping_Values(PyObject* mapping);
+[[gnu::weak]] ssize_t PyNumber_AsSsize_t(PyObject* number, PyObject* overflow_error);
 [[gnu::weak]] PyObject* PyObject_Call(PyObject* function, PyObject* arguments, PyObject* keywords);
 [[gnu::weak]] PyObject* PyObject_CallFunction(PyObject* function, const char* format, ...);
 [[gnu::weak]] PyObject* PyObject_CallFunctionObjArgs(PyObject* function, ...);
+[[gnu::weak]] PyObject* PyObject_CallNoArgs(PyObject* function);
 [[gnu::weak]] void PyObject_Free(void* object);
 [[gnu::weak]] PyObject* PyObject_GetAttrString(PyObject* object, const char* name);
-[[gnu::weak]] int PyObject_IsTrue(PyObject* object);
+[[gnu::weak]] PyObject* PyThreadState_GetDict();
 [[gnu::weak]] PyObject* PyTuple_GetItem(PyObject* tuple, ssize_t index);
-[[gnu::weak]] PyObject* PyTuple_New(ssize_t size);
 [[gnu::weak]] ssize_t PyTuple_Size(PyObject* tuple);
 [[gnu::weak]] PyObject* PyType_FromSpecWithBases(PyType_Spec* spec, PyObject* bases);
 [[gnu::weak]] PyObject* PyType_GenericAlloc(PyObject* type, ssize_t items);
 [[gnu::weak]] void* PyType_GetSlot(const PyObject* type, int slot);
+[[gnu::weak]] int PyUnicode_CompareWithASCIIString(PyObject* text, const char* other);
 [[gnu::weak]] PyObject* Py_BuildValue(const char* format, ...);
 [[gnu::weak]] void Py_DecRef(PyObject* object);
 
@@ -72,13 +78,14 @@ struct PyType_Spec {
 
 namespace quarry::detail::python {
 
-// Python's `Py_tp_dealloc`, `Py_tp_methods` and `Py_tp_traverse`.
+// Python's `Py_tp_dealloc`, `Py_tp_methods`, `Py_tp_new` and `Py_tp_traverse`.
 inline constexpr int dealloc_slot = 52;
 inline constexpr int methods_slot = 64;
+inline constexpr int new_slot = 65;
 inline constexpr int traverse_slot = 71;
 
-// Its `METH_VARARGS | METH_KEYWORDS`, `METH_NOARGS` and `Py_TPFLAGS_DISALLOW_INSTANTIATION`.
-inline constexpr int takes_keywords = 3;
+// Its `METH_FASTCALL | METH_KEYWORDS`, `METH_NOARGS` and `Py_TPFLAGS_DISALLOW_INSTANTIATION`.
+inline constexpr int takes_keywords = 0x82;
 inline constexpr int takes_no_arguments = 4;
 inline constexpr unsigned has_no_constructor = 1U << 7U;
 
@@ -102,7 +109,9 @@ class Exception {
   Exception& operator=(Exception&&) = delete;
 
   ~Exception() {
-    for (PyObject* part : parts_) Py_DecRef(part);
+    for (PyObject* part : parts_) {
+      if (part != nullptr) Py_DecRef(part);
+    }
   }
 
   void restore() noexcept {
@@ -129,6 +138,8 @@ auto call_or_stop(auto* function, auto... arguments) noexcept try {
 } catch (...) {
   while (true) pause();
 }
+
+inline Object call(PyObject* function) { return own(call_or_stop(PyObject_CallNoArgs, function)); }
 
 template <class... Arguments>
 Object call(PyObject* function, Arguments*... arguments) {

@@ -126,8 +126,9 @@ def test_malloc_takes_any_whole_number_and_its_memory_can_be_freed_early():
     assert pool.malloc(0).ptr == 0
     with pytest.raises(OverflowError):
         pool.malloc(-1)
-    with pytest.raises(TypeError):
-        pool.malloc("much")
+    for arguments, keywords in [(["much"], {}), ([], {}), ([1, 2], {}), ([], {"bytes": 1})]:
+        with pytest.raises(TypeError):
+            pool.malloc(*arguments, **keywords)
 
 
 def test_the_environment_sets_the_first_limit():

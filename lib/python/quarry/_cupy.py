@@ -4,6 +4,7 @@ import ctypes
 import functools
 import gc
 import os
+import struct
 import sys
 import threading
 from collections import defaultdict
@@ -17,7 +18,6 @@ from quarry import _abi, _errors
 from quarry._allocators import stats
 
 _PER_THREAD_STREAM = 2
-_BASE_MEMORY_BYTES = 24
 
 # CuPy's own methods still answer for the arrays that were made earlier.
 _Own = memory.MemoryPool
@@ -189,12 +189,12 @@ _streams = _OpenStreams()
 
 # In the order of `CupyLinks` in cupy.cpp.
 _LINKS = {
+    "no_arguments": (),
     "base_memory": memory.BaseMemory,
     "memory_pointer": memory.MemoryPointer,
     "own_malloc": _Own.malloc,
     "get_device": runtime.getDevice,
     "get_current_stream": cupy.cuda.get_current_stream,
-    "has_memory_hooks": memory_hook._has_memory_hooks,
     "get_memory_hooks": memory_hook.get_memory_hooks,
     "open_streams": _streams.addresses,
     "open_stream": _streams.open,
@@ -203,11 +203,23 @@ _LINKS = {
 }
 
 
+def _has_the_fields_of_cupy_cpp() -> bool:
+    def holds(sample: object, layout: str, *values: int) -> bool:
+        size = type(sample).__basicsize__ - object.__basicsize__
+        found = ctypes.string_at(id(sample) + object.__basicsize__, size)
+        return size == struct.calcsize(layout) and struct.unpack(layout, found) == values
+
+    base = memory.BaseMemory()
+    base.ptr, base.size, base.device_id = 1, 2, 3
+    pointer = memory.MemoryPointer(base, 0)
+    return holds(base, "PNi4x", 1, 2, 3) and holds(pointer, "8xPiP", 1, 3, id(base))
+
+
 @functools.cache
 def _take_over_the_pool() -> None:
-    header_bytes = object.__basicsize__
-    if memory.BaseMemory.__basicsize__ != header_bytes + _BASE_MEMORY_BYTES:
+    if not _has_the_fields_of_cupy_cpp():
         raise _errors.UnsupportedError(f"CuPy {cupy.__version__} has an unknown kind of memory")
+    header_bytes = object.__basicsize__
     links = (py_object * len(_LINKS))(*_abi.keep_for_ever(_LINKS).values())
     link = ctypes.PYFUNCTYPE(py_object, c_void_p, c_size_t, py_object)
     memory_type, malloc = link(("quarry_python_link_cupy", _abi.library()))(

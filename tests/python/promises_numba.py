@@ -60,11 +60,12 @@ def busy_device():
     stream = cuda.stream()
     handle = ctypes.c_void_p(int(stream.handle))
     assert libcuda.cuLaunchHostFunc(handle, libc.sem_wait, semaphore) == 0
-    ends_a_wait = threading.Timer(3, libc.sem_post, [semaphore])
+    has_timed_out = threading.Event()
+    ends_a_wait = threading.Timer(3, lambda: (has_timed_out.set(), libc.sem_post(semaphore)))
     ends_a_wait.start()
     try:
         yield
-        assert not ends_a_wait.finished.is_set()
+        assert not has_timed_out.is_set()
     finally:
         ends_a_wait.cancel()
         libc.sem_post(semaphore)

@@ -71,6 +71,12 @@ TEST_F(PoolPolicy, KeepsAFrameworksSmallBlocksOnTheFastPathBesideAnotherStreamsI
   for (const auto& [pointer, bytes] : live) pool->deallocate(pointer, bytes, streams[1]);
 }
 
+TEST_F(PoolPolicy, UnderALimitGivesABlockChunksOfAQuarterOfItsSize) {
+  pool->set_limit(8_GiB);
+  use(*pool, 32_MiB, first);
+  EXPECT_EQ(sim::calls("cuMemCreate"), 4U);
+}
+
 TEST_F(PoolPolicy, RecordsOneEventForEachFreeOnABareStream) {
   const RawStream bare = raw_stream();
   for (int round = 0; round < 10; ++round) use(*pool, 4_MiB, bare.get());

@@ -178,7 +178,7 @@ TEST_P(RmmPromise, TheAlignedAdaptorAligns) {
 }
 
 TEST_P(RmmPromise, SuballocatorsServeFromItAndReportItsEnd) {
-  for (Resource resource :
+  for (const Resource& resource :
        {Resource(rmm::mr::pool_memory_resource(make_resource(256 * mib), mib)),
         Resource(rmm::mr::arena_memory_resource(make_resource(256 * mib), 64 * mib)),
         Resource(rmm::mr::binning_memory_resource(make_resource(256 * mib), 10, 12))}) {

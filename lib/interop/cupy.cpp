@@ -1,6 +1,6 @@
 // The `malloc` of CuPy's default pool, and the object that owns each array's block.
 //
-// They are native for two reasons: an array takes only a microsecond to make, and a memory hook
+// They are native for two reasons: they are on the path of every array, and a memory hook
 // expects to find the program's own line at the top of the stack. _cupy.py does all that is rare.
 
 #include <array>
@@ -21,7 +21,8 @@
 #include "support/arithmetic.hpp"
 #include "support/rollback.hpp"
 
-namespace quarry::detail {
+namespace quarry::detail::python {
+namespace {
 
 /// The objects of CuPy and of _cupy.py that are used here, as `_LINKS` lists them.
 struct CupyLinks {
@@ -58,12 +59,6 @@ struct CupyStream {
   std::atomic<std::size_t> blocks{0};
 };
 
-namespace {
-
-using python::call;
-using python::Object;
-using python::own;
-
 /// CuPy counts a block as the next multiple of this size.
 constexpr std::size_t cupy_rounding = 512;
 
@@ -84,7 +79,7 @@ struct ArrayMemory {
 };
 
 ArrayMemory& memory_of(PyObject* object) {
-  return python::field_at<ArrayMemory>(object, object_header_bytes);
+  return field_at<ArrayMemory>(object, object_header_bytes);
 }
 
 /// The fields of CuPy's `MemoryPointer`.
@@ -95,12 +90,12 @@ struct PointerFields {
   PyObject* mem;
 };
 
-/// Like `MemoryPointer(owner, 0)`, whose call would add a twentieth to the time of an array.
+/// Like `MemoryPointer(owner, 0)`, without the cost of a call through Python.
 Object pointer_to(Object owner) {
   using New = PyObject* (*)(PyObject*, PyObject*, PyObject*);
-  const auto make = reinterpret_cast<New>(PyType_GetSlot(cupy.memory_pointer, python::new_slot));
+  const auto make = reinterpret_cast<New>(PyType_GetSlot(cupy.memory_pointer, new_slot));
   Object pointer = own(make(cupy.memory_pointer, cupy.no_arguments, nullptr));
-  auto& fields = python::field_at<PointerFields>(pointer.get(), object_header_bytes);
+  auto& fields = field_at<PointerFields>(pointer.get(), object_header_bytes);
   fields.ptr = memory_of(owner.get()).ptr;
   fields.device_id = memory_of(owner.get()).device_id;
   Py_DecRef(std::exchange(fields.mem, owner.release()));
@@ -117,7 +112,7 @@ class MemoryHooks {
     PyObject* const thread = PyThreadState_GetDict();
     PyObject* by_name = PyDict_GetItem(thread, cupy.get_memory_hooks);
     if (by_name == nullptr) {
-      const Object found(python::call_or_stop(PyObject_CallNoArgs, cupy.get_memory_hooks));
+      const Object found(call_or_stop(PyObject_CallNoArgs, cupy.get_memory_hooks));
       if (found == nullptr || PyDict_SetItem(thread, cupy.get_memory_hooks, found.get()) != 0) {
         PyErr_Clear();  // Python is shutting down.
         return;
@@ -137,11 +132,11 @@ class MemoryHooks {
     const Object keywords = own(PyDict_New());
     for (const auto& [name, number] : fields) {
       const Object value = own(PyLong_FromSize_t(number));
-      if (PyDict_SetItemString(keywords.get(), name, value.get()) != 0) throw python::Exception();
+      if (PyDict_SetItemString(keywords.get(), name, value.get()) != 0) throw Exception();
     }
     for (ssize_t index = 0; index < PyList_Size(hooks_.get()); ++index) {
       const Object bound = own(PyObject_GetAttrString(PyList_GetItem(hooks_.get(), index), method));
-      own(python::call_or_stop(PyObject_Call, bound.get(), cupy.no_arguments, keywords.get()));
+      own(call_or_stop(PyObject_Call, bound.get(), cupy.no_arguments, keywords.get()));
     }
   }
 
@@ -152,7 +147,7 @@ class MemoryHooks {
 void try_finally(const auto& work, const auto& last) {
   try {
     work();
-  } catch (const python::Exception&) {
+  } catch (const Exception&) {
     last();
     throw;
   }
@@ -182,7 +177,7 @@ CupyStream& open_stream(PyObject* stream, PyObject* device) {
 void allocate_block(ArrayMemory& memory) {
   CupyStream& on = *memory.stream;
   const auto allocate = [&] {
-    const python::Unlocked unlocked;
+    const Unlocked unlocked;
     const auto request = [&](const Stream& stream) {
       memory.block =
           allocate_raw(framework_binding(on.device), memory.size, default_alignment, stream);
@@ -190,9 +185,11 @@ void allocate_block(ArrayMemory& memory) {
     if (on.stream) return request(*on.stream);
     request(framework_stream(Framework::cupy, on.device, on.handle, StreamLifetime::unknown));
   };
-  for (int failures = 0; const quarry_status status = status_of_call(allocate); ++failures) {
-    own(python::call_or_stop(PyObject_CallFunction, cupy.handle_failure, "iik", status, failures,
-                             memory.rounded_bytes));
+  for (int failures = 0;; ++failures) {
+    const quarry_status status = status_of_call(allocate);
+    if (status == QUARRY_SUCCESS) break;
+    own(call_or_stop(PyObject_CallFunction, cupy.handle_failure, "iik", status, failures,
+                     memory.rounded_bytes));
   }
   memory.ptr = memory.block;
   ++on.blocks;
@@ -265,7 +262,7 @@ PyObject* pool_malloc(PyObject* pool, PyObject* const* arguments, ssize_t positi
                             {"pmem_id", memory.block != nullptr ? number_of(owner.get()) : 0}});
               });
   return pointer_to(std::move(owner)).release();
-} catch (python::Exception& exception) {
+} catch (Exception& exception) {
   exception.restore();
   return nullptr;
 }
@@ -285,7 +282,7 @@ void free_block(PyObject* owner) {
   try_finally([&] { hooks.emplace().tell("free_preprocess", fields); },
               [&] {
                 {
-                  const python::Unlocked unlocked;
+                  const Unlocked unlocked;
                   free_raw(block);
                 }
                 stream.figures.used_bytes -= memory.rounded_bytes;
@@ -299,28 +296,28 @@ void free_block(PyObject* owner) {
 PyObject* free_array_memory(PyObject* owner, PyObject* /*no_arguments*/) try {
   free_block(owner);
   return Py_BuildValue("");
-} catch (python::Exception& exception) {
+} catch (Exception& exception) {
   exception.restore();
   return nullptr;
 }
 
 void drop_array_memory(PyObject* owner) {
-  python::Exception pending;
+  Exception pending;
   try {
     free_block(owner);
-  } catch (python::Exception& exception) {
+  } catch (Exception& exception) {
     exception.restore();
-    python::call_or_stop(PyErr_WriteUnraisable, array_memory_type);
+    call_or_stop(PyErr_WriteUnraisable, array_memory_type);
   }
   pending.restore();
   PyObject_Free(owner);
   Py_DecRef(array_memory_type);
 }
 
-PyMethodDef malloc_method{"malloc", reinterpret_cast<void*>(pool_malloc), python::takes_keywords,
+PyMethodDef malloc_method{"malloc", reinterpret_cast<void*>(pool_malloc), takes_keywords,
                           "Allocates `size` bytes from Quarry, on the current stream."};
 std::array<PyMethodDef, 2> array_memory_methods{
-    {{"free", reinterpret_cast<void*>(free_array_memory), python::takes_no_arguments,
+    {{"free", reinterpret_cast<void*>(free_array_memory), takes_no_arguments,
       "Frees the block now."},
      {}}};
 
@@ -333,12 +330,11 @@ QUARRY_API PyObject* quarry_python_link_cupy(const CupyLinks* links, std::size_t
                                              PyObject* pool) {
   cupy = *links;
   object_header_bytes = header_bytes;
-  std::array<PyType_Slot, 3> slots{
-      {{python::dealloc_slot, reinterpret_cast<void*>(drop_array_memory)},
-       {python::methods_slot, array_memory_methods.data()},
-       {}}};
+  std::array<PyType_Slot, 3> slots{{{dealloc_slot, reinterpret_cast<void*>(drop_array_memory)},
+                                    {methods_slot, array_memory_methods.data()},
+                                    {}}};
   PyType_Spec spec{"quarry._cupy.Memory", static_cast<int>(header_bytes + sizeof(ArrayMemory)), 0,
-                   python::has_no_constructor, slots.data()};
+                   has_no_constructor, slots.data()};
   array_memory_type = PyType_FromSpecWithBases(&spec, cupy.base_memory);
   if (array_memory_type == nullptr) return nullptr;
   return Py_BuildValue("ON", array_memory_type, PyCFunction_NewEx(&malloc_method, pool, nullptr));
@@ -371,4 +367,4 @@ QUARRY_API bool quarry_python_close_stream(CupyStream* stream) {
 }
 
 }  // extern "C"
-}  // namespace quarry::detail
+}  // namespace quarry::detail::python

@@ -15,7 +15,8 @@
 #include "accounting/label.hpp"
 #include "interop/python_api.hpp"
 
-namespace quarry::detail {
+namespace quarry::detail::python {
+namespace {
 
 /// What _labels.py has found out about this interpreter.
 struct ContextLayout {
@@ -24,8 +25,6 @@ struct ContextLayout {
   PyObject* label_type;
   std::array<PyObject*, 4> table_types;  ///< Those of a context's table and its inner nodes.
 };
-
-namespace {
 
 std::atomic<const ContextLayout*> context_layout{nullptr};
 
@@ -38,18 +37,19 @@ struct LabelSearch {
       return static_cast<LabelSearch*>(search)->look_at(each) ? 1 : 0;
     };
     const auto traverse =
-        reinterpret_cast<Traverse>(PyType_GetSlot(type_of(object), python::traverse_slot));
+        reinterpret_cast<Traverse>(PyType_GetSlot(type_of(object), traverse_slot));
     return traverse(object, visit, this) != 0;
   }
 
   bool look_at(PyObject* object) {
-    if (type_of(object) == layout.label_type) label = object;
-    return label != nullptr ||
-           (std::ranges::count(layout.table_types, type_of(object)) != 0 && look_inside(object));
+    const PyObject* type = type_of(object);
+    if (std::ranges::count(layout.table_types, type) != 0) return look_inside(object);
+    if (type == layout.label_type) label = object;
+    return label != nullptr;
   }
 
   [[nodiscard]] const PyObject* type_of(PyObject* object) const {
-    return python::field_at<PyObject*>(object, layout.type_offset);
+    return field_at<PyObject*>(object, layout.type_offset);
   }
 
   const ContextLayout& layout;
@@ -60,7 +60,7 @@ std::string label_of_python_task() {
   const ContextLayout* layout = context_layout;
   void* thread = layout != nullptr ? PyGILState_GetThisThreadState() : nullptr;
   if (thread == nullptr) return {};
-  auto* context = python::field_at<PyObject*>(thread, layout->context_offset);
+  auto* context = field_at<PyObject*>(thread, layout->context_offset);
   LabelSearch search{*layout};
   if (context == nullptr || !search.look_inside(context)) return {};
   std::string text;
@@ -83,4 +83,4 @@ QUARRY_API void quarry_python_set_context_layout(const ContextLayout* layout) {
 QUARRY_API void quarry_python_count_labels(int added) { task_labels += added; }
 
 }  // extern "C"
-}  // namespace quarry::detail
+}  // namespace quarry::detail::python

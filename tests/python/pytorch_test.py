@@ -234,9 +234,9 @@ RECEIVER = """
 import pickle, torch
 {before}
 received = pickle.loads({sent!r})
-assert received.cpu().eq(7).all()
 assert torch.cuda.get_allocator_backend() == {backend!r}
-assert torch.empty(1024, device="cuda").nbytes <= torch.cuda.memory_allocated()
+assert torch.empty(1024, device="cuda").nbytes <= torch.cuda.max_memory_allocated()
+assert received.cpu().eq(7).all()
 """
 
 

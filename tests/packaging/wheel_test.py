@@ -4,6 +4,7 @@ import importlib.util
 import os
 import re
 import shutil
+import site
 import sys
 from pathlib import Path
 
@@ -127,7 +128,7 @@ def test_the_command_reaches_an_isolated_python(programs):
 @needs("torch")
 def test_the_command_trains_a_model(programs, packages):
     around_torch = Path(importlib.util.find_spec("torch").origin).parents[1]
-    (packages / "pytorch.pth").write_text(f"{around_torch}\n")
+    (packages / "pytorch.pth").write_text("\n".join([str(around_torch), *site.getsitepackages()]))
     Path("train.py").write_text(TRAINING)
     printed = run("sh", "-c", '"$0" run --summary train.py 2>&1', programs / "quarry")
     assert re.search(

@@ -99,12 +99,6 @@ class TorchAllocator final : public RoutingAllocator {
     report_segments();
   }
 
-  void enablePeerAccess(DeviceIndex user, DeviceIndex owner) override {
-    native.enablePeerAccess(user, owner);
-    allocator_of(owner)->enable_peer_access(user);
-    std::ignore = allocator_of(user);  // Any later allocator of `owner` is then opened to it too.
-  }
-
  private:
   void* allocate_on(std::size_t bytes, CUDAStream stream) {
     if (bytes == 0) return nullptr;

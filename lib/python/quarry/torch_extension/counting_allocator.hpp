@@ -66,10 +66,6 @@ class CountingAllocator : public SharingAllocator {
   }
 
  protected:
-  static std::shared_ptr<quarry::Allocator> allocator_of(DeviceIndex device) {
-    return detail::framework_binding(device)->allocator;
-  }
-
   /// Call it with the present allocator before either that or PyTorch's own is asked for memory.
   void follow(const std::shared_ptr<quarry::Allocator>& allocator, DeviceIndex device) {
     Counts& counts = counts_.at(device);

@@ -1,11 +1,16 @@
 #pragma once
 
+#include <c10/cuda/CUDAFunctions.h>
+
 #include <atomic>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <tuple>
 
+#include <quarry/detail/frameworks.hpp>
 #include <quarry/detail/tensors.hpp>
 #include <quarry/sharing.hpp>
 
@@ -34,8 +39,16 @@ class SharingAllocator : public ForwardingAllocator {
         handle.size() != handle_prefix.size() + sizeof(SharedHandle)) {
       return native.getIpcDevPtr(std::move(handle));
     }
+    if (!has_received_.exchange(true)) open_gpus_in_use_to_each_other();
     return detail::receive_tensor(c10::cuda::current_device(),
                                   std::as_bytes(std::span(handle)).subspan(handle_prefix.size()));
+  }
+
+  // What opens a GPU's allocator to a peer also opens the tensors that were received there.
+  void enablePeerAccess(DeviceIndex user, DeviceIndex owner) override {
+    native.enablePeerAccess(user, owner);
+    allocator_of(owner)->enable_peer_access(user);
+    std::ignore = allocator_of(user);  // Any later allocator of `owner` is then opened to it too.
   }
 
   // Between GPUs with no peer link, only a copy that names both can reach virtual memory.
@@ -48,6 +61,10 @@ class SharingAllocator : public ForwardingAllocator {
   }
 
  protected:
+  static std::shared_ptr<quarry::Allocator> allocator_of(DeviceIndex device) {
+    return detail::framework_binding(device)->allocator;
+  }
+
   [[nodiscard]] bool has_shared() const noexcept { return has_shared_; }
 
   /// Frees the tensors that were sent to other processes, once those are done with them. Returns
@@ -64,7 +81,15 @@ class SharingAllocator : public ForwardingAllocator {
   /// Starts the handles of shared tensors. _torch_sharing.py looks for it too.
   static constexpr std::string_view handle_prefix = "quarry:";
 
+  /// PyTorch may have made them peers before this class was installed, and does that only once.
+  static void open_gpus_in_use_to_each_other() {
+    for (DeviceIndex device = 0; device < c10::cuda::device_count(); ++device) {
+      if (c10::cuda::hasPrimaryContext(device)) std::ignore = allocator_of(device);
+    }
+  }
+
   std::atomic<bool> has_shared_{false};
+  std::atomic<bool> has_received_{false};
 };
 
 }  // namespace quarry::torch

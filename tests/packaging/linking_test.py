@@ -105,3 +105,12 @@ def test_the_shared_library_exports_only_what_the_headers_declare(prefix):
             continue
         name = re.search(r"quarry::(?:detail::)?(\w+)[^ ]*?(?:[(<]|$)", symbol)
         assert (name[1] if name else symbol) in declared, symbol
+
+
+def test_no_function_has_a_static_that_a_fork_could_catch_half_initialised(prefix):
+    symbols = run("readelf", "--syms", "--wide", "--demangle", libdir(prefix) / "libquarry.so")
+    guarded = re.findall(r"OBJECT .* guard variable for (.*\)(?: const)?::\w+)$", symbols, re.M)
+    # nvcc gives one to each kernel, but a forked child cannot launch those anyway.
+    of_kernels = [name for name in guarded if name.startswith("__device_stub__")]
+    assert "LOCAL" in symbols
+    assert guarded == of_kernels, "use Lazy, from lib/support/lazy.hpp"

@@ -18,6 +18,7 @@
 #include "interop/c_status.hpp"
 #include "interop/python_api.hpp"
 #include "platform/stream_state.hpp"
+#include "requests/allocator_core.hpp"
 #include "support/arithmetic.hpp"
 #include "support/rollback.hpp"
 
@@ -76,6 +77,7 @@ struct ArrayMemory {
   void* block;
   std::size_t rounded_bytes;
   CupyStream* stream;
+  Epoch epoch;
 };
 
 ArrayMemory& memory_of(PyObject* object) {
@@ -179,8 +181,9 @@ void allocate_block(ArrayMemory& memory) {
   const auto allocate = [&] {
     const Unlocked unlocked;
     const auto request = [&](const Stream& stream) {
-      memory.block =
-          allocate_raw(framework_binding(on.device), memory.size, default_alignment, stream);
+      auto binding = framework_binding(on.device);
+      memory.epoch = AllocatorCore::of(*binding->allocator).strategy.epoch();
+      memory.block = allocate_raw(std::move(binding), memory.size, default_alignment, stream);
     };
     if (on.stream) return request(*on.stream);
     request(framework_stream(Framework::cupy, on.device, on.handle, StreamLifetime::unknown));
@@ -283,7 +286,8 @@ void free_block(PyObject* owner) {
               [&] {
                 {
                   const Unlocked unlocked;
-                  free_raw(block);
+                  // After a reset of the device, a live block at this address is someone else's.
+                  if (!memory.epoch.has_ended() || !find_raw(block)) free_raw(block);
                 }
                 stream.figures.used_bytes -= memory.rounded_bytes;
                 stream.figures.free_bytes += memory.rounded_bytes;

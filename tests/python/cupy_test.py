@@ -51,6 +51,35 @@ def test_arrays_come_from_quarry_and_go_back_with_their_last_view():
     assert quarry.stats().reserved_bytes == 0
 
 
+def test_it_knows_when_the_program_has_set_another_allocator():
+    assert quarry._cupy.is_installed()
+    with cupy.cuda.using_allocator(cupy.cuda.MemoryPool().malloc):
+        assert not quarry._cupy.is_installed()
+
+
+def test_an_array_from_before_a_reset_frees_no_later_block_at_its_address():
+    program = """
+import ctypes, cupy, quarry
+from cuda import pathfinder
+quarry.use_in_cupy()
+quarry.set_allocator("direct")
+old = cupy.empty(64 << 20, cupy.uint8)
+runtime = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cudart").abs_path)
+assert runtime.cudaSetDevice(0) == runtime.cudaDeviceReset() == 0
+quarry._abi.allocate(0, 64 << 20, 0)
+del old
+assert quarry.stats(0).live_bytes == 64 << 20
+"""
+    assert run(program) == (0, "")
+
+
+def test_a_python_without_its_lock_is_refused():
+    status, errors = run(
+        "import sys, cupy, quarry; sys._is_gil_enabled = lambda: False; quarry.use_in_cupy()"
+    )
+    assert (status, "PYTHON_GIL=1" in errors) == (1, True)
+
+
 def test_empty_arrays_take_nothing():
     assert cupy.empty(0).get().size == 0
     assert quarry.stats().allocations == 0

@@ -217,6 +217,8 @@ def _has_the_fields_of_cupy_cpp() -> bool:
 
 @functools.cache
 def _take_over_the_pool() -> None:
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        raise _errors.UnsupportedError("CuPy on Quarry needs Python's lock: set PYTHON_GIL=1")
     if not _has_the_fields_of_cupy_cpp():
         raise _errors.UnsupportedError(f"CuPy {cupy.__version__} has an unknown kind of memory")
     header_bytes = object.__basicsize__
@@ -240,3 +242,7 @@ def install() -> None:
     with _installing:
         _take_over_the_pool()
     cupy.cuda.set_allocator(_pool.malloc)
+
+
+def is_installed() -> bool:
+    return type(_pool) is MemoryPool and cupy.cuda.get_allocator() is _pool.malloc

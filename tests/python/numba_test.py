@@ -66,6 +66,25 @@ def test_out_of_memory_names_the_limit_and_other_memory_still_works(cuda):
     assert cuda.current_context().get_memory_info().total > 0
 
 
+@pytest.mark.parametrize("spec", ["direct", "caching"])
+def test_memory_from_cuda_malloc_has_an_ipc_handle(cuda, spec):
+    with pytest.raises(quarry.UnsupportedError, match="direct or caching"):
+        cuda.device_array(MIB).get_ipc_handle()
+    quarry.set_allocator(spec)
+    array = cuda.device_array(MIB, numpy.uint8)
+    assert cuda.current_context().get_ipc_handle(array.gpu_data).size == MIB
+
+
+def test_the_target_that_is_built_into_numba_can_be_switched():
+    program = """
+import sys, quarry
+sys.meta_path[:] = [each for each in sys.meta_path if type(each).__name__ != "NumbaCudaFinder"]
+quarry.use_in_numba()
+assert quarry._numba.is_installed()
+"""
+    assert run(program) == (0, "")
+
+
 def test_it_is_too_late_once_numba_has_used_a_gpu():
     status, errors = run(
         "import quarry; from numba import cuda; cuda.device_array(1); quarry.use_in_numba()"

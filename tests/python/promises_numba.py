@@ -133,6 +133,13 @@ def test_nor_do_the_first_few_outside_it(manager):
         arrays.clear()
 
 
+def test_a_program_that_waits_for_all_threads_finds_only_its_own(manager):
+    block(MIB)
+    assert [each for each in threading.enumerate() if not isinstance(each, threading.Timer)] == [
+        threading.main_thread()
+    ]
+
+
 def test_host_and_managed_memory_work(manager):
     for make in (cuda.pinned_array, cuda.mapped_array, cuda.managed_array):
         assert make(10).size == 10

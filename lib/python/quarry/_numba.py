@@ -1,9 +1,11 @@
 """Numba, through its plugin for an external memory manager. Importing this imports Numba."""
 
+import _thread
 import atexit
+import contextlib
 import ctypes
 import functools
-import threading
+import os
 import weakref
 from typing import Any
 
@@ -12,7 +14,8 @@ from numba.cuda.cudadrv import driver
 from quarry import _abi, _errors
 from quarry._allocators import get_allocator, stats
 
-_CUDA_ERROR_OUT_OF_MEMORY = driver.binding.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+# The CUDA target that is built into Numba has no `binding`, and uses plain numbers.
+_CUDA_ERROR_OUT_OF_MEMORY = getattr(getattr(driver, "binding", None), "CUresult", int)(2)
 _SECONDS_BETWEEN_LOOKS_FOR_A_RESET = 0.02
 
 
@@ -23,6 +26,11 @@ class OutOfMemoryError(driver.CudaAPIError, _errors.OutOfMemoryError):  # type: 
         return _errors.rebuild, ("numba.cuda", __name__, self.args), self.__dict__
 
 
+def _memory_of_device() -> Any:  # noqa: ANN401
+    """Numba's own answer. Its targets differ in how they call the driver for it."""
+    return driver.NumbaCUDAMemoryManager(context=None).get_memory_info()
+
+
 def _allocate(device: int, size: int) -> ctypes.c_void_p:
     pointer = ctypes.c_void_p()
     try:
@@ -31,7 +39,7 @@ def _allocate(device: int, size: int) -> ctypes.c_void_p:
         message = f"Call to cuMemAlloc results in CUDA_ERROR_OUT_OF_MEMORY: {error}"
         raise OutOfMemoryError(_CUDA_ERROR_OUT_OF_MEMORY, message) from None
     except _errors.Error:
-        driver.driver.cuMemGetInfo()  # If the device has failed, this raises Numba's own exception.
+        _memory_of_device()  # If the device has failed, this raises Numba's own exception.
         raise
     return pointer
 
@@ -39,22 +47,30 @@ def _allocate(device: int, size: int) -> ctypes.c_void_p:
 @functools.cache
 def _watch_for_resets(device: int) -> None:
     """A reset frees what `cuMemAlloc` gave, but not a pool's memory, and CUDA announces none."""
-    library, exiting = _abi.library(), threading.Event()
+    library, process = _abi.library(), os.getpid()
+    may_stop, has_stopped = _thread.allocate_lock(), _thread.allocate_lock()
+    may_stop.acquire()
+    has_stopped.acquire()
 
     def watch(last_epoch: int) -> None:
-        while not exiting.wait(_SECONDS_BETWEEN_LOOKS_FOR_A_RESET):
-            if (epoch := library.quarry_python_epoch(device)) != last_epoch:
-                library.quarry_python_release_after_reset(device)
-                last_epoch = epoch
+        try:
+            while not may_stop.acquire(timeout=_SECONDS_BETWEEN_LOOKS_FOR_A_RESET):
+                if (epoch := library.quarry_python_epoch(device)) != last_epoch:
+                    library.quarry_python_release_after_reset(device)
+                    last_epoch = epoch
+        finally:
+            has_stopped.release()
 
     def stop() -> None:
-        exiting.set()
-        watcher.join()
+        if os.getpid() == process:  # A forked child has no watcher.
+            may_stop.release()
+            has_stopped.acquire()
 
-    epoch = library.quarry_python_epoch(device)
-    watcher = threading.Thread(target=watch, args=[epoch], name="quarry-resets", daemon=True)
-    watcher.start()
-    atexit.register(stop)
+    # `threading` must not list it, since programs wait until all the threads there have ended.
+    # Python refuses a new thread while it shuts down, and then none is needed.
+    with contextlib.suppress(RuntimeError):
+        _thread.start_new_thread(watch, (library.quarry_python_epoch(device),))
+        atexit.register(stop)
 
 
 class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
@@ -65,7 +81,7 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
     def initialize(self) -> None:
         # Numba batches its frees by this size.
         if not self.deallocations.memory_capacity:
-            self.deallocations.memory_capacity = driver.driver.cuMemGetInfo()[1]
+            self.deallocations.memory_capacity = _memory_of_device().total
         _watch_for_resets(self._device())
 
     def memalloc(self, size: int) -> object:
@@ -93,23 +109,27 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
     def get_memory_info(self) -> Any:  # noqa: ANN401
         """Quarry's cache counts as free, since a new array can have it."""
         device = self._device()
-        free, total = driver.driver.cuMemGetInfo()
+        free, total = _memory_of_device()
         if _abi.library().quarry_python_epoch(device) != 0:
             now = stats(device)
             free += max(now.reserved_bytes - now.live_bytes, 0)
         return driver.MemoryInfo(free=min(free, total), total=total)
 
     def get_ipc_handle(self, memory: object) -> object:
-        if get_allocator(self._device()).startswith("direct"):
+        if get_allocator(self._device()).startswith(("direct", "caching")):
             return super().get_ipc_handle(memory)
-        raise _errors.UnsupportedError("Numba's IPC handles need the allocator direct")
+        raise _errors.UnsupportedError("Numba's IPC handles need the allocator direct or caching")
 
     def _device(self) -> int:
         return int(self.context.device.id)
 
 
+def is_installed() -> bool:
+    return driver._memory_manager is MemoryManager
+
+
 def install() -> None:
-    if driver._memory_manager is MemoryManager:
+    if is_installed():
         return
     if any(device.primary_context for device in driver.driver.devices.values()):
         raise _errors.UnsupportedError(

@@ -2,6 +2,8 @@
 // as a built-in module, which no PYTHONPATH can hide and neither -E nor -I turns off. In any other
 // program it does nothing, and it needs only the C library.
 
+#include <array>
+
 #include <quarry/detail/export.hpp>
 
 // Python's stable interface. The declarations are weak, and so null in any other program.
@@ -26,6 +28,9 @@ namespace {
 
 constexpr int py_file_input = 257;
 
+/// Python keeps this pointer in its table of built-in modules.
+constinit std::array<char, sizeof "sitecustomize"> module_name{"sitecustomize"};
+
 /// Runs the start-up file that `QUARRY_RUN` names. That imports the site's own `sitecustomize`, if
 /// there is one, so the built-in module is not needed afterwards and reports itself missing.
 constexpr const char* run_startup_file = R"(
@@ -39,6 +44,8 @@ raise ModuleNotFoundError("No module named 'sitecustomize'", name="sitecustomize
 
 /// Always null, with Python's exception set.
 void* import_sitecustomize() {
+  // No later import may come here: Python 3.13 aborts if one from a subinterpreter fails.
+  module_name = {"_quarry_run"};
   void* code = Py_CompileString(run_startup_file, "<quarry run>", py_file_input);
   void* globals = code != nullptr ? PyDict_New() : nullptr;
   if (globals != nullptr &&
@@ -53,7 +60,7 @@ void* import_sitecustomize() {
 [[gnu::constructor]] void add_builtin_sitecustomize() {
   const bool is_python_3_8_or_later = Py_BytesMain != nullptr;
   if (is_python_3_8_or_later && Py_IsInitialized() == 0) {
-    PyImport_AppendInittab("sitecustomize", import_sitecustomize);
+    PyImport_AppendInittab(module_name.data(), import_sitecustomize);
   }
 }
 

@@ -1,10 +1,13 @@
 """`quarry run`, on stand-ins for the frameworks."""
 
+import ast
 import os
+import pty
 import re
 import signal
 import subprocess
 import sys
+import zipfile
 
 import pytest
 import quarry
@@ -135,6 +138,46 @@ def test_sitecustomize_is_missing_where_the_site_has_none(variable):
     assert (result.stdout, result.stderr) == (plain.stdout, plain.stderr)
 
 
+def test_a_subinterpreter_starts_as_it_does_without_quarry():
+    program = """
+import importlib, sys
+interpreters = importlib.import_module(
+    "_interpreters" if sys.version_info >= (3, 13) else "_xxsubinterpreters"
+)
+check = "import sys; print('sitecustomize' in sys.builtin_module_names, flush=True)"
+other = interpreters.create()
+interpreters.run_string(other, check)
+interpreters.destroy(other)
+"""
+    result = quarry_run(sys.executable, "-c", program)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "False\n", "")
+
+
+def test_an_old_python_can_read_the_start_up_file_and_keeps_its_sitecustomize(tmp_path):
+    startup = _paths.PACKAGE / "_startup/sitecustomize.py"
+    ast.parse(startup.read_text(), feature_version=(3, 4))
+    (tmp_path / "sitecustomize.py").write_text("print('own')")
+    program = "import sys; sys.version_info = (3, 6); import sitecustomize; "
+    program += "print([finder for finder in sys.meta_path if hasattr(finder, 'watched')])"
+    result = python_in_job_script("LD_PRELOAD=", program, "-S")
+    assert (result.stdout, result.stderr) == ("own\nown\n[]\n", "")
+
+
+def test_a_framework_in_an_archive_is_switched_once_and_keeps_its_loader(tmp_path):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        archive.writestr("cupy.py", FAKE_CUPY + "import beside")
+        archive.writestr("beside.py", "")
+    program = "import sys; sys.path.insert(0, 'all.zip'); import cupy; "
+    program += "print(cupy.adaptor.install.call_count, type(cupy.__spec__.loader).__name__)"
+    assert quarry_run(sys.executable, "-c", program).stdout == "1 zipimporter\n"
+
+
+def test_a_script_with_no_interpreter_line_is_run_by_the_shell(tmp_path):
+    (tmp_path / "job").write_text('echo "$1"')
+    (tmp_path / "job").chmod(0o700)
+    assert quarry_run("./job", "two words").stdout == "two words\n"
+
+
 def test_a_module_is_run_with_its_own_arguments():
     assert quarry_run("-m", "script", "-m", "--summary").stdout.startswith(
         "True None ['-m', '--summary']\n"
@@ -169,22 +212,37 @@ def test_the_summary_says_when_nothing_was_on_quarry():
     assert (result.returncode, "cannot run absent" in result.stderr) == (1, True)
 
 
-def test_a_signal_reaches_the_command_before_the_summary():
-    command = [
-        sys.executable,
-        "-m",
-        "quarry",
-        "run",
-        "--summary",
-        "sh",
-        "-c",
-        "echo; exec sleep 60",
-    ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as launcher:
+def test_the_summary_tells_of_a_framework_that_the_program_took_off_quarry():
+    program = "import sys; sys.argv = []; import cupy; cupy.adaptor.is_installed = lambda: False"
+    result = quarry_run("--summary", sys.executable, "-c", program)
+    assert (result.returncode, "CuPy not on Quarry" in result.stderr) == (0, True), result.stderr
+
+
+SUMMARIZED_SLEEP = [sys.executable, "-m", "quarry", "run", "--summary"]
+SUMMARIZED_SLEEP += ["sh", "-c", "echo; exec sleep 60"]
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGALRM", "SIGKILL"])
+def test_a_signal_ends_the_command_and_then_the_launcher(name):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(["env", "--default-signal", *SUMMARIZED_SLEEP], **pipes) as launcher:
         launcher.stdout.readline()
-        launcher.terminate()
-        assert launcher.communicate(timeout=30)[1] == b"quarry: no process was on Quarry\n"
-    assert launcher.returncode == 128 + signal.SIGTERM
+        launcher.send_signal(signal.Signals[name])
+        # The pipes stay open for as long as the command lives.
+        summary = launcher.communicate(timeout=30)[1]
+    assert summary == (b"" if name == "SIGKILL" else b"quarry: no process was on Quarry\n")
+    assert launcher.returncode == -signal.Signals[name]
+
+
+def test_a_terminal_that_closes_ends_the_command():
+    terminal, line = pty.openpty()
+    command = ["setsid", "--ctty", "env", "--default-signal", *SUMMARIZED_SLEEP]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, stdin=line, **pipes) as launcher:
+        launcher.stdout.readline()
+        os.close(line)
+        os.close(terminal)
+        assert launcher.wait(timeout=30) == -signal.SIGHUP
 
 
 def variables_in(*command):
@@ -227,9 +285,10 @@ def test_the_package_has_the_commands_version():
     assert printed == f"quarry {quarry.__version__}\n"
 
 
-def test_a_pytorch_without_cuda_still_runs(tmp_path):
+@pytest.mark.parametrize("warnings", ["default", "error"])
+def test_a_pytorch_without_cuda_still_runs(warnings, tmp_path):
     (tmp_path / "torch.py").write_text("class version: cuda = None")
-    result = quarry_run(sys.executable, "-c", "import torch")
+    result = quarry_run(sys.executable, "-W", warnings, "-c", "import torch")
     assert result.returncode == 0
     assert "torch is not on Quarry: this PyTorch was built without CUDA" in result.stderr
 

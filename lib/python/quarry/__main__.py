@@ -1,7 +1,10 @@
 """The `quarry` command of a pip installation. It serves `run`, and passes the rest on."""
 
 import argparse
+import ctypes
+import errno
 import os
+import resource
 import signal
 import sys
 import tempfile
@@ -12,10 +15,11 @@ from typing import NoReturn
 import quarry
 from quarry import _paths, _summary
 
-_PASSED_ON = {
-    signal.Signals[f"SIG{name}"] for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2")
-}
+# The launcher must stop and continue with its job, so those signals keep their usual effect.
+_JOB_CONTROL = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT, signal.SIGSTOP}
+_AWAITED = signal.valid_signals() - _JOB_CONTROL - {signal.SIGKILL}
 _SENT_BY_KERNEL = 0x80  # SI_KERNEL
+_SET_SIGNAL_AT_PARENTS_DEATH = 1  # PR_SET_PDEATHSIG
 
 
 def run(arguments: list[str]) -> NoReturn:
@@ -49,7 +53,7 @@ def run(arguments: list[str]) -> NoReturn:
             _become([sys.executable, *sys.orig_argv[1:]])
     _reach_every_python()
     if options.summary:
-        sys.exit(_run_and_summarize(command))
+        _end_with(_run_and_summarize(command))
     _become(command)
 
 
@@ -74,28 +78,44 @@ def _extend(variable: str, before: Iterable[object] = (), after: Iterable[object
 
 
 def _run_and_summarize(command: list[str]) -> int:
-    """Returns the command's status, as a shell would."""
+    """Returns the command's status, or minus the signal that ended it."""
     with tempfile.NamedTemporaryFile(prefix="quarry-summary-") as records:
         os.environ["QUARRY_SUMMARY"] = records.name
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *_PASSED_ON})
+        blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
         child = os.fork()
         if child == 0:
+            # SIGKILL cannot be passed on, and must not leave the command holding a GPU.
+            ctypes.CDLL(None).prctl(_SET_SIGNAL_AT_PARENTS_DEATH, ctypes.c_ulong(signal.SIGKILL))
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)
             _become(command)
         status = _wait_for(child)
         for line in _summary.lines_for(Path(records.name).read_text(errors="replace")):
             print(f"quarry: {line}", file=sys.stderr)
-    return status if status >= 0 else 128 - status
+    return status
 
 
 def _wait_for(child: int) -> int:
-    """Passes on the signals that other processes send. The terminal's reach the child anyway."""
+    """Passes on the signals that the child would have had in the launcher's place."""
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-        received = signal.sigwaitinfo({signal.SIGCHLD, *_PASSED_ON})
-        if received.si_signo != signal.SIGCHLD and received.si_code != _SENT_BY_KERNEL:
+        received = signal.sigwaitinfo(_AWAITED)
+        # The terminal's reach the child anyway, but a hang-up goes to the session's leader alone.
+        is_hang_up = received.si_signo == signal.SIGHUP and os.getsid(0) == os.getpid()
+        if received.si_pid != child and (received.si_code != _SENT_BY_KERNEL or is_hang_up):
             os.kill(child, received.si_signo)
     return os.waitstatus_to_exitcode(ended[1])
+
+
+def _end_with(status: int) -> NoReturn:
+    """Ends as the command did. A shell leaves a loop at Ctrl-C only if the command died of it."""
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The command's core file must stay.
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
+        signal.raise_signal(-status)
+    # A container's first process outlives its own signal.
+    sys.exit(status if status >= 0 else 128 - status)
 
 
 def _become(command: list[str]) -> NoReturn:
@@ -105,6 +125,8 @@ def _become(command: list[str]) -> NoReturn:
     try:
         os.execvp(command[0], command)
     except OSError as error:
+        if error.errno == errno.ENOEXEC:  # A script with no `#!` line, which shells accept.
+            os.execv("/bin/sh", ["sh", "-c", '"$@"', "sh", *command])
         print(f"quarry: cannot run {command[0]}: {error.strerror}", file=sys.stderr, flush=True)
     os._exit(1)  # A forked child must not delete its parent's file of records.
 

@@ -3,7 +3,7 @@
 The processes add records to the file that `QUARRY_SUMMARY` names. Each is a line of fields with
 tabs between them: the process's ID, its program, and then one of these.
 
-    on FRAMEWORK, off FRAMEWORK     it was imported, and is on Quarry or not
+    on FRAMEWORK, off FRAMEWORK     it was imported, and is on Quarry or not; the last one counts
     peaks DEVICE LIVE RESERVED      from the library, in bytes; the highest ones count
     fork PARENT                     the process has its parent's frameworks
     exit                            Python ended in order, so no peaks are missing

@@ -31,6 +31,12 @@ def use_in_torch() -> None:
         _install()
 
 
+def is_installed() -> bool:
+    import torch
+
+    return torch.version.cuda is not None and torch.cuda.get_allocator_backend() == "quarry"
+
+
 @functools.cache
 def _install() -> None:
     import torch

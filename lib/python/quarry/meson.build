@@ -9,6 +9,7 @@ foreach file : [
   '_allocators.py',
   '_cupy.py',
   '_errors.py',
+  '_hooks.py',
   '_labels.py',
   '_numba.py',
   '_paths.py',

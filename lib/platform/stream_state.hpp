@@ -24,6 +24,11 @@ struct FrameworkStream {
   bool sends_blocks = false;
 };
 
+/// For a stream of Quarry's that obtains memory for tensors. No tensor is freed on it, so all that
+/// it gets is idle. Its key is above CUDA's stream IDs, and below those of the frameworks' streams.
+inline constexpr FrameworkStream for_tensors{
+    .key = std::uint64_t{1} << 60U, .outlives_its_blocks = true, .sends_blocks = true};
+
 /// What the copies of a `Stream` share. Any thread can get a fence from it, even after the stream
 /// is destroyed. So a free needs no event: one is recorded only when another stream wants the
 /// memory.

@@ -218,6 +218,10 @@ void* Pool::serve(StreamRef stream, std::size_t size, std::uintptr_t live_block,
 
 void* Pool::allocate_slowly(std::size_t size, StreamRef stream) {
   epoch().require("allocator");
+  if (initial_bytes_ != 0 && arena_of(stream) == tensors_arena) {
+    reserve_for(StreamState::open(device(), epoch(), stream.get(), false, for_tensors),
+                initial_bytes_.exchange(0));
+  }
   return serve(stream, size, 0, [&](Request& request) {
     // The fast path may have been left only because a report was due.
     std::uintptr_t start = size < request.cache.least_fast ? 0 : request.cache.heap.take(size);
@@ -258,11 +262,17 @@ void Pool::do_enable_peer_access(Device peer) {
 }
 
 bool Pool::reserve(std::size_t bytes) {
+  initial_bytes_ = bytes;
+  return growth_.could_hold(bytes, bytes) && reserve_for(Stream::legacy(device()), bytes);
+}
+
+// Nothing may have been freed on `stream`.
+bool Pool::reserve_for(const Stream& stream, std::size_t bytes) {
   const ContextGuard guard(epoch());
-  if (!growth_.could_hold(bytes, bytes)) return false;
-  Request request = begin_request(Stream::legacy(device()), bytes);
+  Request request = begin_request(stream, bytes);
   request.lock_mapping();
   reserve_nodes(request);
+  if (arena_of(stream) == tensors_arena) bytes = growth_.release_useless(request);
   const bool is_reserved = growth_.add_chunks(request, bytes);
   request.cache.heap.move_all_to(request.cache.arena.idle);
   return is_reserved;

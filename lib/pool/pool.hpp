@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <unordered_map>
 
 #include "pool/resizer.hpp"
@@ -18,7 +19,8 @@ class Pool final : public BuiltinAllocator {
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
 
-  /// Adds `bytes` of idle memory, before the first request. False if there is no memory.
+  /// Adds `bytes` of idle memory, before the first request. False if there is no memory. Tensors
+  /// need chunks of another kind, so the first one has what is still idle exchanged for those.
   [[nodiscard]] bool reserve(std::size_t bytes);
 
   /// All the work that the slow path has done, for tests to hold against the bounds.
@@ -72,6 +74,7 @@ class Pool final : public BuiltinAllocator {
   void* serve(StreamRef stream, std::size_t size, std::uintptr_t live_block, const Take& take);
   Request begin_request(StreamRef stream, std::size_t size, std::uintptr_t live_block = 0);
   Arena* arena_under(std::uintptr_t live_block) noexcept;
+  bool reserve_for(const Stream& stream, std::size_t bytes);
   void reserve_nodes(Request& request);
   [[nodiscard]] bool invariants_hold(Heap& heap, Arena& arena);
 
@@ -92,6 +95,7 @@ class Pool final : public BuiltinAllocator {
   Search search_{parts_};
   Resizer resizer_{parts_, search_};
   std::unordered_map<std::uint64_t, Stream> lasting_;  // Over the bare streams, by key.
+  std::atomic<std::size_t> initial_bytes_{0};          // Of `reserve`, until the first tensor.
   std::uint64_t slow_requests_ = 0;
   std::uint64_t next_check_ = 0;  // The slow request at which a debug build checks again.
   PoolMutexes mutexes_;

@@ -12,6 +12,17 @@
 #include "support/log.hpp"
 
 namespace quarry::detail {
+namespace {
+
+/// The side stream, to obtain a block for `user` on. A tensor's block can still be sent then.
+Stream side_stream_for(StreamRef user, StrategyCalls& strategy) {
+  const FrameworkStream* framework = framework_of(user);
+  const Stream& side = strategy.side_stream();
+  if (framework == nullptr || !framework->sends_blocks) return side;
+  return StreamState::open(strategy.device(), strategy.epoch(), side.get(), false, for_tensors);
+}
+
+}  // namespace
 
 AllocatorCore& RequestPath::root() const noexcept {
   AllocatorCore* parent = parts_.strategy.traits().parent;
@@ -71,7 +82,7 @@ void* RequestPath::allocate_slowly(std::size_t bytes, StreamRef stream, std::siz
     // A graph may be launched at any time and on any stream, so its memory must be idle from now.
     const ContextGuard guard(epoch);
     const RelaxedCapture relaxed(epoch);
-    obtain_block(record, alignment, parts_.strategy.side_stream(), true);
+    obtain_block(record, alignment, side_stream_for(stream, parts_.strategy), true);
   }
   if (tracer_ != nullptr)
     tracer_->write("allocate", record.pointer, bytes, stream, record.label.get());

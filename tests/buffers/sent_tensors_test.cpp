@@ -185,6 +185,19 @@ TEST(SentTensors, AreOpenToPeers) {
   });
 }
 
+TEST(SentTensors, ArriveFromAPoolWithGuardBytesOrPoison) {
+  in_child([] {
+    for (const char* spec : {"pool:check,limit=32MiB", "pool:poison,limit=32MiB"}) {
+      TensorOwner owner(spec);
+      for (const std::size_t bytes : {1_KiB, 20_MiB, 20_MiB}) {
+        const Pattern tensor = owner.make(bytes);
+        EXPECT_TRUE(arrives(owner, tensor)) << spec;
+        owner.free(tensor);
+      }
+    }
+  });
+}
+
 TEST(SentTensors, NeedThePool) {
   in_child([] {
     TensorOwner owner("direct");

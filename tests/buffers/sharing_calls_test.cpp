@@ -83,6 +83,20 @@ TEST(ShareableMemory, IsOpenToPeersInBothProcesses) {
   });
 }
 
+TEST(ShareableMemory, StaysMappedForAPeersWorkWhenItsViewIsClosed) {
+  in_child([] {
+    const Context ctx = Context::create(0);
+    const Stream peer = Stream::create(1);
+    ctx.allocator()->enable_peer_access(1);
+    const auto buffer = ctx.allocate_shareable<char>(1_KiB);
+    {
+      const SharedView<char> shared(ctx, share(buffer));
+      write(1, peer, {shared.data(), 1_KiB, 7}, slowly);
+    }
+    EXPECT_TRUE(holds(0, ctx.stream(), {buffer.data(), 1_KiB, 7}));
+  });
+}
+
 TEST(ShareableMemory, IsMappedReadOnlyForAReadOnlyHandle) {
   in_child([] {
     const Context ctx = Context::create(0);

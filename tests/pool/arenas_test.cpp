@@ -42,7 +42,7 @@ class Arenas : public ::testing::Test {
   const Stream own = Stream::create(0);
   const Stream pytorchs = stream_of(detail::Framework::pytorch);
   const Stream cupys = stream_of(detail::Framework::cupy);
-  const std::shared_ptr<Allocator> pool = make_allocator(0, "pool");
+  std::shared_ptr<Allocator> pool = make_allocator(0, "pool");
 };
 
 TEST_F(Arenas, ATensorSharesNoChunkWithOtherBlocks) {
@@ -88,6 +88,18 @@ TEST_F(Arenas, ABlockIsMadeOfItsOwnFreeChunksAndOfRoomThatTensorsLeave) {
   use(own, 128_MiB, 32_MiB);
   use(pytorchs, 128_MiB, 32_MiB);
   use(own, 256_MiB, 256_MiB);
+}
+
+TEST_F(Arenas, TensorsGetAllThatIsIdleOfTheInitialMemoryAtOnce) {
+  pool = make_allocator(0, "pool:initial=1GiB");
+  void* kept = pool->allocate(64_MiB, own);
+  use(pytorchs, 20_MiB, 20_MiB);
+  const std::size_t created = sim::calls("cuMemCreate");
+  use(pytorchs, 960_MiB, 20_MiB);
+  EXPECT_EQ(sim::calls("cuMemCreate"), created);
+  EXPECT_EQ(pool->stats().reserved_bytes, 1_GiB);
+  EXPECT_EQ(pool->stats().peak_reserved_bytes, 1_GiB);
+  pool->deallocate(kept, 64_MiB, own);
 }
 
 TEST_F(Arenas, ABufferGrowsIntoRoomThatTensorsLeave) {

@@ -1,5 +1,7 @@
 // The memory behind a `SharedView`. It has a mapping of its own, which ends with the view.
 
+#include <bit>
+#include <cstdint>
 #include <mutex>
 #include <utility>
 
@@ -7,6 +9,7 @@
 #include "platform/capture.hpp"
 #include "platform/fence.hpp"
 #include "platform/host_functions.hpp"
+#include "platform/sharing_hooks.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {
@@ -41,8 +44,12 @@ class OpenedView : public OpenedBlock {
   ~OpenedView() {
     if (forked) return;
     // Unmapping does not wait for kernels, and the owner may reuse the memory afterwards.
-    if (epoch_.alive()) {
-      attempt("wait for a shared block's users", [&] { wait_for_device(epoch_); });
+    const int own = epoch_.ordinal();
+    for (std::uint64_t users = peers_of_gpu.at(own) | std::uint64_t{1} << own; users != 0;
+         users &= users - 1) {
+      if (const auto user = Epoch::running(Device(std::countr_zero(users)))) {
+        attempt("wait for a shared block's users", [&] { wait_for_device(*user); });
+      }
     }
     connection_->close(block_, *chunks_);
   }

@@ -150,7 +150,13 @@ TorchAllocator* installed = nullptr;
 
 }  // namespace
 
-void free_block(void* pointer) { installed->free_cached(pointer); }
+void free_block(void* pointer) {
+  try {
+    installed->free_cached(pointer);
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch)
+    // Neither allocator knows the block, since Quarry gave it back after a reset of the device.
+  }
+}
 
 void trim_native_cache(int device) { installed->trim_native(static_cast<DeviceIndex>(device)); }
 

@@ -89,7 +89,7 @@ Site Growth::site_for(const Request& request, const Holes& holes, std::size_t si
   assert(request.may_map());
   // Streams of different threads grow in different places, so that each one's free ranges join.
   const Growing& last = last_growth_[request.owner()];
-  const std::array ends{request.cache.growth_ends[request.size_class],
+  const std::array ends{request.cache.heap.growth_ends[request.size_class],
                         last.thread == ThreadSlot::mine() ? last.end : 0};
   const auto find = [&] { return holes.best_site(size, reserved_.bytes(), ends); };
   if (const Site site = find(); !site.gap.empty()) return site;
@@ -140,7 +140,7 @@ Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList m
   put_back.commit();
   if (lacking != 0) {
     last_growth_[request.owner()] = {ThreadSlot::mine(), added.end()};
-    request.cache.growth_ends[request.size_class] = added.end();
+    request.cache.heap.growth_ends[request.size_class] = added.end();
   }
   return site.hole_around(added);
 }

@@ -85,6 +85,7 @@ void Search::follow_demand(Request& request) const {
                        policy.allowed_bytes(recent, {policy.hole_slack}, 0);
   parts_.handover.pass_turn(request, is_lean && policy.excess(recent, Effort::handover) == 0);
 
+  cache.heap.fills_holes = policy.is_tight(parts_.reserved.limit(), recent);
   cache.open_fast_path();
   if (!request.is_shared()) return;
   if (gaps_for(request) == Gaps::left ||

@@ -117,7 +117,6 @@ struct alignas(thread_spacing) StreamCache {
   std::unique_ptr<SealedHeap> sealed;  ///< Taken from `heap`. Its own stream may still use it.
   std::optional<Loss> loss;            ///< The latest, until this stream needs memory again.
   std::size_t taken_bytes = 0;         ///< Since another stream last took from it.
-  std::array<std::uintptr_t, class_count> growth_ends{};
   const ThreadSlot* thread = nullptr;  ///< The one that last reported.
   std::uint64_t last_request = 0;      ///< Its number among all on the slow path.
   std::uint64_t reported_frees = 0;

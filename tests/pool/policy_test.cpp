@@ -2,9 +2,12 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <deque>
 #include <random>
+#include <set>
+#include <vector>
 
 #include <quarry/detail/frameworks.hpp>
 #include <quarry/quarry.hpp>
@@ -71,10 +74,24 @@ TEST_F(PoolPolicy, KeepsAFrameworksSmallBlocksOnTheFastPathBesideAnotherStreamsI
   for (const auto& [pointer, bytes] : live) pool->deallocate(pointer, bytes, streams[1]);
 }
 
-TEST_F(PoolPolicy, UnderALimitGivesABlockChunksOfAQuarterOfItsSize) {
-  pool->set_limit(8_GiB);
-  use(*pool, 32_MiB, first);
-  EXPECT_EQ(sim::calls("cuMemCreate"), 4U);
+TEST_F(PoolPolicy, PutsMediumBlocksBetweenLargeOnesOnlyUnderATightLimit) {
+  for (const std::size_t limit : {16_GiB, 24_GiB}) {
+    pool = make_allocator(0, "pool");
+    pool->set_limit(limit);
+    std::vector<void*> large(15_GiB / 6_MiB);
+    for (void*& block : large) block = pool->allocate(6_MiB, first);
+    std::set<void*> holes;
+    for (std::size_t index = 0; index < large.size(); index += 2) {
+      holes.insert(large[index]);
+      pool->deallocate(std::exchange(large[index], nullptr), 6_MiB, first);
+    }
+    std::vector<void*> medium(8);
+    for (void*& block : medium) block = pool->allocate(3_MiB, first);
+    const auto is_in_a_hole = [&](void* block) { return holes.contains(block); };
+    EXPECT_EQ(std::ranges::count_if(medium, is_in_a_hole), limit == 16_GiB ? 4 : 0) << limit;
+    for (void* block : medium) pool->deallocate(block, 3_MiB, first);
+    for (void* block : large) pool->deallocate(block, 6_MiB, first);
+  }
 }
 
 TEST_F(PoolPolicy, RecordsOneEventForEachFreeOnABareStream) {

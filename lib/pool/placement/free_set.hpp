@@ -30,7 +30,13 @@ class FreeSet {
 
   /// Cuts `size` bytes from the front of a range that fits within 3% of best. Returns 0 if there is
   /// none, or if only a search would find one.
-  [[nodiscard]] std::uintptr_t take(std::size_t size) noexcept;
+  [[nodiscard]] std::uintptr_t take(std::size_t size) noexcept {
+    return take_if(size, [](Range /*fit*/) { return true; });
+  }
+
+  /// The same, but only if `accepts` that range.
+  template <class Accepts>
+  [[nodiscard]] std::uintptr_t take_if(std::size_t size, const Accepts& accepts) noexcept;
 
   /// Cuts up to `most` bytes from the front of a range of at least `least`. It looks at up to
   /// `tries` ranges of nearly that size before it turns to a larger one.
@@ -149,7 +155,8 @@ inline void FreeSet::put(Range range) noexcept {
   bytes_ += range.size;
 }
 
-inline std::uintptr_t FreeSet::take(std::size_t size) noexcept {
+template <class Accepts>
+inline std::uintptr_t FreeSet::take_if(std::size_t size, const Accepts& accepts) noexcept {
   // A bin spans several sizes, so only the ranges in later bins are sure to fit. But programs
   // repeat their sizes, and the latest range in the request's own bin is often exactly right.
   const unsigned bin = SizeBins::bin_of(size);
@@ -157,7 +164,7 @@ inline std::uintptr_t FreeSet::take(std::size_t size) noexcept {
   if (node != nullptr && size_of(node) < size) [[unlikely]] {
     node = bins_.first_from(bin + 1);
   }
-  if (node == nullptr) [[unlikely]]
+  if (node == nullptr || !accepts(between(node->start, node->end))) [[unlikely]]
     return 0;
 
   const std::uintptr_t start = node->start;

@@ -26,6 +26,9 @@ class Heap {
       Stack& stack = stacks_[size / granule - 1];
       if (stack.count != 0) return stack.starts[--stack.count];
     }
+    if (fills_holes && size > policy.largest_block[0] && size <= policy.largest_block[1]) {
+      if (const std::uintptr_t start = take_between_large_blocks(size)) return start;
+    }
     return sets_[addresses_.class_of(size)].take(size);
   }
 
@@ -83,6 +86,14 @@ class Heap {
   [[nodiscard]] bool empty() const noexcept;
   [[nodiscard]] bool valid() const;
 
+  /// Whether medium blocks go into the short holes between large ones. That lets programs
+  /// run under a tighter limit. Elsewhere it saves nothing, and a loop would take longer to settle
+  /// on a layout.
+  bool fills_holes = false;
+
+  /// For each class, where the chunks end that were last added for this heap.
+  std::array<std::uintptr_t, class_count> growth_ends{};
+
  private:
   static constexpr std::size_t largest_stacked = 64 * granule;
 
@@ -90,6 +101,15 @@ class Heap {
     std::size_t count = 0;
     std::array<std::uintptr_t, 7> starts{};  // A stack fills one cache line.
   };
+
+  /// From a hole that is too short for a large chunk. That would lie idle, and its chunks are
+  /// pinned already. The rest of the newest chunk is left out: blocks that went there would take
+  /// turns with large ones, and pin all their chunks in the end.
+  [[nodiscard]] std::uintptr_t take_between_large_blocks(std::size_t size) noexcept {
+    return sets_[large_class].take_if(size, [&](Range hole) {
+      return hole.size < policy.least_large_chunk && hole.end() != growth_ends[large_class];
+    });
+  }
 
   [[nodiscard]] unsigned class_at(std::uintptr_t address) const noexcept {
     return addresses_.owner_at(address) - first_owner_;

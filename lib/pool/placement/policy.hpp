@@ -61,9 +61,8 @@ struct Policy {
   std::size_t blocks_in_chunk = 32;
   /// A limit has room for at least this many chunks, since gaps in them cause refusals,
   std::size_t chunks_in_limit = 256;
-  /// and a large block for this many, down to that part of the largest chunk. With fewer, more
-  /// programs are refused at 1.05 times their live bytes. With more, remapping takes longer.
-  std::size_t chunks_in_limited_block = 4;
+  /// and a large block gets half its own size, down to this part of the largest.
+  std::size_t limited_chunk_range = 4;
   /// A part that is under this share of its whole is not worth rearranging: a size class of the
   /// pool, or the free chunks of a block. It would save little, and change a loop's layout.
   double minor_share = 1.0 / 8;
@@ -119,7 +118,7 @@ struct Policy {
                                                  std::size_t class_bytes,
                                                  std::optional<std::size_t> limit) const noexcept {
     const std::size_t cap = limit.value_or(SIZE_MAX) / chunks_in_limit;
-    const std::size_t limited = std::min(cap, std::max(size, cap) / chunks_in_limited_block);
+    const std::size_t limited = std::clamp(size / 2, cap / limited_chunk_range, cap);
     std::size_t wanted =
         std::max(std::clamp(size, least_large_chunk, most_large_chunk), size / chunks_in_request);
     if (size_class != large_class) {
@@ -155,6 +154,12 @@ struct Policy {
     }
     const std::size_t extra = std::max(extra_bytes, recent.streams * bytes_per_stream);
     return peak + (share * peak) + (std::min(share / hole_slack, 1.0) * static_cast<double>(extra));
+  }
+
+  /// Whether a limit leaves less than twice the usual slack, so that a refusal may be near.
+  [[nodiscard]] constexpr bool is_tight(std::optional<std::size_t> limit,
+                                        const Recent& recent) const noexcept {
+    return limit && static_cast<double>(*limit) < allowed_bytes(recent, {2 * usual_slack}, 0);
   }
 };
 

@@ -78,6 +78,22 @@ void* allocate_within(std::size_t allowed, RawRecord& record) {
   return add_raw_block(record, texture_alignment);
 }
 
+/// As in PyTorch, what was reserved before a fraction was lowered still serves. Nothing is added.
+void* allocate_from_cache(std::size_t allowed, RawRecord& record) {
+  Allocator& allocator = *record.binding->allocator;
+  TensorTotals& totals = totals_of(record.device());
+  const std::size_t bytes = record.bytes;
+  const std::size_t reserved = allocator.stats().reserved_bytes;
+  const std::size_t of_others = std::min(reserved, live_beside_tensors(allocator, 0));
+  const auto limit = limit_to(allowed, allocator);
+  if (!try_count(totals, bytes, reserved - of_others))
+    throw OutOfMemory(bytes, out_of_memory_message(allocator, bytes, ""));
+  Rollback uncount([&] { totals.bytes -= bytes; });
+  void* const pointer = add_raw_block(record, texture_alignment);
+  uncount.commit();
+  return pointer;
+}
+
 /// PyTorch has no larger unit than GiB.
 std::string format_as_pytorch(std::size_t bytes) {
   constexpr std::size_t gib = 1024 * mib;
@@ -128,12 +144,8 @@ void* allocate_tensor(RawRecord& record) try {
   TensorTotals& totals = totals_of(record.device());
   const std::size_t bytes = record.bytes;
   const std::size_t allowed = totals.allowed_bytes;
-  // A limit alone would let tensors have any idle memory that other code has left.
-  if (!try_count(totals, bytes, allowed)) {
-    Allocator& allocator = *record.binding->allocator;
-    const auto limit = limit_to(allowed, allocator);
-    throw OutOfMemory(bytes, out_of_memory_message(allocator, bytes, ""));
-  }
+  // A limit alone would miss the tensors of allocators that were swapped out.
+  if (!try_count(totals, bytes, allowed)) return allocate_from_cache(allowed, record);
   Rollback uncount([&] { totals.bytes -= bytes; });
   void* const pointer = allowed == no_fraction ? add_raw_block(record, texture_alignment)
                                                : allocate_within(allowed, record);

@@ -255,6 +255,18 @@ TEST(TorchCallbacks, LimitTensorsAloneByTheirFraction) {
   });
 }
 
+TEST(TorchCallbacks, ServeFromTheCacheAfterTheFractionIsLowered) {
+  QUARRY_NEEDS_GPUS(1);
+  in_child([] {
+    const RawStream stream = raw_stream();
+    torch_give(torch_take(200_MiB, stream), stream);
+    allow_tensors(64_MiB);
+    torch_give(torch_take(180_MiB, stream), stream);
+    quarry_torch_empty_cache();
+    EXPECT_THROW(torch_take(180_MiB, stream), OutOfMemory);
+  });
+}
+
 TEST(TorchCallbacks, MakeStreamsShareWhatTheFractionAllows) {
   QUARRY_NEEDS_GPUS(1);
   in_child([] {

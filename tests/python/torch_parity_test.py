@@ -18,6 +18,7 @@ SCENARIOS = [
     "out_of_memory",
     "fraction_over_several_streams",
     "fraction_beside_cupy",
+    "fraction_lowered_under_the_cache",
     "caching",
     "raw_blocks",
     "segment_history",

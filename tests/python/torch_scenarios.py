@@ -166,6 +166,15 @@ def fraction_beside_cupy():
     return kept.nbytes
 
 
+def fraction_lowered_under_the_cache():
+    block(200 * MIB)
+    with room_for(-150 * MIB):
+        served = block(180 * MIB).nbytes
+        torch.cuda.empty_cache()
+        refusal_of(180 * MIB)
+    return served
+
+
 def fraction_over_several_streams():
     with room_for(100 * MIB) as allowed:
         torch.cuda.reset_peak_memory_stats()

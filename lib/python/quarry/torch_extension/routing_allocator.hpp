@@ -78,9 +78,11 @@ class RoutingAllocator : public ReportingAllocator {
                                is_set("NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK");
   }
 
-  /// Gives up what PyTorch's own allocator has cached, unless that could disturb a capture.
+  /// Gives up what PyTorch's own allocator has cached, unless that could disturb a capture. It does
+  /// so on every GPU.
   void trim_native(DeviceIndex device) {
-    if (!uses_native(device) || routes_.at(device).has_open) return;
+    const auto may_capture = [](const Routes& routes) { return routes.has_open.load(); };
+    if (!uses_native(device) || std::ranges::any_of(routes_, may_capture)) return;
     native.emptyCache({0, 0});
     count_native();
   }

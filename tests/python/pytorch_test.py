@@ -277,3 +277,18 @@ torch.empty(1 << 40, device="cuda")
 """)
     assert status == 1
     assert "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 4096.00 GiB" in errors
+
+
+@needs("numba")
+def test_a_tensor_can_be_dropped_after_numba_has_reset_the_device():
+    status, errors = run("""
+import numba.cuda, quarry, time, torch
+quarry.use_in_torch()
+quarry.use_in_numba()
+tensor = torch.empty(1 << 26, device="cuda")
+numba.cuda.select_device(0)
+numba.cuda.close()
+time.sleep(0.3)  # Quarry notices the reset meanwhile.
+del tensor
+""")
+    assert status == 0, errors

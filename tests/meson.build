@@ -1,11 +1,8 @@
 gtest_dep = dependency('gtest', include_type: 'system')
 gtest_main_dep = dependency('gtest_main', include_type: 'system')
 gmock_dep = dependency('gmock', include_type: 'system')
-configure_file(
-  output: 'source_dir.hpp',
-  configuration: {'QUARRY_SOURCE_DIR': '"@0@"'.format(meson.project_source_root())},
-)
 test_dep = declare_dependency(
+  compile_args: '-DQUARRY_SOURCE_DIR="@0@"'.format(meson.project_source_root()),
   include_directories: [include_directories('.'), private_includes],
   dependencies: [quarry_dep, gtest_dep, gmock_dep],
 )

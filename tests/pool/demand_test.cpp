@@ -10,8 +10,6 @@
 #include <string>
 #include <vector>
 
-#include "source_dir.hpp"
-
 namespace quarry::detail {
 namespace {
 

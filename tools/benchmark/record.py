@@ -12,10 +12,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import quarry
 import torch
 from recorded_programs import PROGRAMS
-
-import quarry
 
 EVENTS = 30_000
 

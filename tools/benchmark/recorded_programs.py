@@ -1,5 +1,6 @@
 """The programs whose traces record.py makes. Each yields after a step, and most never end."""
 
+import itertools
 import random
 from collections.abc import Callable, Iterator
 
@@ -29,8 +30,8 @@ def train(model: nn.Module, loss_of_a_batch: Callable[[], Tensor]) -> Iterator[o
 def unet() -> Iterator[object]:
     """Trains a U-Net on crops of changing size."""
     widths = [3, 48, 96, 192, 384]
-    down = nn.ModuleList(convolution(a, b, 3, 2) for a, b in zip(widths, widths[1:], strict=False))
-    up = nn.ModuleList(convolution(2 * b, a, 3) for a, b in zip(widths, widths[1:], strict=False))
+    down = nn.ModuleList(convolution(a, b, 3, 2) for a, b in itertools.pairwise(widths))
+    up = nn.ModuleList(convolution(2 * b, a, 3) for a, b in itertools.pairwise(widths))
     chance = random.Random(3)
 
     def loss() -> Tensor:

@@ -98,6 +98,7 @@ def tidy_flags(files: list[Path], build: Path) -> Iterator[tuple[Path, list[str]
     as_cuda += ["-Wno-unknown-cuda-version"]
     languages = {".c": ["-xc"], ".cu": as_cuda, ".cuh": as_cuda}
     unbuilt = [f"-I{ROOT / folder}" for folder in ("include", "lib", "tests", "tools")]
+    unbuilt += [f'-DQUARRY_SOURCE_DIR="{ROOT}"']  # As in tests/meson.build, for joined tests.
 
     for file in files:
         if file not in known and file.is_relative_to(OPTIONAL):

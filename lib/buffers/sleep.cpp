@@ -72,7 +72,6 @@ void make_room_on(Device device) {
   collect_sent_tensors();
   trim_foreign_allocator(device);
   for (const auto& each : allocators_to_move(device)) each->trim();
-  ask_for_cached_memory(device);
 }
 
 /// The blocks that may be a library's own: those of `cudaMalloc` and `cudaMallocAsync`, and a

@@ -5,7 +5,6 @@
 
 #include "buffers/raw.hpp"
 #include "buffers/sleep.hpp"
-#include "platform/sharing_hooks.hpp"
 #include "process/registry.hpp"
 #include "requests/allocator_core.hpp"
 #include "served/gpus.hpp"
@@ -36,7 +35,6 @@ void make_room_for_foreign_allocator(Device device) {
   for (const auto& allocator : framework_allocators()) {
     if (allocator->device() == device) allocator->trim();
   }
-  ask_for_cached_memory(device);
 }
 
 Stats framework_stats(Allocator& allocator) {

@@ -9,6 +9,7 @@ lib_sources += files(
   'error.cpp',
   'event.cpp',
   'fence.cpp',
+  'gpu_monitor.cpp',
   'gpu_pages.cpp',
   'host_functions.cpp',
   'host_pages.cpp',

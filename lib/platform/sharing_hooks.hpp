@@ -36,9 +36,6 @@ inline Hook<Pages::Chunk> before_chunk_release;
 /// waits for that. Hold no lock.
 inline Hook<> recall_from_other_processes;
 
-/// Has other processes give back what they have cached of a GPU. Hold no lock.
-inline Hook<Device> ask_for_cached_memory;
-
 /// A sent tensor stays live after its drop, until PyTorch is told to look whether its receivers are
 /// done with it. This does that, and returns whether it freed any.
 inline std::atomic<bool (*)()> sent_tensor_collector{nullptr};

@@ -7,6 +7,7 @@
 
 #include "platform/capture.hpp"
 #include "platform/fence.hpp"
+#include "requests/idle_allowance.hpp"
 #include "support/arithmetic.hpp"
 #include "support/lazy.hpp"
 
@@ -68,7 +69,7 @@ void* DriverBlocks::allocate(std::size_t bytes) {
   if (const Device device = epoch_.ordinal(); device_bytes_ == 0) {
     const std::size_t total = device.memory().total_bytes;
     // Without memory pools, no block could be given back while the program's kernels run.
-    most_idle_bytes_ = device.properties().memory_pools ? total / idle_parts : 0;
+    most_idle_bytes_ = device.properties().memory_pools ? total / IdleAllowance::device_parts : 0;
     device_bytes_ = total;
   }
   CUdeviceptr start = 0;
@@ -138,8 +139,8 @@ bool DriverBlocks::deallocate(void* pointer) noexcept {
     const std::optional<Blocks::iterator> found = find(pointer);
     if (!found) return false;
     const auto block = *found;
-    const std::size_t most_idle = most_idle_bytes_;
-    if (block->is_reusable && block->size <= most_idle) {
+    const std::size_t most_idle = most_idle_with(*block);
+    if (block->size <= most_idle) {
       end_use(*block);
       block->freed_in_period = period_.load(std::memory_order_relaxed);
       idle_.splice(idle_.end(), live_, block);
@@ -152,6 +153,15 @@ bool DriverBlocks::deallocate(void* pointer) noexcept {
   }
   kept_bytes != 0 ? void(release_idle(kept_bytes)) : release(pointer, nullptr);
   return true;
+}
+
+// How many bytes may be idle once that block is freed. It is kept only if it fits in those.
+std::size_t DriverBlocks::most_idle_with(const Block& block) const noexcept {
+  const std::size_t most = most_idle_bytes_;
+  if (!block.is_reusable || block.size > most) return 0;
+  const bool is_covered =
+      IdleAllowance::of(epoch_.ordinal()).covers(idle_bytes() + block.pages->bytes);
+  return is_covered ? most : std::min(most, IdleAllowance::small_bytes);
 }
 
 // With no stream, it waits for the device.

@@ -87,7 +87,6 @@ void* Recovery::retry_after_trimming(std::size_t bytes, const std::function<void
   if (bytes > reserved_.room() || strategy_.is_budget()) return nullptr;
   trim_other_allocators();
   trim_foreign_allocator(strategy_.memory_device());
-  ask_for_cached_memory(strategy_.memory_device());
   return ask();
 }
 

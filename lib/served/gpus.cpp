@@ -10,7 +10,6 @@
 #include "process/environment_spec.hpp"
 #include "process/registry.hpp"
 #include "requests/allocator_core.hpp"
-#include "served/idle_memory.hpp"
 #include "strategies/sanitized.hpp"
 
 namespace quarry::detail::served {
@@ -129,7 +128,6 @@ bool make_room() {
   attempt("make room for another library", [] {
     CUdevice current = -1;
     driver.cuCtxGetDevice(&current);
-    ask_other_processes_for_memory(current);
     bool has_released = false;
     for (const bool wants_current : {true, false}) {
       for (const auto& allocator : all_allocators()) {

@@ -1,22 +1,19 @@
 #include "served/idle_memory.hpp"
 
-#include <unistd.h>
-
 #include <array>
-#include <bit>
 #include <chrono>
+#include <condition_variable>
 #include <cstdlib>
 #include <optional>
+#include <string_view>
 #include <thread>
-#include <vector>
 
-#include "buffers/sharing/socket.hpp"
 #include "platform/capture.hpp"
+#include "platform/gpu_monitor.hpp"
 #include "platform/stream_state.hpp"
 #include "process/registry.hpp"
 #include "requests/allocator_core.hpp"
 #include "support/blocked_signals.hpp"
-#include "support/format.hpp"
 #include "support/lazy.hpp"
 
 namespace quarry::detail::served {
@@ -24,20 +21,23 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// Each process of a user on one GPU listens at the first of so many names that is free. A
-/// connection is a request, and the end of it the answer.
-constexpr std::size_t most_processes = 64;
+/// How often in a period the thread looks for other processes while the allowance is large. A new
+/// process must be seen, and the memory be back, before it has made its context.
+constexpr int looks_per_period = 5;
 
-/// How long another thread or process is waited for. It may have been stopped.
+/// It stops looking, and the allowance is small again, after so many periods with no use for more.
+constexpr int periods_of_looking = 40;
+
+/// How long the thread is waited for. It may be in a call that waits for the program.
 constexpr std::chrono::seconds patience{1};
 
 struct Watch {
   std::timed_mutex working;  ///< Its thread holds it during CUDA calls, so no fork waits for it.
   std::optional<Stream> stream;  ///< For its frees. It is made early, since a full GPU refuses one.
-  std::atomic<std::size_t> own_place{most_processes};
+  std::optional<GpuMonitor> monitor;  ///< Most programs never need it.
 
-  std::mutex asking;
-  std::array<Socket, most_processes> unanswered;  ///< Guarded by that.
+  std::atomic<bool> is_looking{false};
+  std::condition_variable_any wake_up;  ///< Missing it costs one period with a small allowance.
 };
 
 Watch& watch_of(Device device) {
@@ -47,30 +47,15 @@ Watch& watch_of(Device device) {
 
 constinit std::atomic<bool> is_exiting{false};
 
-/// The GPU's ordinal may be another in each process.
-std::string socket_prefix(Device device) {
-  CUuuid id{};
-  check(driver.cuDeviceGetUuid(&id, device.ordinal()), "identifying a GPU");
-  const auto words = std::bit_cast<std::array<std::uint64_t, 2>>(id);
-  return fmt::format("quarry-idle-{}-{:x}-{:x}-", geteuid(), words[0], words[1]);
-}
-
-/// Not open if every name is taken.
-Socket listen_for_requests(Device device) {
-  const std::string prefix = socket_prefix(device);
-  for (std::size_t place = 0; place < most_processes; ++place) {
-    Socket listener = Socket::listen(prefix + std::to_string(place));
-    if (!listener.is_open()) continue;
-    watch_of(device).own_place = place;
-    return listener;
-  }
-  return Socket();
+/// Whether the user says that no other process counts on what this one frees.
+bool ignores_other_processes() {
+  const char* setting = std::getenv("QUARRY_KEEP_FREED");
+  return setting != nullptr && std::string_view(setting) == "1";
 }
 
 void give_back(ServedGpu& gpu, Idle which) {
   Watch& watch = watch_of(gpu.device());
-  const std::scoped_lock working(watch.working);
-  const std::optional<Epoch> epoch = is_exiting ? std::nullopt : Epoch::running(gpu.device());
+  const std::optional<Epoch> epoch = Epoch::running(gpu.device());
   if (!epoch) return;
   const ContextGuard guard(*epoch);
   const RelaxedCapture relaxed(*epoch);
@@ -80,25 +65,39 @@ void give_back(ServedGpu& gpu, Idle which) {
   }
   for (const auto& allocator : all_allocators()) {
     StrategyCalls& strategy = AllocatorCore::of(*allocator).strategy;
-    if (strategy.epoch() != *epoch || strategy.driver_blocks().idle_bytes() == 0) continue;
+    if (strategy.epoch() != *epoch) continue;
+    // A free that has seen the large allowance may not have counted its block yet.
+    if (which == Idle::for_a_period && strategy.driver_blocks().idle_bytes() == 0) continue;
     const auto flushing = strategy.flushes.begin();
     strategy.driver_blocks().release_without_waiting(which, *watch.stream);
   }
 }
 
-void keep_watch(ServedGpu& gpu, const Socket& listener, std::chrono::milliseconds period) {
-  for (auto period_end = Clock::now() + period; !is_exiting;) {
+void set_allowance(ServedGpu& gpu, bool is_wanted) {
+  Watch& watch = watch_of(gpu.device());
+  watch.is_looking = is_wanted;
+  if (is_wanted && !watch.monitor) watch.monitor.emplace(gpu.device());
+  const bool is_large = is_wanted && watch.monitor->is_alone();
+  const bool was_large = IdleAllowance::of(gpu.device().ordinal()).is_large.exchange(is_large);
+  if (was_large && !is_large) give_back(gpu, Idle::at_all);
+}
+
+void keep_watch(ServedGpu& gpu, Clock::duration period, bool sets_allowance) {
+  Watch& watch = watch_of(gpu.device());
+  IdleAllowance& allowance = IdleAllowance::of(gpu.device().ordinal());
+  Clock::time_point period_end = Clock::now() + period;
+  Clock::time_point wanted_until;
+  for (std::unique_lock working(watch.working); !is_exiting;) {
+    const Clock::time_point now = Clock::now();
+    if (allowance.is_wanted.exchange(false)) wanted_until = now + (periods_of_looking * period);
     attempt("give idle memory back", [&] {
-      if (Clock::now() >= period_end) {
-        period_end = Clock::now() + period;
-        give_back(gpu, Idle::for_a_period);
-      }
-      if (!listener.wait_until(period_end)) return;
-      const Socket request = listener.accept();
-      // Out of descriptors, say.
-      if (!request.is_open()) return std::this_thread::sleep_until(period_end);
-      if (request.peer().is_same_user) give_back(gpu, Idle::at_all);
+      if (sets_allowance) set_allowance(gpu, now < wanted_until);
+      if (now < period_end) return;
+      period_end = now + period;
+      give_back(gpu, Idle::for_a_period);
     });
+    const bool looks_often = sets_allowance && allowance.is_large;
+    watch.wake_up.wait_for(working, looks_often ? period / looks_per_period : period);
   }
 }
 
@@ -111,15 +110,25 @@ void stop_watching() {
 }  // namespace
 
 void start_watching(ServedGpu& gpu) noexcept {
+  if (gpu.is_watched.exchange(true)) return;
   const std::chrono::milliseconds period(quarry_preload_link.idle_period_ms);
-  if (gpu.is_watched.exchange(true) || period.count() == 0) return;
-  Socket listener;
-  attempt("listen for other processes", [&] { listener = listen_for_requests(gpu.device()); });
+  const bool keeps_freed = period.count() == 0 || ignores_other_processes();
+  IdleAllowance::of(gpu.device().ordinal()).is_large = keeps_freed;
+  if (period.count() == 0) return;
   const BlockedSignals blocked;
   gpu.is_watched = attempt("watch idle memory", [&] {
     watch_of(gpu.device()).stream = Stream::create(gpu.device());
-    std::thread(keep_watch, std::ref(gpu), std::move(listener), period).detach();
+    std::thread(keep_watch, std::ref(gpu), period, !keeps_freed).detach();
     std::atexit(stop_watching);
+  });
+}
+
+void ask_for_large_allowance(Device device) noexcept {
+  IdleAllowance& allowance = IdleAllowance::of(device.ordinal());
+  allowance.was_too_small = false;
+  allowance.is_wanted = true;
+  attempt("wake a thread", [&] {
+    if (Watch& watch = watch_of(device); !watch.is_looking) watch.wake_up.notify_one();
   });
 }
 
@@ -128,27 +137,6 @@ std::unique_lock<std::timed_mutex> pause_watching(Device device) {
   if (forked || ordinal >= max_gpus || !ServedGpu::of(device).is_watched) return {};
   // ThreadSanitizer does not see a lock that is taken by the steady clock.
   return {watch_of(device).working, std::chrono::system_clock::now() + patience};
-}
-
-void ask_other_processes_for_memory(Device device) noexcept try {
-  if (forked || static_cast<unsigned>(device.ordinal()) >= max_gpus || !Sight::has_hooks()) return;
-  Watch& watch = watch_of(device);
-  const std::string prefix = socket_prefix(device);
-  const std::scoped_lock asking(watch.asking);
-  std::vector<Socket*> asked;
-  for (std::size_t place = 0; place < most_processes; ++place) {
-    Socket& request = watch.unanswered.at(place);
-    // A process that has let one request lie is not waited for again.
-    if (place == watch.own_place || (request.is_open() && !request.wait_until({}))) continue;
-    request = Socket::connect(prefix + std::to_string(place), Socket::IfBusy::give_up);
-    if (request.is_open() && request.peer().is_same_user) asked.push_back(&request);
-  }
-  const auto deadline = Clock::now() + patience;
-  for (Socket* request : asked) {
-    if (request->wait_until(deadline)) *request = Socket();
-  }
-} catch (const std::exception& error) {
-  log(Level::warn, "could not ask other processes for memory: ", error.what());
 }
 
 }  // namespace quarry::detail::served

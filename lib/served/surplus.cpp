@@ -28,6 +28,7 @@ constexpr std::size_t excess_of(std::size_t bytes, std::size_t over) noexcept {
 
 void Surplus::note_allocation(std::size_t bytes, std::size_t grown_bytes,
                               const ServedGpu& gpu) noexcept {
+  note_request(gpu.device());
   const std::size_t live = live_bytes_ += bytes;
   raise_to(peak_bytes, live);
   raise_to(peak_since_wait_, live);
@@ -53,14 +54,17 @@ void Surplus::note_wait(ServedGpu& gpu) {
   const std::size_t surplus = bytes_beyond(live, gpu);
   if (surplus == 0) return;
   watch_idle_memory(gpu);
-  // What stays is at least taken from the streams, whose later work would hold it up.
-  if (has_grown_.exchange(false) || peak > live + drivers_step) {
+  is_due_ = true;
+  const bool has_grown = has_grown_.exchange(false);
+  if (!IdleAllowance::of(gpu.device().ordinal()).covers(surplus)) {
+    give_back(surplus, IdleAllowance::small_bytes, gpu);
+  } else if (has_grown || peak > live + drivers_step) {
     if (most_idle_bytes_ == 0)
-      most_idle_bytes_ = gpu.device().memory().total_bytes / DriverBlocks::idle_parts;
+      most_idle_bytes_ = gpu.device().memory().total_bytes / IdleAllowance::device_parts;
+    // What stays is at least taken from the streams, whose later work would hold it up.
     const bool is_too_much = surplus > most_idle_bytes_ && &gpu == current_gpu();
     give_back(is_too_much ? surplus : 0, most_idle_bytes_, gpu);
   }
-  is_due_ = true;
 }
 
 void Surplus::release(Idle which, ServedGpu& gpu) {

@@ -1,7 +1,7 @@
 #pragma once
 
 // At each wait, the driver gives back what its pool has beyond the release threshold. Quarry keeps
-// as much more as `DriverBlocks` may, for as long. That is the surplus.
+// as much more as the `IdleAllowance`, for a moment. That is the surplus.
 
 #include <atomic>
 #include <cstddef>

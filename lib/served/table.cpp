@@ -4,10 +4,8 @@
 
 #include <quarry/error.hpp>
 
-#include "platform/sharing_hooks.hpp"
 #include "platform/sight.hpp"
 #include "served/gpus.hpp"
-#include "served/idle_memory.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail::served {
@@ -23,7 +21,6 @@ constinit ServedCalls served_calls;
   serve_pointers(served_calls);
   serve_stream_ordered(served_calls);
   served_calls.make_room = make_room;
-  ask_for_cached_memory.set(ask_other_processes_for_memory);
   Sight::own_calls = &served_calls;
   const ServedCalls* none = nullptr;
   quarry_preload_link.served.compare_exchange_strong(none, &served_calls);

@@ -39,13 +39,6 @@ class OtherProcess {
     return value;
   }
 
-  void stop() const {
-    kill(id_, SIGSTOP);
-    waitpid(id_, nullptr, WUNTRACED);
-  }
-
-  void resume() const { kill(id_, SIGCONT); }
-
   /// Waits for its end, and returns its status.
   int join(int signal = 0) const {  // NOLINT(*-nodiscard)
     kill(id_, signal);

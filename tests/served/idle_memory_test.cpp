@@ -2,16 +2,12 @@
 
 #include <array>
 #include <chrono>
-#include <csignal>
 #include <thread>
 #include <vector>
 
 #include <quarry/detail/frameworks.hpp>
-#include <quarry/error.hpp>
-#include <quarry/sleep.hpp>
 
 #include "harness/eventually.hpp"
-#include "harness/other_process.hpp"
 #include "platform/preload_link.hpp"
 #include "served/program.hpp"
 
@@ -40,6 +36,12 @@ bool holds_little() { return sim::bytes_in_use(0) < 64_MiB; }
 
 void wait_for_some_periods() { std::this_thread::sleep_for(10ms * short_period_ms); }
 
+/// For the tests of what goes back with time alone.
+void keep_freed_memory_for(int period_ms) {
+  quarry_preload_link.idle_period_ms = period_ms;
+  setenv("QUARRY_KEEP_FREED", "1", 1);
+}
+
 class IdleMemory : public ::testing::TestWithParam<void (*)()> {};
 
 INSTANTIATE_TEST_SUITE_P(, IdleMemory, ::testing::Values(free_a_plain_block, free_an_ordered_block),
@@ -47,7 +49,7 @@ INSTANTIATE_TEST_SUITE_P(, IdleMemory, ::testing::Values(free_a_plain_block, fre
 
 TEST_P(IdleMemory, GoesBackWhileAKernelRunsAndACaptureIsOpen) {
   under_quarry_run([] {
-    quarry_preload_link.idle_period_ms = 10 * short_period_ms;
+    keep_freed_memory_for(10 * short_period_ms);
     const RawStream captured = raw_stream();
     GetParam()();
     cuda_malloc_async(1_KiB, nullptr);
@@ -61,49 +63,13 @@ TEST_P(IdleMemory, GoesBackWhileAKernelRunsAndACaptureIsOpen) {
 
 TEST_P(IdleMemory, GoesBackAgainAfterAReset) {
   under_quarry_run([] {
-    quarry_preload_link.idle_period_ms = short_period_ms;
+    keep_freed_memory_for(short_period_ms);
     for (int round = 0; round < 3; ++round) {
       GetParam()();
       EXPECT_TRUE(eventually(holds_little));
       ok(cudaDeviceReset());
     }
   });
-}
-
-/// Another process under `quarry run`, whose cache never grows old.
-class Neighbour {
- public:
-  explicit Neighbour(void (*free_a_block)())
-      : process_([=](const OtherProcess& parent) {
-          quarry_preload_link.idle_period_ms = endless_period_ms;
-          while (true) {
-            if (parent.receive<bool>()) free_a_block();
-            parent.send(sim::bytes_in_use(0));
-          }
-        }) {}
-  ~Neighbour() { process_.join(SIGKILL); }
-
-  Neighbour(const Neighbour&) = delete;
-  Neighbour& operator=(const Neighbour&) = delete;
-
-  /// Each returns how much of the GPU it holds then.
-  [[nodiscard]] std::size_t fill_cache() const { return ask(true); }
-  [[nodiscard]] std::size_t held_bytes() const { return ask(false); }
-
-  [[nodiscard]] const OtherProcess& process() const { return process_; }
-
- private:
-  [[nodiscard]] std::size_t ask(bool frees_a_block) const {
-    process_.send(frees_a_block);
-    return process_.receive<std::size_t>();
-  }
-
-  OtherProcess process_;
-};
-
-cudaError_t ask_for_too_much() {
-  void* block = nullptr;
-  return cudaMalloc(&block, 1_GiB);
 }
 
 /// Quarry passes this call on to the driver.
@@ -115,72 +81,118 @@ cudaError_t create_a_chunk(int device) {
   return static_cast<cudaError_t>(QUARRY_RAW(cuMemCreate, 10020)(&chunk, 1_GiB, &properties, 0));
 }
 
-// Each process has a simulated GPU of its own, so the request itself still fails.
-TEST_P(IdleMemory, GoesBackAtOnceWhenAnotherProcessRunsShort) {
+/// Whether a loop's block is still there after its free.
+bool keeps(void (*free_a_block)(), int device = 0) {
+  free_a_block();
+  return sim::bytes_in_use(device) >= 256_MiB;
+}
+
+void expect_never_kept(void (*free_a_block)()) {
+  for (int round = 0; round < 10; ++round) {
+    free_a_block();
+    EXPECT_TRUE(holds_little());
+    std::this_thread::sleep_for(1ms * short_period_ms);
+  }
+}
+
+TEST_P(IdleMemory, IsKeptForALoopOnceTheGpuIsKnownToHaveNoOtherProcess) {
   under_quarry_run([] {
-    const auto ordered = [] {
-      void* block = nullptr;
-      return cudaMallocAsync(&block, 1_GiB, nullptr);
+    quarry_preload_link.idle_period_ms = short_period_ms;
+    sim::set_other_processes(0, 1);
+    expect_never_kept(GetParam());
+    sim::set_other_processes(0, 0);
+    EXPECT_TRUE(eventually([] { return keeps(GetParam()); }));
+  });
+}
+
+TEST_P(IdleMemory, IsKeptForEachGpuByItsOwnProcesses) {
+  under_quarry_run([] {
+    quarry_preload_link.idle_period_ms = short_period_ms;
+    sim::set_other_processes(0, 1);
+    ok(cudaSetDevice(1));
+    EXPECT_TRUE(eventually([] { return keeps(GetParam(), 1); }));
+    ok(cudaSetDevice(0));
+    expect_never_kept(GetParam());
+  });
+}
+
+TEST_P(IdleMemory, IsNotKeptBesideAProcessThatOnlyItsMemoryShows) {
+  under_quarry_run([] {
+    quarry_preload_link.idle_period_ms = short_period_ms;
+    sim::leave_free(0, sim::device_bytes - 100_MiB);
+    expect_never_kept(GetParam());
+  });
+}
+
+TEST_P(IdleMemory, IsNotKeptIfOtherProcessesCannotBeLookedFor) {
+  under_quarry_run([] {
+    quarry_preload_link.idle_period_ms = short_period_ms;
+    sim::remove_driver_function("nvmlInit_v2");
+    expect_never_kept(GetParam());
+  });
+}
+
+TEST_P(IdleMemory, IsNotKeptBeforeTheFirstLook) {
+  under_quarry_run([] {
+    quarry_preload_link.idle_period_ms = endless_period_ms;
+    EXPECT_FALSE(keeps(GetParam()));
+  });
+}
+
+// The loop keeps its block from growing old, so only the look can take it.
+TEST_P(IdleMemory, IsNoLongerKeptOnceAnotherProcessHasCome) {
+  under_quarry_run([] {
+    quarry_preload_link.idle_period_ms = 10 * short_period_ms;
+    EXPECT_TRUE(eventually([] { return keeps(GetParam()); }));
+    sim::set_other_processes(0, 1);
+    EXPECT_TRUE(eventually([] { return !keeps(GetParam()); }));
+    expect_never_kept(GetParam());
+  });
+}
+
+TEST_P(IdleMemory, IsKeptBesideOtherProcessesIfTheUserSaysSo) {
+  under_quarry_run([] {
+    keep_freed_memory_for(endless_period_ms);
+    sim::set_other_processes(0, 1);
+    EXPECT_TRUE(keeps(GetParam()));
+  });
+}
+
+TEST_P(IdleMemory, StaysWithinTheSmallAllowanceHoweverManyBlocksAreFreed) {
+  under_quarry_run([] {
+    quarry_preload_link.idle_period_ms = endless_period_ms;
+    sim::set_other_processes(0, 1);
+    const bool is_plain = GetParam() == free_a_plain_block;
+    for (const std::size_t size : {100_KiB, 3_MiB, 20_MiB, 40_MiB}) {
+      std::vector<char*> blocks(400_MiB / size);
+      for (char*& block : blocks) {
+        block = is_plain ? cuda_malloc(size) : cuda_malloc_async(size, nullptr);
+      }
+      for (char* block : blocks) ok(is_plain ? cudaFree(block) : cudaFreeAsync(block, nullptr));
+      ok(QUARRY_RAW(cuCtxSynchronize, 2000)());
+      EXPECT_LT(sim::bytes_in_use(0), 33_MiB) << size;
+    }
+  });
+}
+
+TEST(IdleMemoryBesideOthers, StillServesALoopOfSmallBlocks) {
+  under_quarry_run([] {
+    quarry_preload_link.idle_period_ms = endless_period_ms;
+    sim::set_other_processes(0, 1);
+    const auto driver_calls_after_a_round = [] {
+      ok(cudaFree(cuda_malloc(16_MiB)));
+      ok(cudaFreeAsync(cuda_malloc_async(16_MiB, nullptr), nullptr));
+      ok(QUARRY_RAW(cuCtxSynchronize, 2000)());
+      return sim::calls("cuMemAlloc") + sim::calls("cuMemCreate");
     };
-    const auto passed_through = [] { return create_a_chunk(0); };
-    const std::array neighbours{Neighbour(GetParam()), Neighbour(GetParam())};
-    sim::leave_free(0, 512_MiB);
-    for (const auto request : {+ask_for_too_much, +ordered, +passed_through}) {
-      for (const Neighbour& each : neighbours) EXPECT_GE(each.fill_cache(), 256_MiB);
-      ok(cudaFree(cuda_malloc(1_MiB)));
-      for (const Neighbour& each : neighbours) EXPECT_GE(each.held_bytes(), 256_MiB);
-      EXPECT_EQ(request(), cudaErrorMemoryAllocation);
-      for (const Neighbour& each : neighbours) EXPECT_LT(each.held_bytes(), 64_MiB);
-    }
-  });
-}
-
-TEST(IdleMemoryOfOthers, GoesBackForPyTorchsOwnAllocatorAndForAWake) {
-  under_quarry_run([] {
-    const Neighbour neighbour(free_a_plain_block);
-    cuda_malloc_async(16_MiB, nullptr);
-    EXPECT_GE(neighbour.fill_cache(), 256_MiB);
-    detail::make_room_for_foreign_allocator(0);
-    EXPECT_LT(neighbour.held_bytes(), 64_MiB);
-
-    sleep(0);
-    EXPECT_GE(neighbour.fill_cache(), 256_MiB);
-    sim::leave_free(0, 0);
-    EXPECT_THROW(wake(0), OutOfMemory);
-    EXPECT_LT(neighbour.held_bytes(), 64_MiB);
-  });
-}
-
-TEST(IdleMemoryOfOthers, StaysWhenOnlyALimitRefuses) {
-  under_quarry_run(
-      [] {
-        const Neighbour neighbour(free_a_plain_block);
-        EXPECT_GE(neighbour.fill_cache(), 256_MiB);
-        cuda_malloc(512_MiB);
-        EXPECT_EQ(ask_for_too_much(), cudaErrorMemoryAllocation);
-        EXPECT_GE(neighbour.held_bytes(), 256_MiB);
-      },
-      "pool:limit=1200MiB");
-}
-
-TEST(IdleMemoryOfOthers, IsNotWaitedForTwiceIfTheirProcessIsStopped) {
-  under_quarry_run([] {
-    const Neighbour neighbour(free_a_plain_block);
-    EXPECT_GE(neighbour.fill_cache(), 256_MiB);
-    neighbour.process().stop();
-    sim::leave_free(0, 512_MiB);
-    // A second for each would be far beyond the tests' time limit.
-    for (int request = 0; request < 1000; ++request) {
-      ASSERT_EQ(ask_for_too_much(), cudaErrorMemoryAllocation);
-    }
-    neighbour.process().resume();
-    EXPECT_TRUE(eventually([&] { return neighbour.held_bytes() < 64_MiB; }));
+    const std::size_t at_first = driver_calls_after_a_round();
+    for (int round = 0; round < 10; ++round) EXPECT_EQ(driver_calls_after_a_round(), at_first);
   });
 }
 
 TEST(IdleOrderedMemory, StaysAsLongAsItWouldNatively) {
   under_quarry_run([] {
-    quarry_preload_link.idle_period_ms = short_period_ms;
+    keep_freed_memory_for(short_period_ms);
     const auto held_later = [] {
       wait_for_some_periods();
       return sim::bytes_in_use(0);
@@ -201,7 +213,7 @@ TEST(IdleOrderedMemory, StaysAsLongAsItWouldNatively) {
 /// Runs `program` and then waits for the device, after which its memory must go back.
 void expect_all_back_after(void (*program)()) {
   under_quarry_run([=] {
-    quarry_preload_link.idle_period_ms = short_period_ms;
+    keep_freed_memory_for(short_period_ms);
     program();
     ok(QUARRY_RAW(cuCtxSynchronize, 2000)());
     EXPECT_TRUE(eventually(holds_little));
@@ -237,7 +249,7 @@ TEST(IdleOrderedMemory, GoesBackOnceTheLastBlocksInItAreFreed) {
 
 TEST(IdleOrderedMemory, StaysWhileALoopUsesItHoweverMuchLiesInGaps) {
   under_quarry_run([] {
-    quarry_preload_link.idle_period_ms = endless_period_ms;
+    keep_freed_memory_for(endless_period_ms);
     std::vector<char*> blocks(12'000);
     for (char*& block : blocks) block = cuda_malloc_async(256_KiB, nullptr);
     for (std::size_t index = 0; index < blocks.size(); ++index) {
@@ -252,7 +264,7 @@ TEST(IdleOrderedMemory, StaysWhileALoopUsesItHoweverMuchLiesInGaps) {
 
 TEST(IdleOrderedMemory, GoesBackBesideBlocksFromBeforeAReset) {
   under_quarry_run([] {
-    quarry_preload_link.idle_period_ms = short_period_ms;
+    keep_freed_memory_for(short_period_ms);
     cuda_malloc_async(1_GiB, nullptr);
     ok(cudaDeviceReset());
     free_an_ordered_block();
@@ -283,7 +295,7 @@ TEST(IdleOrderedMemory, GoesBackWhileAnotherGpuIsCurrent) {
 TEST(IdleOrderedMemory, GoesBackWithoutWhatQuarrysOwnApiHasReservedOrCached) {
   under_quarry_run(
       [] {
-        quarry_preload_link.idle_period_ms = short_period_ms;
+        keep_freed_memory_for(short_period_ms);
         const Context context = Context::for_device(0);
         for (const std::size_t kept : {1_GiB, 2_GiB}) {
           std::ignore = context.allocate<char>(kept);
@@ -302,7 +314,7 @@ TEST(IdleOrderedMemory, GoesBackWithoutWhatQuarrysOwnApiHasReservedOrCached) {
 
 TEST(IdlePlainMemory, ServesACallThatFailedJustBeforeItWentBack) {
   under_quarry_run([] {
-    quarry_preload_link.idle_period_ms = 20 * short_period_ms;
+    keep_freed_memory_for(20 * short_period_ms);
     ok(cudaFree(cuda_malloc(1_GiB)));
     sim::leave_free(0, 100_MiB);
     sim::around_next_call("cuMemCreate", [] {}, [] { EXPECT_TRUE(eventually(holds_little)); });
@@ -310,10 +322,8 @@ TEST(IdlePlainMemory, ServesACallThatFailedJustBeforeItWentBack) {
   });
 }
 
-TEST(IdlePlainMemory, ServesACallForAnotherGpuThoughTheCurrentOneHasANeighbour) {
+TEST(IdlePlainMemory, ServesACallForAnotherGpu) {
   under_quarry_run([] {
-    const Neighbour neighbour(free_a_plain_block);
-    EXPECT_GE(neighbour.fill_cache(), 256_MiB);
     ok(cudaSetDevice(1));
     ok(cudaFree(cuda_malloc(1_GiB)));
     sim::leave_free(1, 100_MiB);
@@ -324,7 +334,7 @@ TEST(IdlePlainMemory, ServesACallForAnotherGpuThoughTheCurrentOneHasANeighbour) 
 
 TEST(IdleOrderedMemory, GoesBackWithoutWhatPyTorchHasCached) {
   under_quarry_run([] {
-    quarry_preload_link.idle_period_ms = short_period_ms;
+    keep_freed_memory_for(short_period_ms);
     const auto pool = Context::for_device(0).allocator();
     const Stream of_pytorch = detail::framework_stream(detail::Framework::pytorch, 0, nullptr,
                                                        detail::StreamLifetime::outlives_its_blocks);

@@ -2,11 +2,13 @@
 
 import contextlib
 import csv
+import ctypes
 import os
 import re
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -69,19 +71,54 @@ def worker(*launcher):
     assert child.returncode == 0
 
 
+LAUNCHER = [sys.executable, "-m", "quarry", "run"]
+BLOCK = 3 << 30
+SLACK = 256 << 20
+
+
 @pytest.mark.parametrize("kind", ["plain", "ordered"])
-def test_what_one_process_has_freed_another_can_have(kind):
-    launcher = [sys.executable, "-m", "quarry", "run"]
-    with worker(*launcher) as first, worker(*launcher) as second, worker() as outside:
-        nearly_all = outside()[1] - (1 << 30)
-        for _ in range(3):
-            for giver, taker in [(first, second), (second, first)]:
-                assert giver(kind, 3 << 30)[0] == 0
-                assert taker(kind, nearly_all)[0] == 0
-        assert first(kind, 3 << 30)[0] == 0
+def test_what_one_process_has_freed_another_can_have_at_once(kind):
+    with worker(*LAUNCHER) as first, worker(*LAUNCHER) as second, worker() as outside:
+        nearly_all = outside()[1] - SLACK
+        for giver, taker in [(first, second), (second, first), (first, outside)] * 3:
+            for size in (BLOCK, BLOCK, 2 * SLACK):
+                assert giver(kind, size)[0] == 0
+            assert taker(kind, nearly_all)[0] == 0
+
+
+def used_on_all_gpus():
+    """It makes no context, so Quarry sees no other process."""
+    nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    assert nvml.nvmlInit_v2() == 0
+    used, gpu, memory = [], ctypes.c_void_p(), (ctypes.c_uint64 * 5)()
+    while nvml.nvmlDeviceGetHandleByIndex_v2(len(used), ctypes.byref(gpu)) == 0:
+        memory[0] = ctypes.sizeof(memory) | 2 << 24
+        assert nvml.nvmlDeviceGetMemoryInfo_v2(gpu, memory) == 0
+        used.append(memory[4])
+    return sum(used)
+
+
+@pytest.mark.parametrize("kind", ["plain", "ordered"])
+def test_a_process_that_is_alone_keeps_its_block_until_another_starts(kind):
+    if used_on_all_gpus() > 32 << 20:
+        pytest.skip("needs a GPU that no other process uses")
+    with worker(*LAUNCHER), worker() as outside:
+        nearly_all = outside()[1] - SLACK
+    with worker(*LAUNCHER) as giver, ThreadPoolExecutor(1) as thread:
         deadline = time.monotonic() + 10
-        while outside(kind, nearly_all)[0] != 0:
+        while giver(kind, BLOCK)[0] != 0 or used_on_all_gpus() < BLOCK:
             assert time.monotonic() < deadline
+        has_started = threading.Event()
+
+        def keep_using_it():
+            while not has_started.is_set() and time.monotonic() < deadline + 10:
+                assert giver(kind, BLOCK)[0] == 0
+
+        loop = thread.submit(keep_using_it)
+        with worker() as newcomer:
+            has_started.set()
+            loop.result()
+            assert newcomer(kind, nearly_all)[0] == 0
 
 
 def test_a_limit_refuses_and_a_trace_records(tmp_path):

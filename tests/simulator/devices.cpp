@@ -1,5 +1,3 @@
-#include <unistd.h>
-
 #include <array>
 #include <bit>
 #include <string>
@@ -8,8 +6,6 @@
 
 namespace quarry::sim {
 namespace {
-
-const pid_t first_process = getpid();
 
 CUcontext handle_of(Gpu* gpu) { return reinterpret_cast<CUcontext>(gpu); }
 
@@ -106,7 +102,9 @@ void device_can_access_peer(int* can, CUdevice device, CUdevice peer) {
 
 // Only a process's own forks share its GPUs, and not the tests that run beside it.
 void device_get_uuid(CUuuid* id, CUdevice device) {
-  *id = std::bit_cast<CUuuid>(std::array<std::int64_t, 2>{first_process, gpu_at(device).ordinal});
+  std::array<unsigned char, 16> bytes{0xF0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14};
+  bytes.back() = gpu_at(device).ordinal;
+  *id = std::bit_cast<CUuuid>(bytes);
 }
 
 void primary_context_retain(CUcontext* context, CUdevice device) {

@@ -37,6 +37,7 @@ struct Gpu {
   CUresult sticky_error = CUDA_SUCCESS;
   std::size_t used_bytes = 0;
   std::size_t foreign_bytes = 0;  ///< Held by other processes.
+  unsigned other_processes = 0;   ///< Those that NVML lists.
   DeviceSet open_to;              ///< The peers that may touch its `cudaMalloc` memory.
   Clock all_work;
   Clock blocking_work;  ///< What the legacy stream waits for.

@@ -36,7 +36,7 @@ QUARRY_API void end_framework_stream(Framework framework, Device device,
 /// Trims those allocators.
 QUARRY_API void empty_framework_caches();
 
-/// Trims those of one GPU, and asks other processes for what they have cached of it.
+/// Trims those of one GPU.
 QUARRY_API void make_room_for_foreign_allocator(Device device);
 
 /// An allocator's statistics without the memory of `cudaMalloc` calls, such as cuBLAS's own. No

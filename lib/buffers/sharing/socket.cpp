@@ -1,11 +1,9 @@
 #include "buffers/sharing/socket.hpp"
 
-#include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstring>
@@ -32,8 +30,8 @@ sockaddr_un address_of_name(const std::string& name) {
   throw Error(std::string(action) + " failed: " + std::generic_category().message(errno));
 }
 
-int new_socket(int flags = 0) {
-  const int number = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | flags, 0);
+int new_socket() {
+  const int number = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
   if (number < 0) fail("opening a socket to share memory");
   return number;
 }
@@ -84,21 +82,19 @@ Socket Socket::listen(const std::string& name) {
   const int number = result.descriptor_.get();
   if (bind(number, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
       ::listen(number, SOMAXCONN) != 0) {
-    if (errno == EADDRINUSE) return Socket(-1);
     fail("listening for other processes");
   }
   return result;
 }
 
-Socket Socket::connect(const std::string& name, IfBusy if_busy) {
-  Socket result(new_socket(if_busy == IfBusy::give_up ? SOCK_NONBLOCK : 0));
+Socket Socket::connect(const std::string& name) {
+  Socket result(new_socket());
   const sockaddr_un address = address_of_name(name);
   const auto* generic = reinterpret_cast<const sockaddr*>(&address);
   if (TEMP_FAILURE_RETRY(::connect(result.descriptor_.get(), generic, sizeof address)) == 0) {
     return result;
   }
-  if (errno != ECONNREFUSED && errno != EAGAIN)
-    fail("connecting to the process that shares the memory");
+  if (errno != ECONNREFUSED) fail("connecting to the process that shares the memory");
   return Socket(-1);
 }
 
@@ -112,15 +108,6 @@ std::pair<Socket, Descriptor> Socket::pair() {
 
 Socket Socket::accept() const {
   return Socket(accept4(descriptor_.get(), nullptr, nullptr, SOCK_CLOEXEC));
-}
-
-bool Socket::wait_until(std::chrono::steady_clock::time_point deadline) const noexcept {
-  const auto milliseconds_left = [&] {
-    const auto left = deadline - std::min(deadline, std::chrono::steady_clock::now());
-    return static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(left).count());
-  };
-  pollfd event{.fd = descriptor_.get(), .events = POLLIN, .revents = 0};
-  return TEMP_FAILURE_RETRY(poll(&event, 1, milliseconds_left())) > 0;
 }
 
 Socket::Peer Socket::peer() const noexcept {

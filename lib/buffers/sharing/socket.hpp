@@ -2,7 +2,6 @@
 
 #include <sys/types.h>
 
-#include <chrono>
 #include <cstddef>
 #include <memory>
 #include <span>
@@ -31,15 +30,10 @@ class Descriptor {
 /// A Unix socket for whole messages. Its name is in no file system, so a crash leaves nothing.
 class Socket {
  public:
-  /// Not open if the name is taken.
   [[nodiscard]] static Socket listen(const std::string& name);
 
-  /// What to do if the listener has too many connections to accept. After `give_up`, no call on
-  /// the socket waits.
-  enum class IfBusy : bool { wait, give_up };
-
   /// Not open if nothing listens under that name.
-  [[nodiscard]] static Socket connect(const std::string& name, IfBusy if_busy = IfBusy::wait);
+  [[nodiscard]] static Socket connect(const std::string& name);
 
   /// Two ends of a new connection. The second is to be sent to another process.
   [[nodiscard]] static std::pair<Socket, Descriptor> pair();
@@ -49,9 +43,6 @@ class Socket {
 
   /// Waits for a connection. Not open if that fails.
   [[nodiscard]] Socket accept() const;
-
-  /// Waits for a connection, a message or the other end's hanging up. False if none has come.
-  [[nodiscard]] bool wait_until(std::chrono::steady_clock::time_point deadline) const noexcept;
 
   [[nodiscard]] bool is_open() const noexcept { return static_cast<bool>(descriptor_); }
 

@@ -114,6 +114,12 @@ void free_without_a_stream(const RawRecord& record) noexcept {
   if (open != nullptr && Sight::sees_no_capture()) {
     return record.requests->deallocate(record.pointer, record.bytes, *record.stream);
   }
+  // A full batch would wait for the device.
+  if (is_default_stream(record.stream->get()) && Sight::sees_no_capture() &&
+      BatchedFrees::fill_a_batch(1, record.bytes)) {
+    return record.requests->deallocate(record.pointer, record.bytes,
+                                       Stream::legacy(record.device()));
+  }
   record.requests->deallocate_from_every_stream({record.pointer, record.bytes},
                                                 DeviceWait::if_batch_is_full);
 }
@@ -137,6 +143,7 @@ CUresult free_plain(CUdeviceptr address) {
   if (!take_raw_record(pointer, RawKind::served)) return CUDA_ERROR_INVALID_VALUE;
   if (block->origin == RawOrigin::stream_ordered) {
     free_without_a_stream(*block);
+    Surplus::note_wait();  // The driver too gives the memory back at once.
   } else if (block->origin == RawOrigin::segment) {
     block->requests->deallocate_segment({pointer, block->bytes});
   } else if (block->origin == RawOrigin::plain) {

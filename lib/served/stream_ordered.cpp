@@ -174,6 +174,11 @@ CUresult wait_and_release(Arguments... arguments) {
   return status;
 }
 
+CUresult record_event() {
+  if (!makes_own_calls) Surplus::note_event();
+  return passed_on;
+}
+
 CUresult set_pool_access(CUmemoryPool pool, const CUmemAccessDesc* grants, std::size_t count) {
   const CUresult status = Hook("cuMemPoolSetAccess").original(pool, grants, count);
   if (status != CUDA_SUCCESS || makes_own_calls || !can_serve()) return status;
@@ -206,6 +211,10 @@ void serve_stream_ordered(ServedCalls& calls) {
   serve<wait_and_release<"cuEventSynchronize", CUevent>>(calls, "cuEventSynchronize");
   serve<wait_and_release<"cuStreamSynchronize", CUstream>>(calls, "cuStreamSynchronize");
   serve<wait_and_release<"cuStreamSynchronize_ptsz", CUstream>>(calls, "cuStreamSynchronize_ptsz");
+  for (const Hook hook : {Hook("cuEventRecord"), Hook("cuEventRecord_ptsz"),
+                          Hook("cuEventRecordWithFlags"), Hook("cuEventRecordWithFlags_ptsz")}) {
+    serve<record_event>(calls, hook);
+  }
   serve<set_pool_access>(calls, "cuMemPoolSetAccess");
 }
 

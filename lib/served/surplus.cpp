@@ -38,14 +38,29 @@ void Surplus::note_allocation(std::size_t bytes, std::size_t grown_bytes,
   gpus_in_use |= std::uint64_t{1} << gpu.device().ordinal();
 }
 
-void Surplus::note_wait() noexcept {
+template <void (Surplus::*Step)(ServedGpu&)>
+void Surplus::on_each_gpu() noexcept {
   for (std::uint64_t gpus = gpus_in_use; gpus != 0; gpus &= gpus - 1) {
     ServedGpu& gpu = ServedGpu::of(std::countr_zero(gpus));
-    attempt("give freed memory back", [&] { gpu.surplus.note_wait(gpu); });
+    attempt("give freed memory back", [&] { (gpu.surplus.*Step)(gpu); });
   }
 }
 
-void Surplus::note_wait(ServedGpu& gpu) {
+void Surplus::note_wait() noexcept { on_each_gpu<&Surplus::after_wait>(); }
+
+void Surplus::note_event() noexcept { on_each_gpu<&Surplus::before_event>(); }
+
+void Surplus::before_event(ServedGpu& gpu) {
+  if (!has_freed_ || !has_changed_ || !Epoch::running(gpu.device())) return;
+  has_freed_ = false;
+  const std::size_t surplus = bytes_beyond(live_bytes_, gpu);
+  if (surplus == 0) return;
+  watch_idle_memory(gpu);
+  // With nothing to give back, it only puts the streams' free memory behind fences.
+  if (!IdleAllowance::of(gpu.device().ordinal()).covers(surplus)) give_back(0, 0, gpu);
+}
+
+void Surplus::after_wait(ServedGpu& gpu) {
   if (!has_changed_ || !Epoch::running(gpu.device())) return;
   has_changed_ = false;
   const std::size_t live = live_bytes_;
@@ -57,7 +72,8 @@ void Surplus::note_wait(ServedGpu& gpu) {
   is_due_ = true;
   const bool has_grown = has_grown_.exchange(false);
   if (!IdleAllowance::of(gpu.device().ordinal()).covers(surplus)) {
-    give_back(surplus, IdleAllowance::small_bytes, gpu);
+    // What is still busy may be finished at the next wait.
+    if (give_back(surplus, IdleAllowance::small_bytes, gpu)) has_changed_ = true;
   } else if (has_grown || peak > live + drivers_step) {
     if (most_idle_bytes_ == 0)
       most_idle_bytes_ = gpu.device().memory().total_bytes / IdleAllowance::device_parts;

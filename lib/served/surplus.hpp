@@ -21,6 +21,7 @@ class Surplus {
   void note_free(std::size_t bytes) noexcept {
     live_bytes_ -= bytes;
     if (!has_changed_.load(std::memory_order_relaxed)) has_changed_ = true;
+    if (!has_freed_.load(std::memory_order_relaxed)) has_freed_ = true;
   }
 
   void note_new_threshold() noexcept { has_changed_ = true; }
@@ -30,6 +31,10 @@ class Surplus {
 
   /// Call it when the program has waited for a stream or an event, which may be any GPU's.
   static void note_wait() noexcept;
+
+  /// Call it before the program records an event. A wait for that must find the memory that was
+  /// freed before it idle, whatever its streams have been given since.
+  static void note_event() noexcept;
 
   /// Gives back what a wait has left, unless the program has needed it since.
   void release(Idle which, ServedGpu& gpu);
@@ -43,7 +48,10 @@ class Surplus {
   std::atomic<std::size_t> peak_bytes{0};
 
  private:
-  void note_wait(ServedGpu& gpu);
+  template <void (Surplus::*Step)(ServedGpu&)>
+  static void on_each_gpu() noexcept;
+  void after_wait(ServedGpu& gpu);
+  void before_event(ServedGpu& gpu);
   [[nodiscard]] std::size_t bytes_beyond(std::size_t needed_bytes, const ServedGpu& gpu) const;
   bool give_back(std::size_t most_bytes, std::size_t kept_idle_bytes, ServedGpu& gpu);
 
@@ -56,10 +64,10 @@ class Surplus {
   // memory is for `initial` or for Quarry's own API, and stays.
   std::atomic<std::size_t> grown_bytes_{0};
 
-  std::atomic<bool> has_changed_{
-      false};                           // Whether there may be more surplus than at the last wait,
-  std::atomic<bool> has_grown_{false};  // and whether the pool has grown since.
-  std::atomic<bool> is_due_{false};     // Whether a wait has left some.
+  std::atomic<bool> has_changed_{false};         // There may be more surplus than at the last wait.
+  std::atomic<bool> has_grown_{false};           // The pool has grown since that wait.
+  std::atomic<bool> has_freed_{false};           // A block has been freed since the last event.
+  std::atomic<bool> is_due_{false};              // A wait has left some surplus.
   std::atomic<std::size_t> most_idle_bytes_{0};  // 0 until it has been worked out.
 };
 

@@ -512,15 +512,26 @@ void idle_caches() {
 
 /// Does what each line of its input says, beside other processes that do so too.
 int take_orders() {
+  load_kernels();
+  cudaStream_t stream = new_stream();
+  cudaEvent_t event = nullptr;
+  cudaEventCreate(&event);
   for (std::string order; std::cin >> order;) {
     std::size_t bytes = 0;
     std::cin >> bytes;
     void* block = nullptr;
     cudaError_t status = cudaSuccess;
     if (order == "plain") status = cudaMalloc(&block, bytes);
-    if (order == "ordered") status = cudaMallocAsync(&block, bytes, nullptr);
-    if (block != nullptr) order == "plain" ? cudaFree(block) : cudaFreeAsync(block, nullptr);
-    cudaDeviceSynchronize();
+    if (order.starts_with("ordered")) status = cudaMallocAsync(&block, bytes, stream);
+    if (order == "ordered" || order == "ordered-event") cudaFreeAsync(block, stream);
+    if (order == "ordered-cudaFree") cudaStreamSynchronize(stream);
+    if (order == "plain" || order == "ordered-cudaFree") cudaFree(block);
+    if (order == "ordered") cudaDeviceSynchronize();
+    if (order == "ordered-event") {
+      cudaEventRecord(event, stream);
+      write_late<<<1, 1, 0, stream>>>(nullptr, 0);
+      cudaEventSynchronize(event);
+    }
     std::printf("%d %zu\n", static_cast<int>(status), free_bytes());
   }
   return 0;

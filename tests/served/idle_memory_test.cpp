@@ -175,6 +175,56 @@ TEST_P(IdleMemory, StaysWithinTheSmallAllowanceHoweverManyBlocksAreFreed) {
   });
 }
 
+/// Runs `program` with a stream, first a created one and then the legacy one.
+void beside_another_process(void (*program)(cudaStream_t)) {
+  under_quarry_run([=] {
+    quarry_preload_link.idle_period_ms = endless_period_ms;
+    sim::set_other_processes(0, 1);
+    program(raw_stream().get());
+    program(nullptr);
+  });
+}
+
+TEST(IdleMemoryBesideOthers, GoesBackInACudaFreeOfAnOrderedBlockWhichWaitsForNothing) {
+  beside_another_process([](cudaStream_t stream) {
+    const RawStream other = raw_stream();
+    char* block = cuda_malloc_async(256_MiB, stream);
+    const Busy busy(other.get());
+    ok(cudaFree(block));
+    EXPECT_TRUE(holds_little());
+    EXPECT_TRUE(busy.still());
+  });
+}
+
+TEST(IdleMemoryBesideOthers, GoesBackInAWaitForAnEventThoughItsStreamHasLaterWork) {
+  beside_another_process([](cudaStream_t stream) {
+    CUevent event = nullptr;
+    ok(QUARRY_RAW(cuEventCreate, 2000)(&event, 0));
+    const std::array blocks{cuda_malloc_async(256_MiB, stream), cuda_malloc_async(256_MiB, stream)};
+    char* later = cuda_malloc_async(1_KiB, stream);
+    write(0, stream, {blocks[0], 1_KiB, 1});
+    for (char* block : blocks) ok(cudaFreeAsync(block, stream));
+    ok(QUARRY_RAW(cuEventRecord, 2000)(event, stream));
+    const Busy busy(stream);
+    ok(cudaFreeAsync(later, stream));
+    ok(QUARRY_RAW(cuEventSynchronize, 2000)(event));
+    EXPECT_TRUE(holds_little());
+    EXPECT_TRUE(busy.still());
+  });
+}
+
+TEST(IdleMemoryBesideOthers, GoesBackInTheWaitForItsOwnStreamAfterOneForAnother) {
+  beside_another_process([](cudaStream_t stream) {
+    char* block = cuda_malloc_async(256_MiB, stream);
+    write(0, stream, {block, 1_KiB, 1});
+    ok(cudaFreeAsync(block, stream));
+    ok(QUARRY_RAW(cuStreamSynchronize, 2000)(raw_stream().get()));
+    EXPECT_FALSE(holds_little());
+    ok(QUARRY_RAW(cuStreamSynchronize, 2000)(stream));
+    EXPECT_TRUE(holds_little());
+  });
+}
+
 TEST(IdleMemoryBesideOthers, StillServesALoopOfSmallBlocks) {
   under_quarry_run([] {
     quarry_preload_link.idle_period_ms = endless_period_ms;

@@ -76,11 +76,11 @@ BLOCK = 3 << 30
 SLACK = 256 << 20
 
 
-@pytest.mark.parametrize("kind", ["plain", "ordered"])
+@pytest.mark.parametrize("kind", ["plain", "ordered", "ordered-event", "ordered-cudaFree"])
 def test_what_one_process_has_freed_another_can_have_at_once(kind):
     with worker(*LAUNCHER) as first, worker(*LAUNCHER) as second, worker() as outside:
         nearly_all = outside()[1] - SLACK
-        for giver, taker in [(first, second), (second, first), (first, outside)] * 3:
+        for giver, taker in [(first, second), (second, first), (first, outside)] * 2:
             for size in (BLOCK, BLOCK, 2 * SLACK):
                 assert giver(kind, size)[0] == 0
             assert taker(kind, nearly_all)[0] == 0

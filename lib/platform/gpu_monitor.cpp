@@ -2,18 +2,13 @@
 
 #include <dlfcn.h>
 
-#include <algorithm>
-#include <array>
-#include <bit>
 #include <string>
 
 #include <quarry/error.hpp>
 
 #include "platform/driver.hpp"
-#include "platform/nvml.hpp"
 #include "support/arithmetic.hpp"
 #include "support/format.hpp"
-#include "support/lazy.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {
@@ -23,27 +18,15 @@ namespace {
 /// not this process's counts as another's. A context alone takes more.
 constexpr std::size_t most_unlisted_bytes = 64 * mib;
 
-struct Nvml {
-  static const Nvml& get() {
-    static constinit Lazy<Nvml> instance;
-    return instance.get();
-  }
+/// NVML's figures do not add up if the program allocates or frees while they are read.
+constexpr int readings = 4;
 
-  template <class Function>
-  Function* find(const char* name) const {
-    void* function = library != nullptr ? dlsym(library, name) : nullptr;
-    if (function == nullptr)
-      throw Unsupported(fmt::format("no {} has {}", nvml::library_name, name));
-    return reinterpret_cast<Function*>(function);
-  }
-
-  void* library = dlopen(nvml::library_name, RTLD_LAZY);
-  nvml::Init* init = find<nvml::Init>("nvmlInit_v2");
-  nvml::FindGpu* find_gpu = find<nvml::FindGpu>("nvmlDeviceGetHandleByUUID");
-  nvml::GetMemory* get_memory = find<nvml::GetMemory>("nvmlDeviceGetMemoryInfo_v2");
-  nvml::ListProcesses* list_processes =
-      find<nvml::ListProcesses>("nvmlDeviceGetComputeRunningProcesses_v3");
-};
+template <class Function>
+Function* function_of(void* library, const char* name) {
+  void* function = library != nullptr ? dlsym(library, name) : nullptr;
+  if (function == nullptr) throw Unsupported(fmt::format("no {} has {}", nvml::library_name, name));
+  return reinterpret_cast<Function*>(function);
+}
 
 /// As in "0123abcd-0123-0123-0123-0123456789ab".
 std::string uuid_of(Device device) {
@@ -58,37 +41,46 @@ std::string uuid_of(Device device) {
 }  // namespace
 
 GpuMonitor::GpuMonitor(Device device) noexcept {
-  attempt("find out whether other processes use the GPU", [&] {
-    const Nvml& calls = Nvml::get();
-    if (calls.init() != nvml::success) throw Error("NVML does not start");
-    // The device is a whole GPU, or a MIG instance of one.
-    for (const char* kind : {"GPU-", "MIG-"}) {
-      void* gpu = nullptr;
-      if (calls.find_gpu((kind + uuid_of(device)).c_str(), &gpu) != nvml::success) continue;
-      gpu_ = gpu;
-      return;
-    }
-    throw Error("NVML does not know it");
-  });
+  attempt("find out whether other processes use the GPU", [&] { open(device); });
+}
+
+void GpuMonitor::open(Device device) {
+  if (supports(device, CU_DEVICE_ATTRIBUTE_MPS_ENABLED)) {
+    throw Unsupported("NVML may list all clients of MPS as one");
+  }
+  void* library = dlopen(nvml::library_name, RTLD_LAZY);
+  get_memory_ = function_of<nvml::GetMemory>(library, "nvmlDeviceGetMemoryInfo_v2");
+  list_processes_ =
+      function_of<nvml::ListProcesses>(library, "nvmlDeviceGetComputeRunningProcesses_v3");
+  auto* find_gpu = function_of<nvml::FindGpu>(library, "nvmlDeviceGetHandleByUUID");
+  if (function_of<nvml::Init>(library, "nvmlInit_v2")() != nvml::success)
+    throw Error("NVML does not start");
+  // The device is a whole GPU, or a MIG instance of one.
+  for (const char* kind : {"GPU-", "MIG-"}) {
+    void* gpu = nullptr;
+    if (find_gpu((kind + uuid_of(device)).c_str(), &gpu) != nvml::success) continue;
+    gpu_ = gpu;
+    return;
+  }
+  throw Error("NVML does not know it");
 }
 
 // The one process must be this one, whose number may be another for NVML than in its container.
 bool GpuMonitor::is_alone() const noexcept {
-  if (gpu_ == nullptr) return false;
-  const Nvml& calls = Nvml::get();
-  unsigned count = 1;
-  nvml::Process own;
-  nvml::Memory before;
-  nvml::Memory after;
-  if (calls.get_memory(gpu_, &before) != nvml::success ||
-      calls.list_processes(gpu_, &count, &own) != nvml::success ||
-      calls.get_memory(gpu_, &after) != nvml::success) {
-    return false;
+  for (int reading = 0; reading < readings && gpu_ != nullptr; ++reading) {
+    unsigned count = 1;
+    nvml::Process own;
+    nvml::Memory all;
+    if (list_processes_(gpu_, &count, &own) != nvml::success || count != 1 ||
+        get_memory_(gpu_, &all) != nvml::success) {
+      return false;
+    }
+    if (own.used_bytes <= all.used_bytes &&
+        all.used_bytes - own.used_bytes <= most_unlisted_bytes) {
+      return true;
+    }
   }
-  // The program may allocate or free between those calls.
-  const std::uint64_t used = std::min(before.used_bytes, after.used_bytes);
-  return count == 1 && own.used_bytes <= after.total_bytes &&
-         used <= own.used_bytes + most_unlisted_bytes;
+  return false;
 }
 
 }  // namespace quarry::detail

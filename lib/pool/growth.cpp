@@ -45,8 +45,9 @@ bool Growth::could_hold(std::size_t total, std::size_t block) const noexcept {
 
 std::size_t Growth::chunk_size(const Request& request) const noexcept {
   const std::size_t class_bytes = addresses_.bytes_of(request.owner());
+  const std::size_t mapped_bytes = class_bytes + request.cache.arena.cycled_bytes;
   const std::size_t usual =
-      policy.chunk_size(request.size, request.size_class, class_bytes, reserved_.limit());
+      policy.chunk_size(request.size, request.size_class, mapped_bytes, reserved_.limit());
   const bool is_for_sleep = request.cache.arena.zone.region != no_region && !reserved_.limit();
   // A wake's time goes by the number of chunks, so those of a large region hold several blocks.
   const std::size_t share = request.size_class == large_class ? class_bytes / 16 : 0;

@@ -288,6 +288,11 @@ bool Handover::collect_from(Arena& arena) {
   for (StreamCache& cache : caches_.queue()) {
     if (&cache.arena != &arena) continue;
     const std::scoped_lock lock(cache.lock);
+    // A stream has one fence, so that goes behind the larger part of its free memory.
+    if (cache.has_sealed() && !unseal_if_finished(*cache.sealed, arena) &&
+        cache.heap.chunk_bytes() > cache.sealed->heap.chunk_bytes()) {
+      reopen(cache);
+    }
     // A stream that is being captured has no fence, and keeps its memory.
     has_busy |= collect(cache, Gaps::taken) == Found::busy || !cache.heap.empty();
   }

@@ -29,6 +29,7 @@ Pool::Trimmed Pool::trim_without_waiting(std::size_t most_bytes, std::size_t kep
         release_idle(std::min(most_bytes, idle - kept_bytes), Growth::From::the_general_arena);
   }
   const PoolLock lock(mutexes_);
+  arena.cycled_bytes += trimmed.released_bytes;
   for (unsigned size_class = 0; size_class < class_count; ++size_class) {
     trimmed.left_bytes += addresses_.bytes_of(arena.idle.owner_of(size_class));
   }
@@ -89,11 +90,7 @@ std::size_t Pool::idle_bytes() {
   std::size_t bytes = 0;
   const auto add = [&](Heap& heap) {
     heap.empty_stacks();
-    for (unsigned size_class = 0; size_class < class_count; ++size_class) {
-      heap.of_class(size_class).for_each(addresses_.page(), [&](Range range) {
-        bytes += addresses_.whole_chunks(range).size;
-      });
-    }
+    bytes += heap.chunk_bytes();
   };
   const PoolLock lock(mutexes_);
   Arena& arena = arenas_[general_arena];

@@ -86,9 +86,7 @@ void* DriverBlocks::reuse(std::size_t bytes) noexcept {
   const auto fit = by_size_.lower_bound(size);
   if (fit == by_size_.end()) return nullptr;
   const std::size_t spare = fit->first - size;
-  if (spare != 0 && (spare > size || spare_bytes_ + spare > device_share(waste_parts))) {
-    return nullptr;
-  }
+  if (spare != 0 && (spare > size || spare_bytes_ + spare > most_spare_bytes())) return nullptr;
   const Blocks::iterator block = fit->second;
   block->entry = by_size_.extract(fit);
   live_.splice(live_.end(), idle_, block);
@@ -139,10 +137,11 @@ bool DriverBlocks::deallocate(void* pointer) noexcept {
     const std::optional<Blocks::iterator> found = find(pointer);
     if (!found) return false;
     const auto block = *found;
+    // In this order, a block that the large allowance has let in is old when that ends.
+    block->freed_in_period = period_;
     const std::size_t most_idle = most_idle_with(*block);
     if (block->size <= most_idle) {
       end_use(*block);
-      block->freed_in_period = period_.load(std::memory_order_relaxed);
       idle_.splice(idle_.end(), live_, block);
       // Among its size it is first, so that the next request gets it and the others grow old.
       block->place = by_size_.insert(by_size_.lower_bound(block->size), std::move(block->entry));
@@ -258,6 +257,12 @@ void DriverBlocks::forget(Blocks::iterator block) noexcept {
   }
   index().by_address.erase(block->start);
   (is_idle ? idle_ : live_).erase(block);
+}
+
+std::size_t DriverBlocks::most_spare_bytes() const noexcept {
+  const std::size_t most = device_share(waste_parts);
+  const bool is_alone = IdleAllowance::of(epoch_.ordinal()).is_large;
+  return is_alone ? most : std::min(most, IdleAllowance::small_bytes);
 }
 
 std::size_t DriverBlocks::device_share(std::size_t parts) const noexcept {

@@ -105,6 +105,7 @@ class DriverBlocks {
   template <class IsSurplus>
   CUdeviceptr take_oldest(const IsSurplus& is_surplus) noexcept;
   bool release_idle(std::size_t kept_bytes) noexcept;
+  [[nodiscard]] std::size_t most_spare_bytes() const noexcept;
   [[nodiscard]] std::size_t device_share(std::size_t parts) const noexcept;
 
   const Epoch epoch_;

@@ -32,7 +32,8 @@ constexpr int periods_of_looking = 40;
 constexpr std::chrono::seconds patience{1};
 
 struct Watch {
-  std::timed_mutex working;  ///< Its thread holds it during CUDA calls, so no fork waits for it.
+  std::timed_mutex awake;        ///< Its thread holds it except while it sleeps.
+  std::timed_mutex working;      ///< It holds this too during CUDA calls, so no fork waits for it.
   std::optional<Stream> stream;  ///< For its frees. It is made early, since a full GPU refuses one.
   std::optional<GpuMonitor> monitor;  ///< Most programs never need it.
 
@@ -47,15 +48,34 @@ Watch& watch_of(Device device) {
 
 constinit std::atomic<bool> is_exiting{false};
 
-/// Whether the user says that no other process counts on what this one frees.
-bool ignores_other_processes() {
+/// Whether the user has chosen the large allowance or the small one. By default neither.
+std::optional<bool> chosen_allowance() noexcept {
   const char* setting = std::getenv("QUARRY_KEEP_FREED");
-  return setting != nullptr && std::string_view(setting) == "1";
+  const std::string_view value = setting != nullptr ? setting : "";
+  if (value == "0" || value == "1") return value == "1";
+  if (!value.empty())
+    log(Level::error, "QUARRY_KEEP_FREED must be 0 or 1, so \"", value, "\" is ignored");
+  return std::nullopt;
+}
+
+// ThreadSanitizer does not see a lock that is taken by the steady clock.
+std::unique_lock<std::timed_mutex> lock_within_patience(std::timed_mutex& mutex) {
+  return {mutex, std::chrono::system_clock::now() + patience};
+}
+
+// Exit handlers run in reverse, so install it after those of the libraries that the threads call.
+void stop_watching() {
+  is_exiting = true;
+  for (int ordinal = 0; ordinal < max_gpus && !forked; ++ordinal) {
+    if (ServedGpu::of(ordinal).is_watched)
+      std::ignore = lock_within_patience(watch_of(ordinal).awake);
+  }
 }
 
 void give_back(ServedGpu& gpu, Idle which) {
   Watch& watch = watch_of(gpu.device());
-  const std::optional<Epoch> epoch = Epoch::running(gpu.device());
+  const std::scoped_lock working(watch.working);
+  const std::optional<Epoch> epoch = is_exiting ? std::nullopt : Epoch::running(gpu.device());
   if (!epoch) return;
   const ContextGuard guard(*epoch);
   const RelaxedCapture relaxed(*epoch);
@@ -76,10 +96,17 @@ void give_back(ServedGpu& gpu, Idle which) {
 void set_allowance(ServedGpu& gpu, bool is_wanted) {
   Watch& watch = watch_of(gpu.device());
   watch.is_looking = is_wanted;
-  if (is_wanted && !watch.monitor) watch.monitor.emplace(gpu.device());
+  if (is_wanted && !watch.monitor) {
+    watch.monitor.emplace(gpu.device());
+    std::atexit(stop_watching);
+  }
   const bool is_large = is_wanted && watch.monitor->is_alone();
   const bool was_large = IdleAllowance::of(gpu.device().ordinal()).is_large.exchange(is_large);
-  if (was_large && !is_large) give_back(gpu, Idle::at_all);
+  if (was_large == is_large) return;
+  log(Level::info, gpu.device().to_string(),
+      is_large ? " has no other process, so large freed blocks are kept"
+               : " keeps large freed blocks no longer");
+  if (!is_large) give_back(gpu, Idle::at_all);
 }
 
 void keep_watch(ServedGpu& gpu, Clock::duration period, bool sets_allowance) {
@@ -87,7 +114,7 @@ void keep_watch(ServedGpu& gpu, Clock::duration period, bool sets_allowance) {
   IdleAllowance& allowance = IdleAllowance::of(gpu.device().ordinal());
   Clock::time_point period_end = Clock::now() + period;
   Clock::time_point wanted_until;
-  for (std::unique_lock working(watch.working); !is_exiting;) {
+  for (std::unique_lock awake(watch.awake); !is_exiting;) {
     const Clock::time_point now = Clock::now();
     if (allowance.is_wanted.exchange(false)) wanted_until = now + (periods_of_looking * period);
     attempt("give idle memory back", [&] {
@@ -97,14 +124,8 @@ void keep_watch(ServedGpu& gpu, Clock::duration period, bool sets_allowance) {
       give_back(gpu, Idle::for_a_period);
     });
     const bool looks_often = sets_allowance && allowance.is_large;
-    watch.wake_up.wait_for(working, looks_often ? period / looks_per_period : period);
+    watch.wake_up.wait_for(awake, looks_often ? period / looks_per_period : period);
   }
-}
-
-// It runs before CUDA's own exit handler, which was installed earlier.
-void stop_watching() {
-  is_exiting = true;
-  for (int ordinal = 0; ordinal < max_gpus; ++ordinal) std::ignore = pause_watching(ordinal);
 }
 
 }  // namespace
@@ -112,13 +133,14 @@ void stop_watching() {
 void start_watching(ServedGpu& gpu) noexcept {
   if (gpu.is_watched.exchange(true)) return;
   const std::chrono::milliseconds period(quarry_preload_link.idle_period_ms);
-  const bool keeps_freed = period.count() == 0 || ignores_other_processes();
-  IdleAllowance::of(gpu.device().ordinal()).is_large = keeps_freed;
+  const std::optional<bool> is_large = period.count() == 0 ? true : chosen_allowance();
+  IdleAllowance::of(gpu.device().ordinal()).is_large = is_large.value_or(false);
   if (period.count() == 0) return;
   const BlockedSignals blocked;
   gpu.is_watched = attempt("watch idle memory", [&] {
     watch_of(gpu.device()).stream = Stream::create(gpu.device());
-    std::thread(keep_watch, std::ref(gpu), period, !keeps_freed).detach();
+    watch_of(gpu.device()).is_looking = is_large.has_value();  // So nothing wakes it in vain.
+    std::thread(keep_watch, std::ref(gpu), period, !is_large.has_value()).detach();
     std::atexit(stop_watching);
   });
 }
@@ -135,8 +157,7 @@ void ask_for_large_allowance(Device device) noexcept {
 std::unique_lock<std::timed_mutex> pause_watching(Device device) {
   const auto ordinal = static_cast<unsigned>(device.ordinal());
   if (forked || ordinal >= max_gpus || !ServedGpu::of(device).is_watched) return {};
-  // ThreadSanitizer does not see a lock that is taken by the steady clock.
-  return {watch_of(device).working, std::chrono::system_clock::now() + patience};
+  return lock_within_patience(watch_of(device).working);
 }
 
 }  // namespace quarry::detail::served

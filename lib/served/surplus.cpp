@@ -24,6 +24,16 @@ constexpr std::size_t excess_of(std::size_t bytes, std::size_t over) noexcept {
   return bytes - std::min(bytes, over);
 }
 
+/// The highest value, if the driver does not tell.
+cuuint64_t release_threshold(const ServedGpu& gpu) noexcept {
+  cuuint64_t bytes = UINT64_MAX;
+  if (const std::optional<Epoch> epoch = Epoch::running(gpu.device())) {
+    const RelaxedCapture relaxed(*epoch);
+    driver.cuMemPoolGetAttribute(gpu.default_pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &bytes);
+  }
+  return bytes;
+}
+
 }  // namespace
 
 void Surplus::note_allocation(std::size_t bytes, std::size_t grown_bytes,
@@ -32,6 +42,7 @@ void Surplus::note_allocation(std::size_t bytes, std::size_t grown_bytes,
   const std::size_t live = live_bytes_ += bytes;
   raise_to(peak_bytes, live);
   raise_to(peak_since_wait_, live);
+  raise_to(peak_since_fence_, live);
   if (grown_bytes == 0) return;
   grown_bytes_ += grown_bytes;
   has_grown_ = true;
@@ -51,13 +62,12 @@ void Surplus::note_wait() noexcept { on_each_gpu<&Surplus::after_wait>(); }
 void Surplus::note_event() noexcept { on_each_gpu<&Surplus::before_event>(); }
 
 void Surplus::before_event(ServedGpu& gpu) {
-  if (!has_freed_ || !has_changed_ || !Epoch::running(gpu.device())) return;
-  has_freed_ = false;
-  const std::size_t surplus = bytes_beyond(live_bytes_, gpu);
-  if (surplus == 0) return;
-  watch_idle_memory(gpu);
+  const std::size_t live = live_bytes_;
+  if (peak_since_fence_ <= live + drivers_step || !Epoch::running(gpu.device())) return;
+  // A stream that is being captured gets no fence, so the next event must try again.
+  if (Sight::sees_no_capture() || !Sight::is_complete()) peak_since_fence_ = live;
   // With nothing to give back, it only puts the streams' free memory behind fences.
-  if (!IdleAllowance::of(gpu.device().ordinal()).covers(surplus)) give_back(0, 0, gpu);
+  if (bytes_beyond(live, gpu) != 0) give_back(0, 0, gpu);
 }
 
 void Surplus::after_wait(ServedGpu& gpu) {
@@ -102,13 +112,9 @@ void Surplus::trim_to(std::size_t kept_bytes, ServedGpu& gpu) {
 std::size_t Surplus::bytes_beyond(std::size_t needed_bytes, const ServedGpu& gpu) const {
   const std::size_t held = grown_bytes_;
   const std::size_t needed = excess_of(needed_bytes, elsewhere_bytes_);
-  cuuint64_t threshold = 0;
-  if (held <= needed + drivers_step ||
-      driver.cuMemPoolGetAttribute(gpu.default_pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
-                                   &threshold) != CUDA_SUCCESS ||
-      held - drivers_step <= threshold) {
-    return 0;
-  }
+  if (held <= needed + drivers_step) return 0;
+  const cuuint64_t threshold = release_threshold(gpu);
+  if (held - drivers_step <= threshold) return 0;
   return held - std::max<std::size_t>(needed, threshold);
 }
 

@@ -21,7 +21,6 @@ class Surplus {
   void note_free(std::size_t bytes) noexcept {
     live_bytes_ -= bytes;
     if (!has_changed_.load(std::memory_order_relaxed)) has_changed_ = true;
-    if (!has_freed_.load(std::memory_order_relaxed)) has_freed_ = true;
   }
 
   void note_new_threshold() noexcept { has_changed_ = true; }
@@ -58,7 +57,8 @@ class Surplus {
   std::atomic<std::size_t> live_bytes_{0};
   std::atomic<std::size_t> elsewhere_bytes_{0};
   std::atomic<std::size_t> peak_since_wait_{0};
-  std::atomic<std::size_t> peak_in_period_{0};  // Up to that wait, in this period of the watch.
+  std::atomic<std::size_t> peak_since_fence_{0};  // Since an event last had the frees fenced.
+  std::atomic<std::size_t> peak_in_period_{0};    // Up to that wait, in this period of the watch.
 
   // What the pool has taken from the device for these blocks, and not given back. The rest of its
   // memory is for `initial` or for Quarry's own API, and stays.
@@ -66,7 +66,6 @@ class Surplus {
 
   std::atomic<bool> has_changed_{false};         // There may be more surplus than at the last wait.
   std::atomic<bool> has_grown_{false};           // The pool has grown since that wait.
-  std::atomic<bool> has_freed_{false};           // A block has been freed since the last event.
   std::atomic<bool> is_due_{false};              // A wait has left some surplus.
   std::atomic<std::size_t> most_idle_bytes_{0};  // 0 until it has been worked out.
 };

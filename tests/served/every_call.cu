@@ -314,6 +314,8 @@ void captures() {
   load_kernels();
   cudaStream_t captured = new_stream();
   cudaStream_t other = new_stream();
+  cudaEvent_t event = nullptr;
+  cudaEventCreate(&event);
   char* of_plain = nullptr;
   char* of_ordered = nullptr;
   char* made = nullptr;
@@ -326,6 +328,8 @@ void captures() {
       {"free on it", [&] { return cudaFreeAsync(of_ordered, captured); }},
       {"free of a plain block on it", [&] { return cudaFreeAsync(of_plain, captured); }},
       {"free beside it", [&] { return cudaFreeAsync(of_ordered, other); }},
+      {"event on it", [&] { return cudaEventRecord(event, captured); }},
+      {"event beside it", [&] { return cudaEventRecord(event, other); }},
       {"memory info", [&] { return free_bytes() != 0 ? cudaSuccess : cudaErrorUnknown; }},
   };
   for (const auto mode : {cudaStreamCaptureModeGlobal, cudaStreamCaptureModeThreadLocal,
@@ -337,6 +341,9 @@ void captures() {
         cudaFree(made);
         cudaMallocAsync(&of_ordered, mib, other);
         cudaDeviceSynchronize();
+        // The pool then has more than it would keep at a wait.
+        cudaMallocAsync(&made, 70 * mib, other);
+        cudaFreeAsync(made, other);
         cudaStreamBeginCapture(captured, mode);
         cudaError_t status{};
         const auto call = [&] { status = named.second(); };

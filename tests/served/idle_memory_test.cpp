@@ -121,7 +121,35 @@ TEST_P(IdleMemory, IsNotKeptBesideAProcessThatOnlyItsMemoryShows) {
     quarry_preload_link.idle_period_ms = short_period_ms;
     sim::leave_free(0, sim::device_bytes - 100_MiB);
     expect_never_kept(GetParam());
+    sim::list_a_freed_block(0, 256_MiB);
+    expect_never_kept(GetParam());
   });
+}
+
+TEST_P(IdleMemory, IsNotKeptUnderMps) {
+  under_quarry_run([] {
+    quarry_preload_link.idle_period_ms = short_period_ms;
+    sim::join_mps(0);
+    expect_never_kept(GetParam());
+  });
+}
+
+TEST_P(IdleMemory, IsNotKeptIfTheUserSaysSo) {
+  under_quarry_run([] {
+    quarry_preload_link.idle_period_ms = short_period_ms;
+    setenv("QUARRY_KEEP_FREED", "0", 1);
+    expect_never_kept(GetParam());
+  });
+}
+
+TEST_P(IdleMemory, NamesASettingThatItDoesNotKnow) {
+  under_quarry_run(
+      [] {
+        quarry_preload_link.idle_period_ms = endless_period_ms;
+        setenv("QUARRY_KEEP_FREED", "always", 1);
+        EXPECT_FALSE(keeps(GetParam()));
+      },
+      "", ::testing::HasSubstr("QUARRY_KEEP_FREED must be 0 or 1"));
 }
 
 TEST_P(IdleMemory, IsNotKeptIfOtherProcessesCannotBeLookedFor) {
@@ -175,14 +203,15 @@ TEST_P(IdleMemory, StaysWithinTheSmallAllowanceHoweverManyBlocksAreFreed) {
   });
 }
 
-/// Runs `program` with a stream, first a created one and then the legacy one.
+/// Runs `program` with a created stream, and again with the legacy one.
 void beside_another_process(void (*program)(cudaStream_t)) {
-  under_quarry_run([=] {
-    quarry_preload_link.idle_period_ms = endless_period_ms;
-    sim::set_other_processes(0, 1);
-    program(raw_stream().get());
-    program(nullptr);
-  });
+  for (const bool is_legacy : {false, true}) {
+    under_quarry_run([=] {
+      quarry_preload_link.idle_period_ms = endless_period_ms;
+      sim::set_other_processes(0, 1);
+      program(is_legacy ? nullptr : raw_stream().get());
+    });
+  }
 }
 
 TEST(IdleMemoryBesideOthers, GoesBackInACudaFreeOfAnOrderedBlockWhichWaitsForNothing) {
@@ -196,20 +225,88 @@ TEST(IdleMemoryBesideOthers, GoesBackInACudaFreeOfAnOrderedBlockWhichWaitsForNot
   });
 }
 
-TEST(IdleMemoryBesideOthers, GoesBackInAWaitForAnEventThoughItsStreamHasLaterWork) {
+CUevent recorded_event(cudaStream_t stream) {
+  CUevent event = nullptr;
+  ok(QUARRY_RAW(cuEventCreate, 2000)(&event, 0));
+  ok(QUARRY_RAW(cuEventRecord, 2000)(event, stream));
+  return event;
+}
+
+void use_and_free(char* block, cudaStream_t stream) {
+  write(0, stream, {block, 1_KiB, 1});
+  ok(cudaFreeAsync(block, stream));
+}
+
+TEST(IdleMemoryBesideOthers, GoesBackInAWaitForAnEventWhateverItsStreamDoesBeforeAndAfter) {
   beside_another_process([](cudaStream_t stream) {
-    CUevent event = nullptr;
-    ok(QUARRY_RAW(cuEventCreate, 2000)(&event, 0));
-    const std::array blocks{cuda_malloc_async(256_MiB, stream), cuda_malloc_async(256_MiB, stream)};
-    char* later = cuda_malloc_async(1_KiB, stream);
-    write(0, stream, {blocks[0], 1_KiB, 1});
-    for (char* block : blocks) ok(cudaFreeAsync(block, stream));
-    ok(QUARRY_RAW(cuEventRecord, 2000)(event, stream));
+    char* earlier = cuda_malloc_async(64_MiB, stream);
+    char* block = cuda_malloc_async(1_GiB, stream);
+    char* later = cuda_malloc_async(128_MiB, stream);
+    use_and_free(earlier, stream);
+    recorded_event(stream);
+    use_and_free(block, stream);
+    CUevent event = recorded_event(stream);
     const Busy busy(stream);
-    ok(cudaFreeAsync(later, stream));
+    use_and_free(later, stream);
+    recorded_event(stream);
     ok(QUARRY_RAW(cuEventSynchronize, 2000)(event));
-    EXPECT_TRUE(holds_little());
+    EXPECT_LT(sim::bytes_in_use(0), 128_MiB + 64_MiB);
     EXPECT_TRUE(busy.still());
+  });
+}
+
+TEST(IdleOrderedMemory, GoesBackAfterAWaitForAnEventThatFollowsACaptureWithAnother) {
+  under_quarry_run([] {
+    keep_freed_memory_for(short_period_ms);
+    const RawStream stream = raw_stream();
+    use_and_free(cuda_malloc_async(1_GiB, stream.get()), stream.get());
+    Capture capture(stream.get(), cudaStreamCaptureModeGlobal);
+    recorded_event(stream.get());
+    capture.end();
+    CUevent event = recorded_event(stream.get());
+    const Busy busy(stream.get());
+    ok(QUARRY_RAW(cuEventSynchronize, 2000)(event));
+    EXPECT_TRUE(eventually(holds_little));
+    EXPECT_TRUE(busy.still());
+  });
+}
+
+TEST(IdleMemoryBesideOthers, CostsTheEventsOfALoopOfSmallBlocksNothing) {
+  beside_another_process([](cudaStream_t stream) {
+    use_and_free(cuda_malloc_async(256_MiB, stream), stream);
+    recorded_event(stream);
+    const std::size_t before = sim::calls("cuMemPoolGetAttribute");
+    for (int round = 0; round < 100; ++round) {
+      use_and_free(cuda_malloc_async(4_KiB, stream), stream);
+      recorded_event(stream);
+    }
+    EXPECT_EQ(sim::calls("cuMemPoolGetAttribute"), before);
+  });
+}
+
+TEST(IdleMemoryBesideOthers, IsMappedAgainInFewChunksThoughItsBlocksAreSmall) {
+  beside_another_process([](cudaStream_t stream) {
+    std::size_t chunks = 0;
+    for (int round = 0; round < 4; ++round) {
+      chunks = sim::calls("cuMemCreate");
+      std::vector<char*> blocks(1024);
+      for (char*& block : blocks) block = cuda_malloc_async(1_MiB, stream);
+      for (char* block : blocks) ok(cudaFreeAsync(block, stream));
+      ok(QUARRY_RAW(cuCtxSynchronize, 2000)());
+    }
+    EXPECT_LE(sim::calls("cuMemCreate") - chunks, 1_GiB / 16_MiB);
+  });
+}
+
+TEST(IdleMemoryBesideOthers, IsNotWastedOnSmallerBlocks) {
+  beside_another_process([](cudaStream_t) {
+    std::vector<char*> blocks(20);
+    for (char*& block : blocks) {
+      ok(cudaFree(cuda_malloc(32_MiB)));
+      block = cuda_malloc(16_MiB);
+    }
+    EXPECT_LT(sim::bytes_in_use(0), (20 * 16_MiB) + 65_MiB);
+    for (char* block : blocks) ok(cudaFree(block));
   });
 }
 

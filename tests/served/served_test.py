@@ -72,7 +72,7 @@ def worker(*launcher):
 
 
 LAUNCHER = [sys.executable, "-m", "quarry", "run"]
-BLOCK = 3 << 30
+BLOCK = 768 << 20
 SLACK = 256 << 20
 
 
@@ -106,7 +106,8 @@ def test_a_process_that_is_alone_keeps_its_block_until_another_starts(kind):
         nearly_all = outside()[1] - SLACK
     with worker(*LAUNCHER) as giver, ThreadPoolExecutor(1) as thread:
         deadline = time.monotonic() + 10
-        while giver(kind, BLOCK)[0] != 0 or used_on_all_gpus() < BLOCK:
+        with_block = used_on_all_gpus() + BLOCK // 2
+        while giver(kind, BLOCK)[0] != 0 or used_on_all_gpus() < with_block:
             assert time.monotonic() < deadline
         has_started = threading.Event()
 
@@ -116,6 +117,7 @@ def test_a_process_that_is_alone_keeps_its_block_until_another_starts(kind):
 
         loop = thread.submit(keep_using_it)
         with worker() as newcomer:
+            assert not loop.done()
             has_started.set()
             loop.result()
             assert newcomer(kind, nearly_all)[0] == 0

@@ -53,6 +53,9 @@ class CudaCaptureRule : public ::testing::Test {
 TEST_F(CudaCaptureRule, SomeCallsNeedTheRelaxedMode) {
   const RawPool pool;
   const auto trim = QUARRY_RAW(cuMemPoolTrimTo, 11020);
+  const auto get = QUARRY_RAW(cuMemPoolGetAttribute, 11020);
+  const auto set = QUARRY_RAW(cuMemPoolSetAttribute, 11020);
+  cuuint64_t threshold = 0;
   const Calls calls{
       {"malloc and free",
        [] {
@@ -62,6 +65,8 @@ TEST_F(CudaCaptureRule, SomeCallsNeedTheRelaxedMode) {
       {"query of an older event", [&] { cudaEventQuery(older.get()); }},
       {"wait for another stream", [&] { cudaStreamSynchronize(other.get()); }},
       {"trim of a pool", [&] { trim(pool.get(), 0); }},
+      {"query of a pool", [&] { get(pool.get(), CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold); }},
+      {"change of a pool", [&] { set(pool.get(), CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold); }},
   };
   for (const auto& [name, call] : calls) {
     EXPECT_FALSE(survives(call, global)) << name;

@@ -38,7 +38,9 @@ struct Gpu {
   std::size_t used_bytes = 0;
   std::size_t foreign_bytes = 0;  ///< Held by other processes.
   unsigned other_processes = 0;   ///< Those that NVML lists.
-  DeviceSet open_to;              ///< The peers that may touch its `cudaMalloc` memory.
+  std::size_t bytes_only_listed = 0;
+  bool has_mps = false;
+  DeviceSet open_to;  ///< The peers that may touch its `cudaMalloc` memory.
   Clock all_work;
   Clock blocking_work;  ///< What the legacy stream waits for.
   Clock awaited_work;   ///< What every stream waits for, through `cuCtxWaitEvent`.

@@ -71,6 +71,7 @@ void pool_get_default(CUmemoryPool* handle, CUdevice device) {
 }
 
 void pool_get_attribute(CUmemoryPool handle, CUmemPool_attribute attribute, void* value) {
+  forbid_during_capture();
   const MemoryPool& pool = *machine().memory_pools.at(handle);
   const std::map<CUmemPool_attribute, cuuint64_t> attributes{
       {CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, pool.release_threshold},
@@ -86,6 +87,7 @@ void pool_get_attribute(CUmemoryPool handle, CUmemPool_attribute attribute, void
 }
 
 void pool_set_attribute(CUmemoryPool handle, CUmemPool_attribute attribute, void* value) {
+  forbid_during_capture();
   MemoryPool& pool = *machine().memory_pools.at(handle);
   if (attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) {
     pool.release_threshold = *static_cast<const cuuint64_t*>(value);

@@ -54,7 +54,7 @@ extern "C" {
   const Gpu& gpu = *static_cast<const Gpu*>(handle);
   const unsigned room = std::exchange(*count, 1 + gpu.other_processes);
   if (room < *count) return list_too_short;
-  processes->used_bytes = gpu.used_bytes;
+  processes->used_bytes = gpu.used_bytes + gpu.bytes_only_listed;
   return nvml::success;
 }
 

@@ -30,6 +30,15 @@ std::size_t Heap::move_all_to(Heap& other) noexcept {
   return moved;
 }
 
+std::size_t Heap::chunk_bytes() const noexcept {
+  std::size_t bytes = 0;
+  for (const FreeSet& set : sets_) {
+    set.for_each(addresses_.page(),
+                 [&](Range range) { bytes += addresses_.whole_chunks(range).size; });
+  }
+  return bytes;
+}
+
 bool Heap::has_more_than_gaps() const noexcept {
   return sets_[0].largest() >= addresses_.page() ||
          !std::all_of(sets_.begin() + 1, sets_.end(), std::mem_fn(&FreeSet::empty));

@@ -83,6 +83,9 @@ class Heap {
   /// Moves every range into `other`.
   std::size_t move_all_to(Heap& other) noexcept;
 
+  /// The size of the chunks that lie wholly in its ranges.
+  [[nodiscard]] std::size_t chunk_bytes() const noexcept;
+
   [[nodiscard]] bool has_more_than_gaps() const noexcept;
   [[nodiscard]] bool empty() const noexcept;
   [[nodiscard]] bool valid() const;

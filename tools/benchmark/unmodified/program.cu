@@ -237,6 +237,33 @@ void call_rows() {
   check(cudaFree(kept));
 }
 
+/// With its default release threshold, the driver's pool gives its memory back at each wait.
+void ordered_rounds() {
+  cudaStream_t stream = nullptr;
+  cudaEvent_t event = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+  const auto use_blocks = [&](std::size_t count, std::size_t bytes) {
+    std::vector<void*> blocks(count);
+    for (void*& block : blocks) check(cudaMallocAsync(&block, bytes, stream));
+    check(cudaMemsetAsync(blocks.back(), 1, bytes, stream));
+    for (void* block : blocks) check(cudaFreeAsync(block, stream));
+  };
+  for (const std::size_t count : {1, 512}) {
+    row("a wait after " + std::to_string(count) + " x " + std::to_string(512 / count) + " MiB",
+        [&] {
+          use_blocks(count, 512 * mib / count);
+          check(cudaStreamSynchronize(stream));
+        });
+  }
+  row("an event after 64 MiB", [&] {
+    use_blocks(1, 64 * mib);
+    check(cudaEventRecord(event, stream));
+  });
+  check(cudaEventDestroy(event));
+  check(cudaStreamDestroy(stream));
+}
+
 }  // namespace
 
 int main(int argc, char** /*argv*/) try {
@@ -248,6 +275,7 @@ int main(int argc, char** /*argv*/) try {
   solver_rows();
   sparse_rows();
   call_rows();
+  ordered_rounds();
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <shared_mutex>
 
 #include <quarry/detail/binding.hpp>
 #include <quarry/detail/frameworks.hpp>
@@ -36,6 +37,10 @@ struct ServedGpu {
 
   /// CUDA's default memory pool, whose place Quarry takes. Null until it has been looked up.
   std::atomic<CUmemoryPool> default_pool{nullptr};
+
+  /// A call that may end the context holds it. Threads that the program has on other GPUs share it
+  /// while they work on this one.
+  alignas(thread_spacing) std::shared_mutex ending;
 
   alignas(thread_spacing) Surplus surplus;
 };

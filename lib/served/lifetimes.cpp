@@ -101,6 +101,8 @@ template <Hook End>
 CUresult end_context(CUdevice ordinal) {
   const auto paused = pause_watching(ordinal);
   const Epoch epoch = Sight::has_hooks() ? Epoch::running(ordinal).value_or(Epoch()) : Epoch();
+  std::unique_lock<std::shared_mutex> ending;
+  if (!epoch.is_host()) ending = std::unique_lock(ServedGpu::of(ordinal).ending);
   const CUresult status = End.original(ordinal);
   if (!epoch.has_ended()) return status;
   Sight::note_end_of_epoch();

@@ -24,6 +24,13 @@ constexpr std::size_t excess_of(std::size_t bytes, std::size_t over) noexcept {
   return bytes - std::min(bytes, over);
 }
 
+/// Keeps the GPU's context from ending. It owns no lock if that has ended, or may be ending.
+std::shared_lock<std::shared_mutex> keep_running(ServedGpu& gpu) {
+  std::shared_lock lock(gpu.ending, std::try_to_lock);
+  if (lock && !Epoch::running(gpu.device())) lock.unlock();
+  return lock;
+}
+
 /// The highest value, if the driver does not tell.
 cuuint64_t release_threshold(const ServedGpu& gpu) noexcept {
   cuuint64_t bytes = UINT64_MAX;
@@ -63,7 +70,9 @@ void Surplus::note_event() noexcept { on_each_gpu<&Surplus::before_event>(); }
 
 void Surplus::before_event(ServedGpu& gpu) {
   const std::size_t live = live_bytes_;
-  if (peak_since_fence_ <= live + drivers_step || !Epoch::running(gpu.device())) return;
+  if (peak_since_fence_ <= live + drivers_step) return;
+  const auto running = keep_running(gpu);
+  if (!running) return;
   // A stream that is being captured gets no fence, so the next event must try again.
   if (Sight::sees_no_capture() || !Sight::is_complete()) peak_since_fence_ = live;
   // With nothing to give back, it only puts the streams' free memory behind fences.
@@ -71,7 +80,9 @@ void Surplus::before_event(ServedGpu& gpu) {
 }
 
 void Surplus::after_wait(ServedGpu& gpu) {
-  if (!has_changed_ || !Epoch::running(gpu.device())) return;
+  if (!has_changed_) return;
+  const auto running = keep_running(gpu);
+  if (!running) return;
   has_changed_ = false;
   const std::size_t live = live_bytes_;
   const std::size_t peak = peak_since_wait_.exchange(live);

@@ -439,6 +439,25 @@ TEST(IdleOrderedMemory, GoesBackWhileAnotherGpuIsCurrent) {
   });
 }
 
+TEST(IdleOrderedMemory, IsLeftAloneByAnotherGpusThreadWhileItsOwnIsReset) {
+  under_quarry_run([] {
+    cudaStream_t stream = raw_stream().release();
+    ok(cudaFreeAsync(cuda_malloc_async(1_GiB, stream), stream));
+    bool has_run = false;
+    const auto use_another_gpu = [&] {
+      ok(cudaSetDevice(1));
+      const std::size_t before = sim::calls("cuMemPoolGetAttribute");
+      ok(QUARRY_RAW(cuEventSynchronize, 2000)(recorded_event(nullptr)));
+      EXPECT_EQ(sim::calls("cuMemPoolGetAttribute"), before);
+      has_run = true;
+    };
+    sim::around_next_call(
+        "cuDevicePrimaryCtxReset", [&] { std::thread(use_another_gpu).join(); }, [] {});
+    ok(QUARRY_RAW(cuDevicePrimaryCtxReset, 11000)(0));
+    EXPECT_TRUE(has_run);
+  });
+}
+
 TEST(IdleOrderedMemory, GoesBackWithoutWhatQuarrysOwnApiHasReservedOrCached) {
   under_quarry_run(
       [] {

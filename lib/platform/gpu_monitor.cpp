@@ -1,7 +1,5 @@
 #include "platform/gpu_monitor.hpp"
 
-#include <dlfcn.h>
-
 #include <string>
 
 #include <quarry/error.hpp>
@@ -9,6 +7,7 @@
 #include "platform/driver.hpp"
 #include "support/arithmetic.hpp"
 #include "support/format.hpp"
+#include "support/library_function.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {
@@ -20,13 +19,6 @@ constexpr std::size_t most_unlisted_bytes = 64 * mib;
 
 /// NVML's figures do not add up if the program allocates or frees while they are read.
 constexpr int readings = 4;
-
-template <class Function>
-Function* function_of(void* library, const char* name) {
-  void* function = library != nullptr ? dlsym(library, name) : nullptr;
-  if (function == nullptr) throw Unsupported(fmt::format("no {} has {}", nvml::library_name, name));
-  return reinterpret_cast<Function*>(function);
-}
 
 /// As in "0123abcd-0123-0123-0123-0123456789ab".
 std::string uuid_of(Device device) {
@@ -48,12 +40,12 @@ void GpuMonitor::open(Device device) {
   if (supports(device, CU_DEVICE_ATTRIBUTE_MPS_ENABLED)) {
     throw Unsupported("NVML may list all clients of MPS as one");
   }
-  void* library = dlopen(nvml::library_name, RTLD_LAZY);
-  get_memory_ = function_of<nvml::GetMemory>(library, "nvmlDeviceGetMemoryInfo_v2");
+  const char* library = nvml::library_name;
+  get_memory_ = library_function<nvml::GetMemory>(library, "nvmlDeviceGetMemoryInfo_v2");
   list_processes_ =
-      function_of<nvml::ListProcesses>(library, "nvmlDeviceGetComputeRunningProcesses_v3");
-  auto* find_gpu = function_of<nvml::FindGpu>(library, "nvmlDeviceGetHandleByUUID");
-  if (function_of<nvml::Init>(library, "nvmlInit_v2")() != nvml::success)
+      library_function<nvml::ListProcesses>(library, "nvmlDeviceGetComputeRunningProcesses_v3");
+  auto* find_gpu = library_function<nvml::FindGpu>(library, "nvmlDeviceGetHandleByUUID");
+  if (library_function<nvml::Init>(library, "nvmlInit_v2")() != nvml::success)
     throw Error("NVML does not start");
   // The device is a whole GPU, or a MIG instance of one.
   for (const char* kind : {"GPU-", "MIG-"}) {

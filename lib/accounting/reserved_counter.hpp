@@ -23,6 +23,9 @@ struct RequestLimit {
 
 [[gnu::tls_model("initial-exec")]] inline thread_local RequestLimit request_limit;
 
+/// What this thread's requests have taken from any device so far.
+[[gnu::tls_model("initial-exec")]] inline thread_local std::uint64_t bytes_obtained_by_thread = 0;
+
 /// The bytes of a pool's chunks that are not on its device, and so are not reserved.
 struct AwayBytes {
   [[nodiscard]] std::size_t on_host() const noexcept { return spilled + offloaded; }
@@ -125,6 +128,7 @@ class alignas(thread_spacing) ReservedCounter {
     rollback.commit();
     raise_peak(total);
     bytes_obtained += bytes;
+    bytes_obtained_by_thread += bytes;
     ++growths;
     return result;
   }

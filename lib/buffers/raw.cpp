@@ -155,6 +155,9 @@ void* detail::add_raw_block(RawRecord& record, std::size_t alignment) {
       : record.stream ? requests.allocate_raw(record.bytes, *record.stream, alignment)
                       : requests.allocate_for_every_stream(record.bytes, alignment);
   Rollback rollback([&] { free_recorded(record, nullptr, DeviceWait::now); });
+  if (record.origin == RawOrigin::stream_ordered && record.stream->get() == CU_STREAM_PER_THREAD) {
+    requests.forget_thread_of(pointer);
+  }
   {
     Shard& shard = shard_of(pointer);
     const BiasedLock::Guard guard(shard.lock);

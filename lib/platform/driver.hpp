@@ -36,6 +36,7 @@ namespace quarry::detail {
   X(cuStreamCreate, 2000)                       \
   X(cuStreamDestroy, 4000)                      \
   X(cuStreamGetCtx, 12050)                      \
+  X(cuStreamGetFlags, 5050)                     \
   X(cuStreamGetId, 12000)                       \
   X(cuStreamIsCapturing, 10000)                 \
   X(cuStreamQuery, 2000)                        \

@@ -29,8 +29,6 @@
   X(cuPointerGetAttribute) X(cuPointerGetAttributes) X(cuPointerSetAttribute)                \
   X(cuCtxSynchronize) X(cuCtxSynchronize_v2) X(cuEventSynchronize)                           \
   X(cuStreamSynchronize) X(cuStreamSynchronize_ptsz)                                         \
-  X(cuEventRecord) X(cuEventRecord_ptsz)                                                     \
-  X(cuEventRecordWithFlags) X(cuEventRecordWithFlags_ptsz)                                   \
   X(cuIpcGetMemHandle) X(cuIpcCloseMemHandle) X(cuMemRetainAllocationHandle)                 \
   X(cuStreamEndCapture) X(cuStreamEndCapture_ptsz) X(cuStreamDestroy) X(cuStreamDestroy_v2)  \
   X(cuDevicePrimaryCtxReset) X(cuDevicePrimaryCtxReset_v2)                                   \
@@ -83,8 +81,9 @@ struct ServedCalls {
   /// By hook: null, or a function with the signature of the driver's.
   std::array<void*, hooked_names.size()> handlers{};
 
-  /// Gives back cached memory. Returns whether a call that ran short is worth trying again.
-  bool (*make_room)() = nullptr;
+  /// Gives back cached memory, and more of it with each of a call's `retries`. Returns whether that
+  /// call, which has run short, is worth trying again.
+  bool (*make_room)(int retries) = nullptr;
 };
 
 struct PreloadLink {

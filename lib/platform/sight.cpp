@@ -13,6 +13,7 @@ void Sight::note_hooked_runtime() noexcept {
 
 void Sight::note_capture() noexcept {
   word += one_capture;
+  ++captures_begun;
   while (guards != 0 && !forked) std::this_thread::sleep_for(std::chrono::microseconds(20));
 }
 

@@ -40,6 +40,9 @@ class Sight {
   static void note_capture() noexcept;
   static void note_end_of_capture() noexcept { word -= one_capture; }
 
+  /// Counts the calls of `note_capture`, each after its capture has come to count as open.
+  static inline std::atomic<std::uint64_t> captures_begun{0};
+
   /// Call it after a reset or a fork.
   static void note_end_of_epoch() noexcept { word += one_ending; }
 

@@ -5,6 +5,7 @@
 
 #include "platform/capture.hpp"
 #include "platform/host_functions.hpp"
+#include "platform/sight.hpp"
 #include "support/log.hpp"
 #include "support/rollback.hpp"
 
@@ -79,13 +80,29 @@ std::shared_ptr<const Fence> StreamState::record(std::shared_ptr<Fence> fence) {
     case Access::usable:
       break;
   }
-  if (mode_of(now, handle_) != StreamMode::running) return nullptr;
+  const std::uint64_t captures = Sight::captures_begun;
+  const bool was_calm = Sight::sees_no_capture();
+  if (!was_calm && mode_of(now, handle_) != StreamMode::running) return nullptr;
   if (fence == nullptr) fence = std::make_shared<Fence>(now);
   fence->record(handle_);
+  if (was_calm && Sight::captures_begun == captures) return fence;
   // The stream's own thread may just have begun a capture. The event then went into the graph,
   // which is harmless as long as nobody queries it before that capture has ended.
   if (mode_of(now, handle_) != StreamMode::running || fence->was_captured()) return nullptr;
   return fence;
+}
+
+bool StreamState::is_known_to_be_idle() noexcept {
+  const std::scoped_lock lock(mutex_);
+  const WithoutCaptures is_safe;
+  return is_safe && !ended_ && epoch_.alive() && driver.cuStreamQuery(handle_) == CUDA_SUCCESS;
+}
+
+void StreamState::mark_as_programs() {
+  unsigned flags = 0;
+  check(driver.cuStreamGetFlags(handle_, &flags), "querying a stream");
+  is_programs_ = true;
+  is_blocking_ = (flags & CU_STREAM_NON_BLOCKING) == 0;
 }
 
 void StreamState::end() noexcept {

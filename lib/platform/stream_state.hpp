@@ -60,6 +60,16 @@ class StreamState : public std::enable_shared_from_this<StreamState> {
   /// It records `spare`, if that is given, in place of a new event.
   [[nodiscard]] std::shared_ptr<const Fence> fence(std::shared_ptr<Fence> spare = nullptr);
 
+  /// Whether all its work has finished. It asks only while Quarry can hold off every capture.
+  [[nodiscard]] bool is_known_to_be_idle() noexcept;
+
+  /// Whether it stands for a program's own stream, on which that calls `cudaFreeAsync`.
+  [[nodiscard]] bool is_programs() const noexcept { return is_programs_; }
+  void mark_as_programs();
+
+  /// Whether it is such a stream, and `fence` would make it wait for the legacy one.
+  [[nodiscard]] bool is_blocking() const noexcept { return is_blocking_; }
+
   /// Takes the last fence, after which the handle is not used. The last `Stream` does so.
   void end() noexcept;
 
@@ -99,6 +109,8 @@ class StreamState : public std::enable_shared_from_this<StreamState> {
   const std::optional<FrameworkStream> framework_;
   CUstream handle_;
   std::weak_ptr<StreamState> streams_;
+  bool is_programs_ = false;
+  bool is_blocking_ = false;
 
   Mutex mutex_;
   bool ended_;  // The handle may not be used any more.

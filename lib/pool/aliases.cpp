@@ -6,6 +6,8 @@
 
 #include <quarry/detail/alignment.hpp>
 
+#include "support/log.hpp"
+
 namespace quarry::detail {
 namespace {
 
@@ -231,7 +233,7 @@ Aliases::Mapped Aliases::grow(Request& request, Holes& holes, Range block) {
   const Range grown{alias->mapped().start + offset, request.size};
   const Range new_part = grown.after(block.size - copied.size);
   if (!map_and_occupy(request, holes, *alias, chunks, new_part)) return {};
-  Rollback rollback([&] { free(new_part, request.cache.heap, 0, {}); });
+  Rollback rollback([&] { free_unused(new_part, request.cache.heap); });
   request.unlocked([&] {
     table_.pages().move_contents(grown.start, block.start, block.size, block.size - copied.size,
                                  request.stream);
@@ -240,6 +242,7 @@ Aliases::Mapped Aliases::grow(Request& request, Holes& holes, Range block) {
 
   alias->live_bytes += block.size - copied.size;
   if (!copied.empty()) request.cache.heap.put(copied_home);
+  request.cache.note_busy(PendingFrees::everywhere);
   request.cache.note_use(epoch_, request.stream);
   if (old != nullptr) note_free(*old, block, request.cache.key, request.cache.pending_work(epoch_));
   return {.start = grown.start};
@@ -268,14 +271,24 @@ bool Aliases::map_and_occupy(Request& request, Holes& holes, Alias& alias, const
 }
 
 void Aliases::free(const Request& request, Range bytes) noexcept {
-  StreamCache& cache = request.cache;
-  cache.note_use(epoch_, request.stream);
+  visit_homes(bytes, [&](Range home) { request.cache.note_busy(home); });
+  request.cache.note_use(epoch_, request.stream);
+  free_into(request.cache, bytes);
+}
+
+void Aliases::free_into(StreamCache& cache, Range bytes) noexcept {
   if (addresses_.owner_at(bytes.start) != AddressMap::in_alias) return cache.heap.put(bytes);
   free(bytes, cache.heap, cache.key, cache.pending_work(epoch_));
 }
 
+void Aliases::free_unused(Range bytes, Heap& heap) noexcept {
+  constexpr std::uint64_t no_streams_key = 0;
+  if (addresses_.owner_at(bytes.start) != AddressMap::in_alias) return heap.put(bytes);
+  free(bytes, heap, no_streams_key, {});
+}
+
 std::uintptr_t Aliases::keep_even(const Request& request, Range block) noexcept {
-  free(request, odd_granule_of(block));
+  free_into(request.cache, odd_granule_of(block));
   return round_up(block.start, texture_alignment);
 }
 
@@ -314,6 +327,11 @@ std::vector<Mapping::Slot> Aliases::slots_under(Range bytes) const {
                               [&](const auto& chunk) { slots.push_back({chunk->home, chunk}); });
   }
   return slots;
+}
+
+void Aliases::visit_homes(Range bytes, const std::function<void(Range)>& visit) const {
+  const Alias* alias = find(bytes.start);
+  alias != nullptr ? for_each_home(alias->mapping->slots, bytes, addresses_, visit) : visit(bytes);
 }
 
 std::uintptr_t Aliases::home_of(std::uintptr_t address) const noexcept {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <list>
 #include <map>
 #include <optional>
@@ -48,7 +49,13 @@ class Aliases {
   /// Frees all or part of a block, in an alias or not, on the request's stream.
   void free(const Request& request, Range bytes) noexcept;
 
-  /// Likewise frees a block's first or last granule, and returns the even start of the rest.
+  /// The same for bytes that only work which the locked `cache` knows of may use.
+  void free_into(StreamCache& cache, Range bytes) noexcept;
+
+  /// The same for bytes whose own work, if they had any, has finished.
+  void free_unused(Range bytes, Heap& heap) noexcept;
+
+  /// Takes back a new block's first or last granule, and returns the even start of the rest.
   [[nodiscard]] std::uintptr_t keep_even(const Request& request, Range block) noexcept;
 
   /// Frees all or part of a block that lies in an alias into `heap`. `work` may still use it, and
@@ -57,6 +64,9 @@ class Aliases {
 
   /// The chunks under some bytes of a live block, in an alias or not, at the block's addresses.
   [[nodiscard]] std::vector<Mapping::Slot> slots_under(Range bytes) const;
+
+  /// Calls `visit` with the home addresses of some bytes of a live block, in an alias or not.
+  void visit_homes(Range bytes, const std::function<void(Range)>& visit) const;
 
   /// The home address of a live block's byte.
   [[nodiscard]] std::uintptr_t home_of(std::uintptr_t address) const noexcept;

@@ -148,6 +148,15 @@ Site Growth::site_for(const Request& request, const Holes& holes, std::size_t si
   return table_.add_region(least, wanted) ? find() : Site{.missing = size};
 }
 
+// The device refuses only the chunk that it has no room for, after the others have been mapped. It
+// may make room itself, as by evicting managed memory, so it is asked if the pool has too little.
+bool Growth::is_in_vain(const Request& request, std::size_t added) const {
+  if (!was_refused_ || request.insists || epoch_.is_host() || added <= chunk_size(request))
+    return false;
+  const bool has_enough = request.live_bytes != 0 && request.live_bytes <= reserved_.bytes();
+  return has_enough && added > Device(epoch_.ordinal()).memory().free_bytes;
+}
+
 Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList moved) {
   const std::size_t page = addresses_.page();
   const std::size_t moved_bytes = total_size(moved);
@@ -178,14 +187,26 @@ Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList m
       .exportable = request.cache.arena.exportable()};
   const auto back = [&] {
     if (!leaves_cuda_room(reserved_, epoch_, backing.new_bytes)) return Range();
+    if (is_in_vain(request, backing.new_bytes)) {
+      request.has_spared_the_device = true;
+      return Range();
+    }
     return table_.back(request, site, backing, request.owner());
   };
   Range added = back();
   if (added.empty() && std::exchange(backing.new_bytes, lacking) > lacking) added = back();
-  if (added.empty() && lacking != 0) request.refused_bytes = lacking;
+  if (added.empty() && lacking != 0) {
+    request.refused_bytes = lacking;
+    was_refused_ = true;
+  }
   if (added.empty()) return {};
   put_back.commit();
+  if (moved_bytes != 0) {
+    request.cache.note_busy(added);  // Work may use them at their old addresses.
+    request.cache.fence_if_needed(epoch_);
+  }
   if (lacking != 0) {
+    was_refused_ = was_refused_ && !request.insists;
     last_growth_[request.owner()] = {ThreadSlot::mine(), added.end()};
     request.cache.heap.growth_ends[request.size_class] = added.end();
   }
@@ -217,7 +238,7 @@ std::size_t Growth::release_idle(PoolLock& lock, const Unwanted& unwanted) {
     if (!unwanted.covers(arena) || !arena.can_release()) continue;
     for (unsigned size_class = class_count; size_class-- != 0;) {
       FreeSet& set = arena.idle.of_class(size_class);
-      for (const Range range : set.ranges(std::max(addresses_.page(), unwanted.larger_than))) {
+      for (const Range range : arena.idle.ranges_with_chunks(size_class, unwanted.larger_than)) {
         // From the last chunk down, so that what is left of the range keeps its start.
         const Range whole = addresses_.whole_chunks(range);
         for (std::uintptr_t end = whole.end(); end != whole.start;) {
@@ -225,7 +246,8 @@ std::size_t Growth::release_idle(PoolLock& lock, const Unwanted& unwanted) {
           const auto& chunk = addresses_.chunk_at(end - 1);
           const Range home = chunk->home;
           end = home.start;
-          if (home.size <= unwanted.larger_than) continue;
+          if (home.size <= unwanted.larger_than || home.size > unwanted.most_bytes - taken)
+            continue;
           chunks.push_back(chunk);
           set.carve(range.start, home);
           taken += home.size;

@@ -63,10 +63,11 @@ class Growth {
 
   /// Which idle chunks to give back.
   struct Unwanted {
-    std::size_t bytes;                  ///< It stops once they hold this many,
-    std::size_t count = FreeSet::all;   ///< or at this many chunks.
-    std::size_t larger_than = 0;        ///< Smaller chunks stay.
-    const Arena* useless_to = nullptr;  ///< If set, the chunks that this arena can have stay.
+    std::size_t bytes;                      ///< It stops once they hold this many,
+    std::size_t count = FreeSet::all;       ///< or at this many chunks.
+    std::size_t most_bytes = FreeSet::all;  ///< A chunk that would bring them past this stays.
+    std::size_t larger_than = 0;            ///< Smaller chunks stay.
+    const Arena* useless_to = nullptr;      ///< If set, the chunks that this arena can have stay.
     From from = From::all_arenas;
 
     [[nodiscard]] bool covers(const Arena& arena) const noexcept {
@@ -89,6 +90,7 @@ class Growth {
   };
 
   [[nodiscard]] std::size_t chunk_size(const Request& request) const noexcept;
+  [[nodiscard]] bool is_in_vain(const Request& request, std::size_t added) const;
 
   const Epoch epoch_;
   PageTable& table_;
@@ -99,6 +101,7 @@ class Growth {
   const std::size_t device_bytes_;
   const std::size_t most_addresses_;
   std::array<Growing, std::size_t{Arenas::most} * class_count> last_growth_{};  // By owner.
+  bool was_refused_ = false;
 };
 
 }  // namespace quarry::detail

@@ -288,13 +288,13 @@ bool Handover::collect_from(Arena& arena) {
   for (StreamCache& cache : caches_.queue()) {
     if (&cache.arena != &arena) continue;
     const std::scoped_lock lock(cache.lock);
-    // A stream has one fence, so that goes behind the larger part of its free memory.
-    if (cache.has_sealed() && !unseal_if_finished(*cache.sealed, arena) &&
-        cache.heap.chunk_bytes() > cache.sealed->heap.chunk_bytes()) {
-      reopen(cache);
+    if (cache.pending_frees != nullptr && !cache.pending_work(epoch_).is_finished()) {
+      collect_idle_chunks(cache);  // A seal would split its heap for no gain.
+    } else {
+      collect(cache, Gaps::taken);
     }
     // A stream that is being captured has no fence, and keeps its memory.
-    has_busy |= collect(cache, Gaps::taken) == Found::busy || !cache.heap.empty();
+    has_busy |= cache.has_sealed() || !cache.heap.empty();
   }
   return has_busy;
 }
@@ -314,7 +314,7 @@ void Handover::collect_all() {
     // At the limit, streams that stopped sharing after each refusal would bring on more.
     if (reserved_.room() >= addresses_.page()) cache->set_sharing(false);
     if (cache->state != nullptr && !cache->has_ended()) {
-      cache->event = nullptr;  // It is only a spare for the next fence.
+      if (!cache->records_each_free()) cache->event = nullptr;  // It is only a spare.
       continue;
     }
     caches_.report(*cache);
@@ -329,10 +329,11 @@ Handover::Found Handover::collect(StreamCache& cache, Gaps gaps) {
   caches_.report(cache);
   cache.heap.empty_stacks();
   const bool had_sealed = cache.has_sealed();
+  const bool had_idle = cache.pending_frees != nullptr && collect_idle_chunks(cache);
   fences += had_sealed ? 1 : 0;
   if (cache.sealed != nullptr && !unseal_if_finished(*cache.sealed, cache.arena))
     return Found::busy;
-  const Found otherwise = had_sealed ? Found::finished : Found::nothing;
+  const Found otherwise = had_sealed || had_idle ? Found::finished : Found::nothing;
   const bool takes_all = gaps == Gaps::taken || cache.has_ended();
   if (takes_all ? cache.heap.empty() : !cache.heap.has_more_than_gaps()) return otherwise;
   ++fences;
@@ -354,6 +355,22 @@ Handover::Found Handover::collect(StreamCache& cache, Gaps gaps) {
   const bool shares = cache.is_sharing || moved > policy.ranges_per_fence || reserved_.limit();
   if (gaps == Gaps::taken && shares) cache.set_sharing(true);
   return is_finished ? Found::finished : Found::busy;
+}
+
+// Takes the chunks that no pending free lies in, if the stream has one. Returns whether it found
+// any.
+bool Handover::collect_idle_chunks(StreamCache& cache) {
+  cache.heap.empty_stacks();
+  if (!epoch_.alive() || (cache.heap.empty() && !cache.has_sealed())) return false;
+  if (!cache.may_have_idle_chunks && !cache.pending_frees->has_progressed()) return false;
+  cache.may_have_idle_chunks = cache.requests != 0;
+  const std::vector<Range> busy = cache.pending_frees->busy_ranges();
+  const std::uint64_t ranges_before = ranges_moved;
+  for (Heap* heap : {&cache.heap, sealed_heap_of(cache)}) {
+    if (heap != nullptr && !busy.empty())
+      ranges_moved += heap->move_chunks_beside(busy, cache.arena.idle);
+  }
+  return ranges_moved != ranges_before;
 }
 
 // Returns whether it is empty then.
@@ -383,6 +400,7 @@ bool Handover::wait_for(const Request& request, const StreamCache& other, const 
   if (&other.arena != &request.cache.arena || work.fence() == nullptr) return false;
   ++stream_waits;
   work.fence()->hold_back(epoch_, request.stream);
+  request.cache.note_busy(PendingFrees::everywhere);
   request.cache.note_use(epoch_, request.stream);
   return true;
 }

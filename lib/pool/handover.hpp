@@ -109,6 +109,7 @@ class Handover {
   bool pass_on_without_waiting(Arena& arena);
   bool collect_own_thread(const StreamCache& own);
   Found collect(StreamCache& cache, Gaps gaps);
+  bool collect_idle_chunks(StreamCache& cache);
   bool unseal_if_finished(SealedHeap& sealed, Arena& arena);
   void reopen(StreamCache& cache) noexcept;
   void note_loss(StreamCache& cache, std::uint64_t ranges_before) const noexcept;

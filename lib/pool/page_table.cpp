@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <fstream>
 
+#include "support/log.hpp"
+
 namespace quarry::detail {
 namespace {
 

@@ -7,6 +7,8 @@
 
 #include <quarry/detail/alignment.hpp>
 
+#include "support/log.hpp"
+
 namespace quarry::detail {
 
 // No cache has it, not even one without a stream.
@@ -120,7 +122,9 @@ void* Pool::allocate_for_texture(std::size_t bytes, StreamRef stream) {
   if (start == 0) start = reinterpret_cast<std::uintptr_t>(allocate_slowly(size, stream));
   if (start % texture_alignment == 0) return reinterpret_cast<void*>(start);
 
-  do_deallocate(reinterpret_cast<void*>(start), size, stream);
+  // A free would record an event, which on the legacy stream orders the blocking ones.
+  const auto put = [&](StreamCache& cache) { return cache.put({start, size}); };
+  if (!use_cache<BiasedLock::Guard>(key, put)) deallocate_slowly({start, size}, stream);
   start = reinterpret_cast<std::uintptr_t>(allocate_slowly(size + granule, stream));
   if (start == 0) return nullptr;
   Rollback rollback([&] { do_deallocate(reinterpret_cast<void*>(start), size + granule, stream); });
@@ -132,7 +136,9 @@ void* Pool::allocate_for_texture(std::size_t bytes, StreamRef stream) {
 
 void Pool::do_deallocate(void* pointer, std::size_t bytes, StreamRef stream) noexcept {
   const Range block{reinterpret_cast<std::uintptr_t>(pointer), round_up(bytes, granule)};
-  const auto put = [&](StreamCache& cache) { return cache.put(block); };
+  const auto put = [&](StreamCache& cache) {
+    return cache.pending_frees == nullptr && cache.put(block);
+  };
   if (!use_cache<BiasedLock::OwnerGuard>(known_key_of(stream), put)) [[unlikely]] {
     deallocate_with_lock(block, stream);
   }
@@ -141,6 +147,7 @@ void Pool::do_deallocate(void* pointer, std::size_t bytes, StreamRef stream) noe
 void Pool::deallocate_with_lock(Range block, StreamRef stream) noexcept {
   const auto put = [&](StreamCache& cache) {
     if (!cache.put(block)) return false;
+    cache.note_busy(block);
     cache.note_use(epoch(), stream);
     return true;
   };
@@ -167,15 +174,44 @@ Request Pool::begin_request(StreamRef stream, std::size_t size, std::uintptr_t l
   if (arena == nullptr) throw InvalidArgument("the pointer is not a live block of this pool");
   key ^= std::uint64_t{arena->kind ^ arena_of(stream)} << 56U;  // No stream's key has these bits.
   key = arena->zone.mark(key);
-  if (!caches_.contains(key)) handover_.sweep();
+  if (caches_.existing(key) == nullptr) handover_.sweep();
   StreamCache& cache = caches_.of(key, *arena, state);
   cache.last_request = slow_requests_;
+  cache.may_have_idle_chunks = true;
+  caches_.make_room_for_frees_of(cache);
   return {std::move(lock), cache, stream, size, addresses_.class_of(size)};
 }
 
 Arena* Pool::arena_under(std::uintptr_t live_block) noexcept {
   const Owner owner = addresses_.owner_at(aliases_.home_of(live_block));
   return owner != AddressMap::in_alias ? &arenas_[owner / class_count] : nullptr;
+}
+
+bool Pool::deallocate_unused(StrategyBlock freed, const AllocatingStream& origin) noexcept {
+  const Range block{address_of(freed.pointer), round_up(freed.bytes, granule)};
+  std::uint64_t key = known_key_of(origin.stream);
+  if (key == unknown_key)
+    key = origin.stream.get() == CU_STREAM_LEGACY ? legacy_key_ : origin.bare_key;
+  const PoolLock lock(mutexes_);
+  Arena& arena = arenas_[general_arena];
+  if (arena_under(block.start) != &arena) return false;
+  // Its cache is retired only once its frees are over.
+  if (StreamCache* cache = caches_.existing(key)) {
+    const std::scoped_lock cache_lock(cache->lock);
+    if (cache->pending_frees == nullptr) return false;
+    bool is_busy = false;
+    aliases_.visit_homes(block,
+                         [&](Range home) { is_busy = is_busy || cache->is_busy(home, epoch()); });
+    if (is_busy) {
+      cache->count_free(block.size);
+      aliases_.free_into(*cache, block);
+      cache->may_have_idle_chunks = true;
+      return true;
+    }
+  }
+  caches_.count_free_without_cache(block.size);
+  aliases_.free_unused(block, arena.idle);
+  return true;
 }
 
 bool Pool::has_chunk_at(std::uintptr_t address) {

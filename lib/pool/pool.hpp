@@ -57,6 +57,8 @@ class Pool final : public BuiltinAllocator {
   void trim_to(std::size_t kept_bytes) override;
   Trimmed trim_without_waiting(std::size_t most_bytes, std::size_t kept_bytes) override;
   std::size_t idle_bytes() override;
+  std::size_t general_bytes() override;
+  bool deallocate_unused(StrategyBlock freed, const AllocatingStream& origin) noexcept override;
   bool has_chunk_at(std::uintptr_t address) override;
   bool is_asleep(StrategyBlock block) override;
   unsigned region_of(std::uintptr_t live_block) override;
@@ -85,7 +87,7 @@ class Pool final : public BuiltinAllocator {
   Arena* arena_under(std::uintptr_t live_block) noexcept;
   bool reserve_for(const Stream& stream, std::size_t bytes);
   void give_back(std::size_t kept_bytes, Growth::From which);
-  std::size_t release_idle(std::size_t bytes, Growth::From which);
+  std::size_t release_idle(Growth::Unwanted unwanted);
   std::uintptr_t take_separately(Request& request);
   bool release_segment(Request& request, Range block);
   bool note_spilled_free(Range block) noexcept;
@@ -100,7 +102,7 @@ class Pool final : public BuiltinAllocator {
   AddressMap& addresses_ = table_.addresses();
   Demand demand_;
   Arenas arenas_{addresses_, store_};
-  StreamCaches caches_{addresses_, store_, demand_};
+  StreamCaches caches_{epoch(), addresses_, store_, demand_};
   Handover handover_{epoch(), arenas_, caches_, addresses_, store_, reserved_counter()};
   Growth growth_{epoch(), device(), table_, handover_, arenas_, reserved_counter()};
   Aliases aliases_{epoch(), table_};

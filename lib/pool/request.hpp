@@ -115,6 +115,8 @@ class Request : public PoolLock {
   const unsigned size_class;
   std::size_t live_bytes = 0;  ///< Those of the pool if it succeeds. 0 until they are counted.
   std::size_t refused_bytes = FreeSet::all;  ///< The least growth that the device has refused it.
+  bool has_spared_the_device = false;  ///< Whether it took the device's free memory for an answer.
+  bool insists = false;  ///< Whether it has then found no other memory, and asks the device.
   bool is_hard_pressed = false;  ///< Whether it has come to joining all the free memory.
   /// If the request fails, it is worth trying again once this has finished.
   std::optional<PendingWork> awaited;

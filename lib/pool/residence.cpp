@@ -8,6 +8,7 @@
 
 #include "platform/capture.hpp"
 #include "platform/sharing_hooks.hpp"
+#include "support/log.hpp"
 
 namespace quarry::detail {
 namespace {

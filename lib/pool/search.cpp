@@ -34,7 +34,11 @@ std::uintptr_t Search::take(Request& request) {
     if (start == 0) start = take_by(step.way, request);
     if (start != 0) return start;
   }
-  return 0;
+  if (!request.has_spared_the_device || request.insists || request.awaited || request_is_optional)
+    return 0;
+  request.insists = true;
+  request.refused_bytes = FreeSet::all;
+  return take(request);
 }
 
 std::uintptr_t Search::take_by(Step::Way way, Request& request) const {

@@ -4,6 +4,7 @@
 #include <quarry/spec.hpp>
 
 #include "pool/pool.hpp"
+#include "support/log.hpp"
 
 namespace quarry::detail {
 

@@ -1,14 +1,13 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
 
 #include "pool/arena.hpp"
+#include "pool/pending_frees.hpp"
 #include "support/biased_lock.hpp"
-#include "support/log.hpp"
 
 namespace quarry::detail {
 
@@ -54,6 +53,12 @@ struct alignas(thread_spacing) StreamCache {
     return state == nullptr || state->framework() == nullptr;
   }
 
+  /// Other threads cannot reach a bare stream. On a blocking one, a later event would also come
+  /// behind what the legacy stream has been given since.
+  [[nodiscard]] bool records_each_free() const noexcept {
+    return state == nullptr || state->is_blocking();
+  }
+
   [[nodiscard]] bool has_sealed() const noexcept {
     return sealed != nullptr && !sealed->heap.empty();
   }
@@ -73,29 +78,23 @@ struct alignas(thread_spacing) StreamCache {
     least_fast = is_sharing ? policy.largest_block[0] + 1 : 0;
   }
 
-  /// Call it when memory that `stream` may still be using enters the heap.
-  void note_use(const Epoch& epoch, CUstream stream) noexcept {
-    if (state != nullptr || epoch.is_host()) return;
-    record_failed = !attempt("mark a free", [&] { unshared_event(epoch)->record(stream); });
+  /// Call it for memory that enters the heap while its stream may be using it, and then `note_use`.
+  void note_busy(Range homes) const noexcept {
+    if (pending_frees != nullptr) pending_frees->add(homes);
   }
+
+  /// Covers the work that `stream` has on that memory so far.
+  void note_use(const Epoch& epoch, CUstream stream) noexcept;
+
+  /// The same for work that `pending_work` covers already.
+  void fence_if_needed(const Epoch& epoch) noexcept;
 
   /// All the work that may use the heap's memory: that behind a fence or, if none can be had now,
   /// all the device's.
-  [[nodiscard]] PendingWork pending_work(const Epoch& epoch) noexcept {
-    if (!has_fences() || !epoch.alive() || record_failed) return PendingWork(epoch);
-    if (state == nullptr || epoch.is_host()) {
-      return PendingWork(epoch, event != nullptr ? event : Fence::none());
-    }
-    std::shared_ptr<const Fence> fence;
-    attempt("fence a stream", [&] { fence = state->fence(unshared_event(epoch)); });
-    return PendingWork(epoch, std::move(fence));
-  }
+  [[nodiscard]] PendingWork pending_work(const Epoch& epoch) noexcept;
 
-  /// The event to record next. One that memory is waiting for must stay where it is.
-  const std::shared_ptr<Fence>& unshared_event(const Epoch& epoch) {
-    if (event.use_count() != 1) event = std::make_shared<Fence>(epoch);
-    return event;
-  }
+  /// Whether work on an earlier block may still use some of `homes`. It needs `pending_frees`.
+  [[nodiscard]] bool is_busy(Range homes, const Epoch& epoch) noexcept;
 
   // Guarded by `lock`.
   BiasedLock lock;
@@ -104,9 +103,11 @@ struct alignas(thread_spacing) StreamCache {
   std::uint64_t allocations = 0;            ///< Since its last report to the pool.
   std::uint64_t frees = 0;
   std::size_t least_fast = 0;          ///< Smaller requests must take the slow path.
-  std::shared_ptr<StreamState> state;  ///< Null if the stream records an event at each free.
+  std::shared_ptr<StreamState> state;  ///< Null for a bare stream and the legacy one.
   std::shared_ptr<Fence> event;
-  bool record_failed = false;
+  bool has_unmarked_free = false;               ///< Whether the last free could not record `event`.
+  std::unique_ptr<PendingFrees> pending_frees;  ///< Only where `cudaFreeAsync` may free blocks.
+  std::atomic<std::size_t> fenced_frees{0};     ///< Since `make_room_for_frees_of` it.
   Heap heap;
 
   /// What it cost another stream to take memory from this one.
@@ -124,9 +125,16 @@ struct alignas(thread_spacing) StreamCache {
   std::uint64_t last_request = 0;      ///< Its number among all on the slow path.
   std::uint64_t reported_frees = 0;
   std::uint64_t frees_when_shared = 0;  ///< Those at the latest `set_sharing`.
+  bool may_have_idle_chunks = false;  ///< Whether idle memory may have come since the last search.
   bool is_sharing = false;
   bool was_used = false;  ///< Since another stream last looked at it.
   unsigned requests = 0;  ///< How many are under way on the slow path.
+
+ private:
+  const std::shared_ptr<Fence>& unshared_event(const Epoch& epoch);
+  [[nodiscard]] std::shared_ptr<const Fence> new_fence(const Epoch& epoch) noexcept;
+  [[nodiscard]] bool frees_are_over() const noexcept;
+  void fence_pending_frees(std::shared_ptr<const Fence> fence) const noexcept;
 };
 
 }  // namespace quarry::detail

@@ -5,8 +5,9 @@
 
 namespace quarry::detail {
 
-StreamCaches::StreamCaches(const AddressMap& addresses, NodeStore& store, Demand& demand)
-    : addresses_(addresses), store_(store), demand_(demand) {
+StreamCaches::StreamCaches(const Epoch& epoch, const AddressMap& addresses, NodeStore& store,
+                           Demand& demand)
+    : epoch_(epoch), addresses_(addresses), store_(store), demand_(demand) {
   add_table(256);
 }
 
@@ -21,12 +22,18 @@ StreamCache& StreamCaches::of(std::uint64_t key, Arena& arena, StreamState* stat
   if (found == by_key_.end()) {
     const std::size_t slots = tables_.back().size() - slots_per_key;
     if (active_.size() * slots_per_key > slots) add_table(4 * slots);
+    const bool follows_frees = arena.number == general_arena && !epoch_.is_host() &&
+                               (state != nullptr ? state->is_programs() : Sight::has_hooks());
+    auto pending_frees = follows_frees
+                             ? std::make_unique<PendingFrees>(addresses_.page(), unfenced_bytes_)
+                             : nullptr;
     List& retired = retired_[arena.number];
     if (retired.empty()) retired.emplace_back(arena, addresses_, store_);
     found = by_key_.emplace(key, retired.begin()).first;
     active_.splice(active_.end(), retired, retired.begin());
     const std::scoped_lock lock(active_.back().lock);
     active_.back().key = key;
+    active_.back().pending_frees = std::move(pending_frees);
     active_.back().open_fast_path();
     if (state != nullptr) active_.back().state = state->shared_from_this();
   }
@@ -57,14 +64,17 @@ void StreamCaches::requeue(List::iterator place) noexcept {
   const bool was_used = std::exchange(cache.was_used, false);
   const bool seems_dead = cache.state != nullptr ? cache.has_ended() : !was_used;
   if (seems_dead) cache.heap.empty_stacks();
-  if (!seems_dead || cache.requests != 0 || !cache.heap.empty() || cache.has_sealed()) {
+  // A live block may lie in the memory of a pending free.
+  if (!seems_dead || cache.requests != 0 || !cache.heap.empty() || cache.has_sealed() ||
+      (cache.pending_frees != nullptr && cache.is_busy(PendingFrees::everywhere, epoch_))) {
     return active_.splice(active_.end(), active_, place);
   }
   by_key_.erase(cache.key.exchange(StreamCache::no_stream));
   other_bytes_ += cache.live_bytes.exchange(0);
   cache.state = nullptr;
   cache.event = nullptr;
-  cache.record_failed = false;
+  cache.has_unmarked_free = false;
+  cache.pending_frees = nullptr;
   cache.sealed = nullptr;
   cache.loss.reset();
   cache.reported_frees = 0;
@@ -72,6 +82,17 @@ void StreamCaches::requeue(List::iterator place) noexcept {
   cache.taken_bytes = 0;
   List& retired = retired_[cache.arena.number];
   retired.splice(retired.begin(), active_, place);
+}
+
+void StreamCaches::make_room_for_frees_of(StreamCache& own) noexcept {
+  constexpr std::size_t fences_per_look = 256;  // A look may interrupt another thread.
+  if (own.fenced_frees < fences_per_look * active_.size() || unfenced_bytes_ == 0) return;
+  own.fenced_frees = 0;
+  for (StreamCache& cache : active_) {
+    if (&cache == &own || cache.pending_frees == nullptr) continue;
+    const std::scoped_lock lock(cache.lock);
+    std::ignore = cache.pending_work(epoch_);
+  }
 }
 
 void StreamCaches::close_fast_paths() noexcept {

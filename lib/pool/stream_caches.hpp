@@ -16,7 +16,7 @@ class StreamCaches {
  public:
   using List = std::list<StreamCache>;
 
-  StreamCaches(const AddressMap& addresses, NodeStore& store, Demand& demand);
+  StreamCaches(const Epoch& epoch, const AddressMap& addresses, NodeStore& store, Demand& demand);
 
   /// The cache that `key` had a moment ago, or null. Check its key again once it is locked.
   [[nodiscard]] StreamCache* find(std::uint64_t key) const noexcept {
@@ -26,7 +26,11 @@ class StreamCaches {
     return nullptr;
   }
 
-  [[nodiscard]] bool contains(std::uint64_t key) const { return by_key_.contains(key); }
+  /// The cache with that key, or null.
+  [[nodiscard]] StreamCache* existing(std::uint64_t key) const {
+    const auto found = by_key_.find(key);
+    return found != by_key_.end() ? &*found->second : nullptr;
+  }
 
   /// The cache with that key, made if need be. `state` is null for a bare stream.
   [[nodiscard]] StreamCache& of(std::uint64_t key, Arena& arena, StreamState* state);
@@ -42,6 +46,10 @@ class StreamCaches {
   /// Sends a locked cache to the back of the queue, or retires it if it is empty and seems dead.
   void requeue(List::iterator place) noexcept;
 
+  /// Streams that have long been idle may have used up the allowance of unfenced frees. If this one
+  /// has recorded many fences, it fences theirs. No cache may be locked.
+  void make_room_for_frees_of(StreamCache& own) noexcept;
+
   /// Sends the next requests down the slow path, in the arenas that allow no other.
   void close_fast_paths() noexcept;
 
@@ -50,6 +58,7 @@ class StreamCaches {
 
   void count_free_without_cache(std::size_t size) noexcept {
     other_bytes_ -= static_cast<std::int64_t>(size);
+    --blocks_;
   }
 
   /// It looks at every cache.
@@ -79,7 +88,9 @@ class StreamCaches {
 
   std::atomic<Slot*> slots_{nullptr};
   std::atomic<int> shift_{0};
-  alignas(thread_spacing) const AddressMap& addresses_;
+  alignas(thread_spacing) std::atomic<std::size_t> unfenced_bytes_{0};  // Of all `PendingFrees`.
+  alignas(thread_spacing) const Epoch epoch_;
+  const AddressMap& addresses_;
   NodeStore& store_;
   Demand& demand_;
   // No table and no cache is destroyed before the pool, since a thread may be about to use it.

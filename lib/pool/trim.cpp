@@ -18,22 +18,29 @@ Pool::Trimmed Pool::trim_without_waiting(std::size_t most_bytes, std::size_t kep
   {
     const PoolLock lock(mutexes_);
     trimmed.has_busy = handover_.collect_from(arena);
+    if (most_bytes == 0 || arena.idle.chunk_bytes() == 0) return trimmed;
   }
-  if (const std::size_t idle = most_bytes != 0 ? idle_bytes() : 0; idle > kept_bytes) {
-    {
-      const PoolLock lock(mutexes_);
-      aliases_.retire_idle();
-      search_.forget_demand();
-    }
-    trimmed.released_bytes =
-        release_idle(std::min(most_bytes, idle - kept_bytes), Growth::From::the_general_arena);
+  const std::size_t idle = idle_bytes();
+  if (idle <= kept_bytes) return trimmed;
+  {
+    const PoolLock lock(mutexes_);
+    aliases_.retire_idle();
+    search_.forget_demand();
   }
+  trimmed.released_bytes = release_idle({.bytes = std::min(most_bytes, idle - kept_bytes),
+                                         .most_bytes = most_bytes,
+                                         .from = Growth::From::the_general_arena});
   const PoolLock lock(mutexes_);
   arena.cycled_bytes += trimmed.released_bytes;
-  for (unsigned size_class = 0; size_class < class_count; ++size_class) {
-    trimmed.left_bytes += addresses_.bytes_of(arena.idle.owner_of(size_class));
-  }
   return trimmed;
+}
+
+std::size_t Pool::general_bytes() {
+  const PoolLock lock(mutexes_);
+  std::size_t bytes = 0;
+  for (unsigned size_class = 0; size_class < class_count; ++size_class)
+    bytes += addresses_.bytes_of(arenas_[general_arena].idle.owner_of(size_class));
+  return bytes;
 }
 
 void Pool::give_back(std::size_t kept_bytes, Growth::From which) {
@@ -65,19 +72,20 @@ void Pool::give_back(std::size_t kept_bytes, Growth::From which) {
     assert(std::ranges::all_of(
         arenas_, [&](Arena& arena) { return invariants_hold(arena.unfenced.heap, arena); }));
   }
-  release_idle(excess, which);
+  release_idle({.bytes = excess, .from = which});
 }
 
-std::size_t Pool::release_idle(std::size_t bytes, Growth::From which) {
+std::size_t Pool::release_idle(Growth::Unwanted unwanted) {
   // Other threads get the mapping mutex between batches, each of which takes about 1.5 ms.
-  constexpr std::size_t batch = 32;
+  unwanted.count = 32;
   std::size_t total = 0;
   for (bool has_more = true; has_more;) {
     PoolLock lock(mutexes_);
     lock.lock_mapping();
-    if (table_.unmap_finished(lock, batch)) continue;
-    const std::size_t released = growth_.release_idle(
-        lock, {.bytes = bytes - std::min(bytes, total), .count = batch, .from = which});
+    if (table_.unmap_finished(lock, unwanted.count)) continue;
+    const std::size_t released = growth_.release_idle(lock, unwanted);
+    unwanted.bytes -= std::min(unwanted.bytes, released);
+    unwanted.most_bytes -= released;
     total += released;
     has_more = released != 0;
   }

@@ -167,7 +167,8 @@ int hooked(QUARRY_PARAMETERS) {
     if (status != ServedCalls::passed_on) return status;
   }
   int status = original(QUARRY_ARGUMENTS);
-  if (status == out_of_memory && served != nullptr && served->make_room()) {
+  for (int retries = 0; status == out_of_memory && served != nullptr && served->make_room(retries);
+       ++retries) {
     status = original(QUARRY_ARGUMENTS);
   }
   constexpr bool is_a_lookup = Hook >= hook_of("cuGetProcAddress");

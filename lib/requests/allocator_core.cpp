@@ -83,8 +83,7 @@ bool AllocatorCore::flush() noexcept {
   const bool had_named = named_blocks.release();
   const bool had_kept = strategy.release_kept_blocks();
   const bool had_batch = batched_frees.flush();
-  return strategy.release_idle_driver_blocks() || had_batch || had_recorded || had_named ||
-         had_kept;
+  return strategy.driver_blocks().trim() || had_batch || had_recorded || had_named || had_kept;
 }
 
 bool AllocatorCore::is_budget_of(const AllocatorCore& other) const noexcept {

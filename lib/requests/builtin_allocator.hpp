@@ -26,6 +26,12 @@ struct StrategyBlock {
   std::size_t bytes = 0;
 };
 
+/// The stream that allocated a block. It may have ended, or be another thread's.
+struct AllocatingStream {
+  StreamRef stream;
+  std::uint64_t bare_key = 0;  ///< Unless it is a `Stream` or the legacy one.
+};
+
 /// The chunks that some bytes lie in, in order.
 struct BlockChunks {
   std::vector<Pages::SizedChunk> chunks;
@@ -83,8 +89,7 @@ class BuiltinAllocator : public Allocator {
 
   struct Trimmed {
     std::size_t released_bytes = 0;
-    std::size_t left_bytes = 0;  ///< Of that memory, live or not.
-    bool has_busy = false;       ///< Whether work may still use some that is free.
+    bool has_busy = false;  ///< Whether work may still use some that is free.
   };
 
   /// Gives back up to `most_bytes` of what `idle_bytes` counts beyond `kept_bytes`, but none that
@@ -95,6 +100,16 @@ class BuiltinAllocator : public Allocator {
 
   /// What a trim would give back of the memory that no framework has freed.
   [[nodiscard]] virtual std::size_t idle_bytes() { return 0; }
+
+  /// What it holds for blocks that are no framework's and in no region, live or not.
+  [[nodiscard]] virtual std::size_t general_bytes() { return 0; }
+
+  /// Frees a block of `cudaMallocAsync` whose own work has finished, if it had any. Its stream may
+  /// still be at work on an earlier block in its place. False if the strategy cannot tell.
+  virtual bool deallocate_unused(StrategyBlock /*block*/,
+                                 const AllocatingStream& /*origin*/) noexcept {
+    return false;
+  }
 
   /// Whether `address` lies in virtual memory of its own.
   [[nodiscard]] virtual bool has_chunk_at(std::uintptr_t /*address*/) { return false; }

@@ -34,7 +34,7 @@ bool are_piling_up(const std::list<DeferredBlock>& blocks) {
 
 }  // namespace
 
-void DeferredFrees::free(BlockRecord record, StreamRef stream, bool on_every_stream) noexcept {
+void DeferredFrees::free(BlockRecord record, StreamRef stream, const OtherUse& other) noexcept {
   const Epoch& epoch = strategy_.epoch();
   const Access access = epoch.access();
   if (access == Access::ended) return give_back_after_reset(record);
@@ -59,7 +59,9 @@ void DeferredFrees::free(BlockRecord record, StreamRef stream, bool on_every_str
       block.holds.push_back(block.record.capture);
     }
     if (lasts(other_processes)) block.holds.push_back(other_processes);
-    block.needs_device_wait = is_in_host_function && on_every_stream;
+    if (other.fence != nullptr) block.fences.push_back(other.fence);
+    if (other.stream != nullptr) block.unfenced_streams.push_back(other.stream->shared_from_this());
+    block.needs_device_wait = other.is_on_any_stream;
     is_in_host_function ? free_later(block, stream) : free_in_order(block, stream);
   };
   if (attempt("order a free", in_order) || attempt("order a free again", in_order)) return;
@@ -299,7 +301,7 @@ void DeferredFrees::return_temporary(const BlockRecord& record) noexcept {
   });
 }
 
-bool DeferredFrees::collect(bool may_wait) {
+bool DeferredFrees::collect(Waits when) {
   std::shared_ptr<Allocator> keeps_this_alive;
   const auto flushing = strategy_.flushes.begin();
   std::list<DeferredBlock> ended = held_blocks_.take_ended();
@@ -322,12 +324,14 @@ bool DeferredFrees::collect(bool may_wait) {
       block.unfenced_streams.pop_back();
     }
   }
-  const bool waits = may_wait ? !std::ranges::all_of(ended, is_fenced) : are_piling_up(ended);
+  const bool waits = when == Waits::always ? !std::ranges::all_of(ended, is_fenced)
+                                           : when != Waits::never && are_piling_up(ended);
   if (waits) wait_for_device(strategy_.epoch());
   bool had_frameworks = false;
   for (auto next = ended.begin(); next != ended.end();) {
     const auto block = next++;
     if (!waits && !is_fenced(*block)) continue;
+    if (when == Waits::never && block->framework_stream) continue;  // Its free may wait.
     had_frameworks = had_frameworks || block->framework_stream;
     free_behind_fences(*block, std::nullopt);
     ended.erase(block);
@@ -338,6 +342,12 @@ bool DeferredFrees::collect(bool may_wait) {
   return ended.size() != count;
 }
 
+bool DeferredFrees::collect_finished() {
+  if (held_blocks_.has_released_blocks()) collect(Waits::never);
+  if (has_recorded()) collect_recorded();
+  return has_recorded() || held_blocks_.has_released_blocks();
+}
+
 void DeferredFrees::collect_everywhere() noexcept {
   if (!a_hold_has_ended || forked || !a_hold_has_ended.exchange(false)) return;
   attempt("take back held memory", [] {
@@ -346,7 +356,7 @@ void DeferredFrees::collect_everywhere() noexcept {
       if (core.strategy.epoch().is_in_host_function()) {
         a_hold_has_ended = true;
       } else {
-        core.deferred_frees.collect(false);
+        core.deferred_frees.collect(Waits::if_they_pile_up);
       }
     }
   });

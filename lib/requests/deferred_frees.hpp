@@ -13,6 +13,15 @@ namespace quarry::detail {
 
 class GraphSegments;
 
+/// Work that may use a block, besides that on the stream of its free and on those of `use_on`.
+struct OtherUse {
+  std::shared_ptr<const Fence> fence{};  ///< If set, the work before it.
+  StreamState* stream = nullptr;         ///< If set, the work on it. It may have ended.
+  bool is_on_any_stream = false;
+  /// If set, that is only this stream's work on earlier blocks in its place.
+  std::optional<AllocatingStream> origin{};
+};
+
 /// Gets a freed block back to its strategy when other streams, graphs or processes may still use
 /// it. Thread-safe.
 ///
@@ -28,12 +37,11 @@ class DeferredFrees {
         named_blocks_(named_blocks),
         debug_(debug) {}
 
-  /// Frees a block behind all its users. `on_every_stream` says that those may be on any stream;
-  /// outside a host function, the caller has then waited for them.
+  /// Frees a block behind all its users.
   ///
   /// A budget's block counts as live while it is in `HeldBlocks`, so this class takes it off the
   /// count. The caller takes off any other.
-  void free(BlockRecord record, StreamRef stream, bool on_every_stream) noexcept;
+  void free(BlockRecord record, StreamRef stream, const OtherUse& other) noexcept;
 
   /// What a block adds to the live bytes. A graph holds all of a temporary that it has reused for a
   /// smaller request, so a budget counts all of it. Of a graph pool, it counts the segments
@@ -62,10 +70,15 @@ class DeferredFrees {
   [[nodiscard]] std::shared_ptr<GraphSegment> hold_segment(StrategyBlock memory,
                                                            std::shared_ptr<GraphSegments> pool);
 
-  /// Frees the blocks whose holds have ended, and returns whether there were any. Those that no
-  /// fence can cover need a wait for the whole device, which is made if it `may_wait`, or if they
-  /// pile up.
-  bool collect(bool may_wait);
+  /// When to wait for the whole device, which the blocks need that no fence can cover.
+  enum class Waits : std::uint8_t { never, if_they_pile_up, always };
+
+  /// Frees the blocks whose holds have ended, and returns whether there were any.
+  bool collect(Waits when);
+
+  /// Frees the blocks whose users are known to have finished. Returns whether others are left that
+  /// wait only for work.
+  bool collect_finished();
 
   /// If a hold has ended since the last call, has every allocator collect without waiting.
   static void collect_everywhere() noexcept;

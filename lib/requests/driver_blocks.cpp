@@ -158,9 +158,9 @@ bool DriverBlocks::deallocate(void* pointer) noexcept {
 std::size_t DriverBlocks::most_idle_with(const Block& block) const noexcept {
   const std::size_t most = most_idle_bytes_;
   if (!block.is_reusable || block.size > most) return 0;
-  const bool is_covered =
-      IdleAllowance::of(epoch_.ordinal()).covers(idle_bytes() + block.pages->bytes);
-  return is_covered ? most : std::min(most, IdleAllowance::small_bytes);
+  IdleAllowance& allowance = IdleAllowance::of(epoch_.ordinal());
+  allowance.note_need(idle_bytes() + block.pages->bytes);
+  return allowance.part_of(most);
 }
 
 // With no stream, it waits for the device.
@@ -192,6 +192,7 @@ CUdeviceptr DriverBlocks::take_oldest(const IsSurplus& is_surplus) noexcept {
 // With 0 it also gives back the idle blocks in pages that are in use, and forgets the peak.
 bool DriverBlocks::release_idle(std::size_t kept_bytes) noexcept {
   if (held_bytes_ == 0) return false;
+  const auto flushing = flushes_.begin();
   if (const BiasedLock::Guard guard(index().lock); kept_bytes == 0) peak_used_bytes_ = used_bytes_;
   const auto is_surplus = [&](const Block& /*block*/) {
     return kept_bytes == 0 || idle_bytes() > kept_bytes;
@@ -213,6 +214,7 @@ bool DriverBlocks::release_idle(std::size_t kept_bytes) noexcept {
 void DriverBlocks::release_without_waiting(Idle which, CUstream empty_stream) {
   const std::uint64_t period = which == Idle::for_a_period ? period_++ : ++period_;
   const auto is_surplus = [&](const Block& block) { return block.freed_in_period < period; };
+  const auto flushing = flushes_.begin();
   bool has_freed = false;
   while (const CUdeviceptr start = take_oldest(is_surplus)) {
     check_quietly(driver.cuMemFreeAsync(start, empty_stream), "free device memory");
@@ -260,9 +262,7 @@ void DriverBlocks::forget(Blocks::iterator block) noexcept {
 }
 
 std::size_t DriverBlocks::most_spare_bytes() const noexcept {
-  const std::size_t most = device_share(waste_parts);
-  const bool is_alone = IdleAllowance::of(epoch_.ordinal()).is_large;
-  return is_alone ? most : std::min(most, IdleAllowance::small_bytes);
+  return IdleAllowance::of(epoch_.ordinal()).part_of(device_share(waste_parts));
 }
 
 std::size_t DriverBlocks::device_share(std::size_t parts) const noexcept {

@@ -10,6 +10,7 @@
 
 #include "accounting/reserved_counter.hpp"
 #include "platform/epoch.hpp"
+#include "requests/flushes.hpp"
 #include "support/biased_lock.hpp"
 
 namespace quarry::detail {
@@ -24,8 +25,8 @@ enum class Idle : bool { for_a_period, at_all };
 /// finds no idle block costs what it did. Idle blocks stay within the `IdleAllowance`. Thread-safe.
 class DriverBlocks {
  public:
-  DriverBlocks(const Epoch& epoch, ReservedCounter& reserved) noexcept
-      : epoch_(epoch), reserved_(reserved) {}
+  DriverBlocks(const Epoch& epoch, ReservedCounter& reserved, Flushes& flushes) noexcept
+      : epoch_(epoch), reserved_(reserved), flushes_(flushes) {}
   ~DriverBlocks();
 
   DriverBlocks(const DriverBlocks&) = delete;
@@ -110,6 +111,7 @@ class DriverBlocks {
 
   const Epoch epoch_;
   ReservedCounter& reserved_;
+  Flushes& flushes_;
   std::atomic<std::size_t> device_bytes_{0};     // Asked for with the first block.
   std::atomic<std::size_t> most_idle_bytes_{0};  // Likewise.
   Blocks live_;

@@ -127,6 +127,11 @@ std::optional<BlockRecord> HeldBlocks::reuse(Hold& capture, const StreamState& s
   return record;
 }
 
+bool HeldBlocks::has_released_blocks() const noexcept {
+  const std::scoped_lock lock(lists_->mutex);
+  return !lists_->released.empty();
+}
+
 std::list<DeferredBlock> HeldBlocks::take_ended() noexcept {
   const std::scoped_lock lock(lists_->mutex);
   std::list<DeferredBlock> ended;

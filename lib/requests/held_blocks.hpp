@@ -40,6 +40,9 @@ class HeldBlocks {
   [[nodiscard]] std::optional<BlockRecord> reuse(Hold& capture, const StreamState& stream,
                                                  std::size_t bytes, std::size_t alignment);
 
+  /// Whether `take_ended` has anything to look at.
+  [[nodiscard]] bool has_released_blocks() const noexcept;
+
   /// Removes the blocks whose holds have all ended.
   [[nodiscard]] std::list<DeferredBlock> take_ended() noexcept;
 

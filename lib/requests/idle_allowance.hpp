@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -22,13 +23,16 @@ class IdleAllowance {
 
   [[nodiscard]] static IdleAllowance& of(int ordinal) noexcept;
 
-  /// Whether `idle_bytes` is within the small allowance, or else the large one holds.
-  [[nodiscard]] bool covers(std::size_t idle_bytes) noexcept {
-    if (idle_bytes <= small_bytes) return true;
-    const bool is_covered = is_large;
-    std::atomic<bool>& record = is_covered ? is_wanted : was_too_small;
+  /// Says that the program would have a use for keeping `idle_bytes`.
+  void note_need(std::size_t idle_bytes) noexcept {
+    if (idle_bytes <= small_bytes) return;
+    std::atomic<bool>& record = is_large ? is_wanted : was_too_small;
     if (!record.load(std::memory_order_relaxed)) record = true;
-    return is_covered;
+  }
+
+  /// How much may be kept now of `bytes`, which the large allowance would cover.
+  [[nodiscard]] std::size_t part_of(std::size_t bytes) const noexcept {
+    return is_large ? bytes : std::min(bytes, small_bytes);
   }
 
   /// Set only while the GPU is known to have no other process.

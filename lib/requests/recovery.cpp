@@ -94,9 +94,9 @@ bool Recovery::take_back_freed_blocks() {
   if (request_is_optional) return false;
   AllocatorCore& core = AllocatorCore::of(strategy_.allocator());
   recall_from_other_processes();
-  const bool had_held = core.deferred_frees.collect(true);
+  const bool had_held = core.deferred_frees.collect(DeferredFrees::Waits::always);
   // A graph's output may have been the last user of its pool's segment.
-  if (had_held) core.deferred_frees.collect(true);
+  if (had_held) core.deferred_frees.collect(DeferredFrees::Waits::always);
   const bool had_others = core.flush();
   return strategy_.flushes.wait() || had_held || had_others;
 }

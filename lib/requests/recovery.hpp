@@ -16,7 +16,7 @@ inline constexpr std::size_t largest_request = std::size_t{1} << 47U;
 
 /// Set while this thread asks for memory that it can do without. Nothing is then given up for it,
 /// and a refusal is not traced.
-inline thread_local bool request_is_optional = false;
+[[gnu::tls_model("initial-exec")]] inline thread_local bool request_is_optional = false;
 
 /// Set while this thread asks for memory that it will look for elsewhere if it is refused. The
 /// user's handler is then not asked, and the refusal is not traced.

@@ -324,7 +324,7 @@ void RequestPath::count(const BlockRecord& record, StreamRef stream) {
 }
 
 void RequestPath::deallocate_slowly(void* pointer, std::size_t bytes, StreamRef stream,
-                                    bool on_every_stream) noexcept {
+                                    const OtherUse* other) noexcept {
   if (pointer == nullptr || (forked && !parts_.strategy.epoch().is_host())) return;
   std::optional<BlockRecord> known = parts_.blocks.remove(pointer);
   // Without `check`, a wrong size would go unseen, and leak the rest of the block.
@@ -355,14 +355,28 @@ void RequestPath::deallocate_slowly(void* pointer, std::size_t bytes, StreamRef 
       if (record.bytes == 0) return parts_.strategy.deallocate(record.underlying, stream);
     }
   }
+  uncount_and_free(record, stream, other);
+}
+
+void RequestPath::uncount_and_free(BlockRecord& record, StreamRef stream,
+                                   const OtherUse* other) noexcept {
   const bool is_plain =
-      !on_every_stream && !record.is_special() && allows_fast_path(stream, Checked::no);
+      other == nullptr && !record.is_special() && allows_fast_path(stream, Checked::no);
   if (is_plain || !parts_.strategy.is_budget()) parts_.live.remove(record.bytes);
   if (record.label != nullptr) parts_.labels.remove(*record.label, record.bytes);
-  if (tracer_ != nullptr) tracer_->write("free", pointer, record.bytes, stream);
+  if (tracer_ != nullptr) tracer_->write("free", record.pointer, record.bytes, stream);
   if (is_plain) return parts_.strategy.deallocate(record.underlying, stream);
-  parts_.deferred_frees.free(std::move(record), stream, on_every_stream);
+  BuiltinAllocator* builtin = parts_.debug.touches_blocks() ? nullptr : parts_.strategy.builtin();
+  if (other != nullptr && other->origin && builtin != nullptr && !record.is_special() &&
+      builtin->deallocate_unused(record.underlying, *other->origin)) {
+    return;
+  }
+  parts_.deferred_frees.free(std::move(record), stream, other != nullptr ? *other : OtherUse());
   DeferredFrees::collect_everywhere();
+}
+
+void RequestPath::forget_thread_of(void* pointer) {
+  parts_.blocks.edit(pointer, [](BlockRecord& record) { record.per_thread_key.reset(); });
 }
 
 void* RequestPath::allocate_for_every_stream(std::size_t bytes, std::size_t alignment) {
@@ -394,7 +408,7 @@ void RequestPath::deallocate_driver_block(StrategyBlock block, CUstream stream) 
   if (parts_.debug.checker) {
     if (stream != nullptr)
       attempt("wait for a block's users", [&] { wait_for_stream(epoch_, stream); });
-    return deallocate_slowly(block.pointer, block.bytes, parts_.strategy.side_stream(), false);
+    return deallocate_slowly(block.pointer, block.bytes, parts_.strategy.side_stream());
   }
   forget_label(block.pointer);
   parts_.live.remove(block.bytes);
@@ -419,7 +433,7 @@ void RequestPath::deallocate_segment(StrategyBlock block) noexcept {
   record.bytes = block.bytes;
   record.underlying = block;
   attempt("wait for the GPUs that can reach a segment", [&] { wait_for_peers(device_); });
-  parts_.deferred_frees.free(std::move(record), parts_.strategy.side_stream_or_legacy(), false);
+  parts_.deferred_frees.free(std::move(record), parts_.strategy.side_stream_or_legacy(), {});
 }
 
 // Once the block is passed on, another thread may give its address a new record.
@@ -459,7 +473,7 @@ void RequestPath::deallocate_from_every_stream(StrategyBlock block, DeviceWait w
     if (wait == DeviceWait::if_batch_is_full) parts_.batched_frees.flush_if_full();
     return;
   }
-  if (!strategy.epoch().alive()) return deallocate_slowly(block.pointer, block.bytes, stream, true);
+  if (!strategy.epoch().alive()) return deallocate_behind(block, {.is_on_any_stream = true});
   attempt("wait for a block's users", [&] { root().batched_frees.wait_for_device(); });
   deallocate(block.pointer, block.bytes, stream);
 }

@@ -77,7 +77,16 @@ class RequestPath {
       }
       return parts_.strategy.deallocate({pointer, bytes}, stream);
     }
-    deallocate_slowly(pointer, bytes, stream, false);
+    deallocate_slowly(pointer, bytes, stream);
+  }
+
+  /// Has the free of a block from `cudaStreamPerThread` come behind no stream but its own, as
+  /// `cudaFreeAsync` does.
+  void forget_thread_of(void* pointer);
+
+  /// Frees a block that only `use` may still touch. It waits for nothing.
+  void deallocate_behind(StrategyBlock block, const OtherUse& use) noexcept {
+    deallocate_slowly(block.pointer, block.bytes, parts_.strategy.side_stream_or_legacy(), &use);
   }
 
   /// Like `allocate`, but a framework's request may get one of the `NamedBlocks`.
@@ -207,7 +216,8 @@ class RequestPath {
   [[noreturn]] void refuse(const BlockRecord& record, StreamRef stream,
                            const std::string& cause) const;
   void deallocate_slowly(void* pointer, std::size_t bytes, StreamRef stream,
-                         bool on_every_stream) noexcept;
+                         const OtherUse* other = nullptr) noexcept;
+  void uncount_and_free(BlockRecord& record, StreamRef stream, const OtherUse* other) noexcept;
 
   std::atomic<bool> fast_path_open_{false};
   // The `Sight::mark` when the epoch was last seen alive. The driver calls also find a host

@@ -61,13 +61,6 @@ class StrategyCalls {
   /// Returns whether there were any.
   bool release_kept_blocks() noexcept;
 
-  /// Gives those back to the driver, which waits for the device. Returns whether there were any.
-  bool release_idle_driver_blocks() noexcept {
-    if (driver_blocks_.held_bytes() == 0) return false;
-    const auto flushing = flushes.begin();
-    return driver_blocks_.trim();
-  }
-
   /// Frees a block that no work uses any more, or that a reset has left. Only this and
   /// `deallocate_after_reset` take a block of `shareable_chunks` or `driver_blocks`.
   void deallocate_idle(StrategyBlock block) noexcept;
@@ -144,7 +137,7 @@ class StrategyCalls {
 
   KeptBlocks kept_blocks_;
   ShareableChunks shareable_chunks_{device_, epoch_, reserved_};
-  DriverBlocks driver_blocks_{epoch_, reserved_};
+  DriverBlocks driver_blocks_{epoch_, reserved_, flushes};
   Mutex side_stream_mutex_;
   std::optional<Stream> side_stream_;
   std::atomic<std::uint64_t> waits_at_side_stream_sync_{0};

@@ -51,15 +51,6 @@ bool is_served(Device device) {
          (device.properties().virtual_memory && !wants_sanitizing(device, Spec("pool")));
 }
 
-/// Returns whether that gave any memory back.
-bool trim(Allocator& allocator) {
-  const AllocatorCore& core = AllocatorCore::of(allocator);
-  if (core.strategy.memory_device().is_host() || !core.strategy.can_trim()) return false;
-  const std::size_t before = allocator.stats().reserved_bytes;
-  allocator.trim();
-  return allocator.stats().reserved_bytes < before;
-}
-
 }  // namespace
 
 ServedGpu& ServedGpu::of(Device device) noexcept { return served_gpus[device.ordinal()]; }
@@ -121,22 +112,6 @@ CUresult status_beside_captures(Allocator& allocator) {
   if (!strategy.epoch().alive()) return CUDA_SUCCESS;
   const CUresult status = driver.cuStreamQuery(strategy.side_stream());
   return status == CUDA_ERROR_NOT_READY ? CUDA_SUCCESS : status;
-}
-
-bool make_room() {
-  if (makes_own_calls || forked || !Sight::has_hooks()) return false;
-  attempt("make room for another library", [] {
-    CUdevice current = -1;
-    driver.cuCtxGetDevice(&current);
-    bool has_released = false;
-    for (const bool wants_current : {true, false}) {
-      for (const auto& allocator : all_allocators()) {
-        if ((allocator->device() == current) == wants_current) has_released |= trim(*allocator);
-      }
-      if (has_released) return;
-    }
-  });
-  return true;  // Idle memory may have gone back by itself since the call failed.
 }
 
 }  // namespace quarry::detail::served

@@ -63,7 +63,4 @@ struct ServedGpu {
 /// Like that call, it ruins the capture if the answer is an error.
 [[nodiscard]] CUresult status_beside_captures(Allocator& allocator);
 
-/// As `ServedCalls::make_room`. It spares the other GPUs while the current one has a cache.
-bool make_room();
-
 }  // namespace quarry::detail::served

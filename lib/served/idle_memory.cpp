@@ -46,6 +46,12 @@ Watch& watch_of(Device device) {
   return watches.at(device.ordinal()).get();
 }
 
+/// It needs `working`.
+void open_stream(Watch& watch, const Epoch& epoch) {
+  if (!watch.stream || !StreamAccess::state(*watch.stream)->created_in(epoch))
+    watch.stream = Stream::create(epoch.ordinal());
+}
+
 constinit std::atomic<bool> is_exiting{false};
 
 /// Whether the user has chosen the large allowance or the small one. By default neither.
@@ -69,27 +75,6 @@ void stop_watching() {
   for (int ordinal = 0; ordinal < max_gpus && !forked; ++ordinal) {
     if (ServedGpu::of(ordinal).is_watched)
       std::ignore = lock_within_patience(watch_of(ordinal).awake);
-  }
-}
-
-void give_back(ServedGpu& gpu, Idle which) {
-  Watch& watch = watch_of(gpu.device());
-  const std::scoped_lock working(watch.working);
-  const std::optional<Epoch> epoch = is_exiting ? std::nullopt : Epoch::running(gpu.device());
-  if (!epoch) return;
-  const ContextGuard guard(*epoch);
-  const RelaxedCapture relaxed(*epoch);
-  gpu.surplus.release(which, gpu);
-  if (!watch.stream || !StreamAccess::state(*watch.stream)->created_in(*epoch)) {
-    watch.stream = Stream::create(gpu.device());
-  }
-  for (const auto& allocator : all_allocators()) {
-    StrategyCalls& strategy = AllocatorCore::of(*allocator).strategy;
-    if (strategy.epoch() != *epoch) continue;
-    // A free that has seen the large allowance may not have counted its block yet.
-    if (which == Idle::for_a_period && strategy.driver_blocks().idle_bytes() == 0) continue;
-    const auto flushing = strategy.flushes.begin();
-    strategy.driver_blocks().release_without_waiting(which, *watch.stream);
   }
 }
 
@@ -130,6 +115,24 @@ void keep_watch(ServedGpu& gpu, Clock::duration period, bool sets_allowance) {
 
 }  // namespace
 
+void give_back(ServedGpu& gpu, Idle which) {
+  Watch& watch = watch_of(gpu.device());
+  const std::scoped_lock working(watch.working);
+  const std::optional<Epoch> epoch = is_exiting ? std::nullopt : Epoch::running(gpu.device());
+  if (!epoch) return;
+  const ContextGuard guard(*epoch);
+  const RelaxedCapture relaxed(*epoch);
+  gpu.surplus.release(which, gpu, *epoch);
+  open_stream(watch, *epoch);
+  for (const auto& allocator : all_allocators()) {
+    StrategyCalls& strategy = AllocatorCore::of(*allocator).strategy;
+    if (strategy.epoch() != *epoch) continue;
+    // A free that has seen the large allowance may not have counted its block yet.
+    if (which == Idle::for_a_period && strategy.driver_blocks().idle_bytes() == 0) continue;
+    strategy.driver_blocks().release_without_waiting(which, *watch.stream);
+  }
+}
+
 void start_watching(ServedGpu& gpu) noexcept {
   if (gpu.is_watched.exchange(true)) return;
   const std::chrono::milliseconds period(quarry_preload_link.idle_period_ms);
@@ -138,8 +141,11 @@ void start_watching(ServedGpu& gpu) noexcept {
   if (period.count() == 0) return;
   const BlockedSignals blocked;
   gpu.is_watched = attempt("watch idle memory", [&] {
-    watch_of(gpu.device()).stream = Stream::create(gpu.device());
-    watch_of(gpu.device()).is_looking = is_large.has_value();  // So nothing wakes it in vain.
+    Watch& watch = watch_of(gpu.device());
+    // The holder of that mutex may be waiting for this thread. `give_back` opens it too.
+    if (const std::unique_lock working{watch.working, std::try_to_lock})
+      open_stream(watch, Epoch::current(gpu.device()));
+    watch.is_looking = is_large.has_value();  // So nothing wakes it in vain.
     std::thread(keep_watch, std::ref(gpu), period, !is_large.has_value()).detach();
     std::atexit(stop_watching);
   });

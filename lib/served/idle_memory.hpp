@@ -11,6 +11,9 @@
 
 namespace quarry::detail::served {
 
+/// Gives back what has been kept beyond what the driver would keep. It waits for no work.
+void give_back(ServedGpu& gpu, Idle which);
+
 void start_watching(ServedGpu& gpu) noexcept;
 void ask_for_large_allowance(Device device) noexcept;
 

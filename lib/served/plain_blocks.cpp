@@ -11,7 +11,9 @@
 #include "requests/allocator_core.hpp"
 #include "served/gpus.hpp"
 #include "served/idle_memory.hpp"
+#include "served/ordered_frees.hpp"
 #include "served/pointers.hpp"
+#include "served/shortage.hpp"
 #include "served/table.hpp"
 #include "served/watchers.hpp"
 
@@ -88,7 +90,7 @@ CUresult allocate_plain(CUdeviceptr* address, std::size_t bytes) {
   *address = 0;
   const bool may_spill = has_driver_blocks && core.reserved.away.spill_limit != 0;
   *address = address_of(may_spill ? add_driver_block_or_spill(*gpu, record)
-                                  : add_raw_block(record, texture_alignment));
+                                  : add_served_block(*gpu, record));
   return CUDA_SUCCESS;
 }
 
@@ -105,23 +107,13 @@ CUresult allocate_pitched(CUdeviceptr* address, std::size_t* pitch, std::size_t 
   return status;
 }
 
-/// `cuMemFree` does not wait for a stream-ordered block's users: the program must have. But the
-/// block's own stream may not have come to its allocation yet.
-void free_without_a_stream(const RawRecord& record) noexcept {
-  ServedGpu::of(record.device()).surplus.note_free(record.bytes);
-  const StreamState* state = StreamAccess::state(*record.stream);
-  const std::shared_ptr<const void> open = state != nullptr ? state->keep_open() : nullptr;
-  if (open != nullptr && Sight::sees_no_capture()) {
-    return record.requests->deallocate(record.pointer, record.bytes, *record.stream);
-  }
-  // A full batch would wait for the device.
-  if (is_default_stream(record.stream->get()) && Sight::sees_no_capture() &&
-      BatchedFrees::fill_a_batch(1, record.bytes)) {
-    return record.requests->deallocate(record.pointer, record.bytes,
-                                       Stream::legacy(record.device()));
-  }
-  record.requests->deallocate_from_every_stream({record.pointer, record.bytes},
-                                                DeviceWait::if_batch_is_full);
+/// The error that a kernel has left in the current context, if there is one.
+CUresult kernels_fault() {
+  unsigned long long id = 0;
+  const CUresult status = driver.cuCtxGetId(nullptr, &id);
+  const bool has_no_context =
+      status == CUDA_ERROR_INVALID_CONTEXT || status == CUDA_ERROR_CONTEXT_IS_DESTROYED;
+  return has_no_context ? CUDA_SUCCESS : status;
 }
 
 CUresult free_plain(CUdeviceptr address) {
@@ -129,7 +121,7 @@ CUresult free_plain(CUdeviceptr address) {
   if (pointer == nullptr || forked) return passed_on;
   if (pointer == shown_free) return CUDA_SUCCESS;
   const auto is_freeing = set_for_scope(is_in_programs_free, true);  // It may end an allocator.
-  const std::optional<RawRecord> block = find_raw_record(pointer, RawKind::served);
+  std::optional<RawRecord> block = find_raw_record(pointer, RawKind::served);
   if (!block) return refuse_free(address);
   const Epoch& epoch = block->requests->epoch();
   if (epoch.is_in_host_function()) return CUDA_ERROR_NOT_PERMITTED;
@@ -137,13 +129,14 @@ CUresult free_plain(CUdeviceptr address) {
   if (const CUresult status = status_beside_captures(allocator)) return status;
   if (block->origin != RawOrigin::stream_ordered) {
     AllocatorCore::of(allocator).requests.root().batched_frees.wait_for_device();
+  } else if (const CUresult fault = kernels_fault()) {
+    return fault;
   }
 
   // Another thread may have freed it meanwhile.
   if (!take_raw_record(pointer, RawKind::served)) return CUDA_ERROR_INVALID_VALUE;
   if (block->origin == RawOrigin::stream_ordered) {
-    free_without_a_stream(*block);
-    Surplus::note_wait();  // The driver too gives the memory back at once.
+    free_at_once(*block);
   } else if (block->origin == RawOrigin::segment) {
     block->requests->deallocate_segment({pointer, block->bytes});
   } else if (block->origin == RawOrigin::plain) {

@@ -246,7 +246,8 @@ CUresult get_memory_info(std::size_t* free_bytes, std::size_t* total_bytes) {
     }
   }
   AllocatorCore& core = AllocatorCore::of(*standard);
-  *free_bytes = std::min(*free_bytes, core.reserved.room()) + core.strategy.idle_bytes();
+  *free_bytes = std::min(*free_bytes, core.reserved.room()) +
+                gpu->surplus.report_free(core.strategy.idle_bytes(), *gpu);
   return CUDA_SUCCESS;
 }
 

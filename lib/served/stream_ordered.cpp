@@ -4,12 +4,12 @@
 #include <algorithm>
 #include <span>
 
-#include <quarry/detail/alignment.hpp>
-
 #include "buffers/raw.hpp"
 #include "platform/capture.hpp"
 #include "requests/allocator_core.hpp"
+#include "served/ordered_frees.hpp"
 #include "served/pointers.hpp"
+#include "served/shortage.hpp"
 #include "served/streams.hpp"
 #include "served/table.hpp"
 
@@ -61,15 +61,20 @@ CUresult allocate_on(CUstream handle, CUdeviceptr* address, std::size_t bytes, C
   gpu->open_to_peers(*record.binding->allocator);
   record.origin = RawOrigin::stream_ordered;
   record.outlasts_reset = true;
-  // The state outlasts the stream, and says when that has ended.
-  if (StreamState* state = StreamAccess::state(stream))
-    record.keeps_stream = state->shared_from_this();
+  AllocatorCore& core = AllocatorCore::of(*record.binding->allocator);
+  if (StreamState* state = StreamAccess::state(stream)) {
+    record.keeps_stream = state->shared_from_this();  // It outlasts the stream.
+  } else if (handle != CU_STREAM_LEGACY) {
+    record.bare_key = bare_stream_key(core.strategy.epoch(), handle);
+  }
+  std::ignore = core.strategy.side_stream();  // A free may need it, and a full GPU would refuse it.
   const ZoneScope in_no_region({});  // It may be a library's, which knows nothing of regions.
   *address = 0;
-  const auto& obtained = AllocatorCore::of(*record.binding->allocator).reserved.bytes_obtained;
-  const std::uint64_t obtained_before = obtained;
-  *address = address_of(add_raw_block(record, texture_alignment));
-  gpu->surplus.note_allocation(bytes, obtained - obtained_before, *gpu);
+  const std::uint64_t obtained_before = bytes_obtained_by_thread;
+  *address = address_of(add_served_block(*gpu, record));
+  if (const std::size_t grown = bytes_obtained_by_thread - obtained_before; grown != 0)
+    gpu->surplus.note_growth(grown, core.strategy, *gpu);
+  gpu->surplus.note_allocation(bytes, *gpu);
   return CUDA_SUCCESS;
 }
 
@@ -90,7 +95,7 @@ CUresult free_async(CUdeviceptr address, CUstream zero_or_handle) {
   CUstream handle = named(zero_or_handle, Zero);
   // A capture takes only the memory of graphs, and the driver refuses any other.
   if (pointer == nullptr || forked || !Sight::has_hooks() || !is_running(handle)) return passed_on;
-  const auto [gpu, stream] = find_stream(handle);
+  const ServedStream on = find_stream(handle);
   if (!Sight::sees_no_capture()) {
     const std::optional<RawRecord> known = find_raw_record(pointer, RawKind::served);
     const CUresult status =
@@ -98,29 +103,16 @@ CUresult free_async(CUdeviceptr address, CUstream zero_or_handle) {
     if (status != CUDA_SUCCESS) return status;
   }
 
-  const std::optional<RawRecord> block = take_raw_record(pointer, RawKind::served);
+  std::optional<RawRecord> block = take_raw_record(pointer, RawKind::served);
   if (!block) return refuse_free(address);
   if (block->origin == RawOrigin::driver_block) {
     block->requests->deallocate_driver_block({pointer, block->bytes}, handle);
-    return CUDA_SUCCESS;
-  }
-  if (block->origin == RawOrigin::segment) {
+  } else if (block->origin == RawOrigin::segment) {
     wait_for_stream(block->requests->epoch(), handle);
     block->requests->deallocate_segment({pointer, block->bytes});
-    return CUDA_SUCCESS;
+  } else {
+    free_in_order(*block, on);
   }
-  if (block->origin == RawOrigin::stream_ordered) {
-    ServedGpu::of(block->device()).surplus.note_free(block->bytes);
-  }
-  // Quarry takes a default stream for that of the block's own GPU, which this one may not be.
-  if (is_default_stream(handle) && gpu != &ServedGpu::of(block->device())) {
-    if (gpu != nullptr) {
-      block->requests->deallocate(pointer, block->bytes, Stream::legacy(gpu->device()));
-      return CUDA_SUCCESS;
-    }
-    driver.cuStreamSynchronize(handle);
-  }
-  block->requests->deallocate(pointer, block->bytes, stream);
   return CUDA_SUCCESS;
 }
 
@@ -138,16 +130,11 @@ CUresult get_pool_attribute(CUmemoryPool pool, CUmemPool_attribute attribute, vo
   ServedGpu* gpu = status == CUDA_SUCCESS ? gpu_that_used(pool) : nullptr;
   if (gpu == nullptr) return status;
   const auto add = [&](std::size_t bytes) { *static_cast<cuuint64_t*>(value) += bytes; };
-  const auto reserved = [&] {
-    BuiltinAllocator* builtin = AllocatorCore::of(*gpu->binding()->allocator).strategy.builtin();
-    return gpu->surplus.live_bytes() + (builtin != nullptr ? builtin->idle_bytes() : 0);
-  };
-  if (attribute == CU_MEMPOOL_ATTR_USED_MEM_CURRENT) add(gpu->surplus.live_bytes());
-  if (attribute == CU_MEMPOOL_ATTR_USED_MEM_HIGH) add(gpu->surplus.peak_bytes);
-  if (attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT) add(reserved());
-  if (attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH) {
-    add(std::max(reserved(), gpu->surplus.peak_bytes.load()));
-  }
+  Surplus& surplus = gpu->surplus;
+  if (attribute == CU_MEMPOOL_ATTR_USED_MEM_CURRENT) add(surplus.live_bytes());
+  if (attribute == CU_MEMPOOL_ATTR_USED_MEM_HIGH) add(surplus.most_used_bytes);
+  if (attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT) add(surplus.report_reserved(*gpu));
+  if (attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH) add(surplus.most_reserved_bytes);
   return CUDA_SUCCESS;
 }
 
@@ -155,14 +142,19 @@ CUresult set_pool_attribute(CUmemoryPool pool, CUmemPool_attribute attribute, vo
   const CUresult status = Hook("cuMemPoolSetAttribute").original(pool, attribute, value);
   ServedGpu* gpu = status == CUDA_SUCCESS ? gpu_that_used(pool) : nullptr;
   if (gpu == nullptr) return status;
-  if (attribute == CU_MEMPOOL_ATTR_USED_MEM_HIGH) gpu->surplus.peak_bytes = 0;
-  if (attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) gpu->surplus.note_new_threshold();
+  Surplus& surplus = gpu->surplus;
+  if (attribute == CU_MEMPOOL_ATTR_USED_MEM_HIGH) surplus.most_used_bytes = surplus.live_bytes();
+  if (attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH) {
+    surplus.most_reserved_bytes = surplus.reserved_bytes(*gpu);
+  }
+  if (attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) surplus.note_new_threshold();
   return status;
 }
 
 CUresult trim_pool(CUmemoryPool pool, std::size_t kept_bytes) {
   const CUresult status = Hook("cuMemPoolTrimTo").original(pool, kept_bytes);
   ServedGpu* gpu = status == CUDA_SUCCESS ? gpu_that_used(pool) : nullptr;
+  collect_survivors();
   if (gpu != nullptr) gpu->surplus.trim_to(kept_bytes, *gpu);
   return status;
 }
@@ -170,13 +162,10 @@ CUresult trim_pool(CUmemoryPool pool, std::size_t kept_bytes) {
 template <Hook Wait, class... Arguments>
 CUresult wait_and_release(Arguments... arguments) {
   const CUresult status = Wait.original(arguments...);
-  if (status == CUDA_SUCCESS && !makes_own_calls) Surplus::note_wait();
+  if (status != CUDA_SUCCESS || makes_own_calls) return status;
+  collect_survivors();
+  Surplus::note_wait();
   return status;
-}
-
-CUresult record_event() {
-  if (!makes_own_calls) Surplus::note_event();
-  return passed_on;
 }
 
 CUresult set_pool_access(CUmemoryPool pool, const CUmemAccessDesc* grants, std::size_t count) {
@@ -211,10 +200,6 @@ void serve_stream_ordered(ServedCalls& calls) {
   serve<wait_and_release<"cuEventSynchronize", CUevent>>(calls, "cuEventSynchronize");
   serve<wait_and_release<"cuStreamSynchronize", CUstream>>(calls, "cuStreamSynchronize");
   serve<wait_and_release<"cuStreamSynchronize_ptsz", CUstream>>(calls, "cuStreamSynchronize_ptsz");
-  for (const Hook hook : {Hook("cuEventRecord"), Hook("cuEventRecord_ptsz"),
-                          Hook("cuEventRecordWithFlags"), Hook("cuEventRecordWithFlags_ptsz")}) {
-    serve<record_event>(calls, hook);
-  }
   serve<set_pool_access>(calls, "cuMemPoolSetAccess");
 }
 

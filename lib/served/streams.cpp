@@ -100,7 +100,9 @@ ServedStream find_stream(CUstream handle) {
   if (stream == nullptr) {
     const ServedGpu* gpu = gpu_of_stream(handle);
     if (gpu == nullptr) return {nullptr, handle};
-    stream = KnownStreams::get().add(Stream::borrow(gpu->device(), handle));
+    const Stream borrowed = Stream::borrow(gpu->device(), handle);
+    StreamAccess::state(borrowed)->mark_as_programs();
+    stream = KnownStreams::get().add(borrowed);
   }
   return {&ServedGpu::of(stream->device()), *stream};
 }

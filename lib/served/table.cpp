@@ -5,7 +5,7 @@
 #include <quarry/error.hpp>
 
 #include "platform/sight.hpp"
-#include "served/gpus.hpp"
+#include "served/shortage.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail::served {

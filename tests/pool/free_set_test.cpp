@@ -34,6 +34,20 @@ TEST_F(FreeSetTest, JoinsARangeToBothItsNeighbours) {
   EXPECT_THAT(set.ranges(), ElementsAre(Range{base, 1280}));
 }
 
+TEST_F(FreeSetTest, TestsARangeThatHasFailedAgainOnlyOnceItChanges) {
+  for (std::size_t index = 0; index < 100; ++index) set.put({base + (index * 4096), 1024});
+  std::size_t tests = 0;
+  const auto are_long = [&](Range range) {
+    ++tests;
+    return range.size > 1024;
+  };
+  EXPECT_THAT(set.ranges_that(are_long, 0), ElementsAre());
+  set.put({base + 1024, 512});
+  for (int round = 0; round < 2; ++round)
+    EXPECT_THAT(set.ranges_that(are_long, 0), ElementsAre(Range{base, 1536}));
+  EXPECT_EQ(tests, 102U);
+}
+
 TEST_F(FreeSetTest, CarvesTheMiddleOutOfARange) {
   set.put({base, 4096});
   set.carve(base, {base + 1024, 512});

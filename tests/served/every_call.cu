@@ -5,16 +5,20 @@
 #include <cudaTypedefs.h>
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <cstdio>
+#include <deque>
 #include <functional>
 #include <iostream>
 #include <map>
+#include <random>
 #include <string>
 #include <thread>
+#include <tuple>
 #include <vector>
 
 #define DRIVER(name, version) reinterpret_cast<PFN_##name##_v##version>(look_up(#name, version))
@@ -69,6 +73,20 @@ __global__ void write_now(char* block, char value) { *block = value; }
 
 __global__ void wait_for_byte(const volatile char* flag) {
   while (*flag == 0) {
+  }
+}
+
+/// Writes a byte in each MiB of the block or, with `mismatches`, counts those that differ.
+__global__ void write_or_check(char* block, std::size_t bytes, char value, int* mismatches) {
+  constexpr long long cycles = 200'000;
+  for (const long long start = clock64(); clock64() - start < cycles;) {
+  }
+  for (std::size_t offset = threadIdx.x * mib; offset < bytes; offset += blockDim.x * mib) {
+    if (mismatches == nullptr) {
+      block[offset] = value;
+    } else if (block[offset] != value) {
+      atomicAdd(mismatches, 1);
+    }
   }
 }
 
@@ -310,6 +328,32 @@ void waits() {
   }
 }
 
+// A wait or an order between the two blocking streams would be for ever.
+void ordered_blocks_in_cuda_free() {
+  cudaFuncAttributes attributes{};
+  cudaFuncGetAttributes(&attributes, wait_for_byte);
+  load_kernels();
+  std::array<cudaStream_t, 2> blocking{};
+  for (cudaStream_t& stream : blocking) cudaStreamCreate(&stream);
+  char* flag = plain(1);
+  for (const std::size_t bytes : {mib, 70 * mib}) {
+    cudaStream_t brief = new_stream();
+    std::vector<char*> blocks;
+    for (cudaStream_t stream : {cudaStreamLegacy, cudaStreamPerThread, brief}) {
+      SHOW(cudaFreeAsync(ordered(bytes, stream), stream));
+      for (int count = 0; count < 80; ++count)
+        cudaMallocAsync(&blocks.emplace_back(), bytes, stream);
+    }
+    SHOW(cudaStreamDestroy(brief));
+    cudaMemset(flag, 0, 1);
+    SHOW(cudaDeviceSynchronize());
+    wait_for_byte<<<1, 1, 0, blocking[0]>>>(flag);
+    SHOW(std::ranges::count(blocks, cudaSuccess, cudaFree));
+    write_now<<<1, 1, 0, blocking[1]>>>(flag, 1);
+    SHOW(cudaDeviceSynchronize());
+  }
+}
+
 void captures() {
   load_kernels();
   cudaStream_t captured = new_stream();
@@ -418,6 +462,7 @@ void resets() {
       ordered(gib, stream);
       SHOW(cudaFree(block));
       SHOW(cudaFreeAsync(other, stream));
+      SHOW(cudaFree(other));
     }
     SHOW(cudaDeviceReset());
     if (faults) return;  // Some drivers make no new context after one.
@@ -496,6 +541,65 @@ void full_device() {
   SHOW(failed);
 }
 
+// What has been freed serves a request on a full device, which does not wait for a busy stream.
+void full_device_beside_work() {
+  load_kernels();
+  const std::array streams{new_stream(), new_stream()};
+  char* filling = plain((free_bytes() - (3 * gib)) / gib * gib);
+  const std::size_t most = (free_bytes() - (512 * mib)) / (64 * mib) * (64 * mib);
+  const auto while_busy = [&](const auto& ask) {
+    char* small = ordered(8 * mib, streams[0]);
+    for (int count = 0; count < 4; ++count) write_late<<<1, 1, 0, streams[0]>>>(small, 1);
+    SHOW(cudaFreeAsync(small, streams[0]));
+    char* block = ask();
+    SHOW(cudaStreamSynchronize(streams[1]));
+    SHOW(is_busy(streams[0]));
+    SHOW(cudaDeviceSynchronize());
+    SHOW(cudaFree(block));
+  };
+  const auto ask_plainly = [&] { return plain(most); };
+  const auto ask_in_order = [&] { return ordered(most, streams[1]); };
+  for (int round = 0; round < 2; ++round) {
+    SHOW(cudaFree(plain(most)));
+    while_busy(ask_in_order);
+    SHOW(cudaFreeAsync(ordered(most, streams[0]), streams[0]));
+    SHOW(cudaStreamSynchronize(streams[0]));
+    while_busy(ask_plainly);
+  }
+  SHOW(cudaFree(filling));
+}
+
+// Streams that lag behind the host take each other's memory, and the pool is trimmed meanwhile.
+void lagging_streams() {
+  const std::array streams{new_stream(), new_stream(), cudaStreamLegacy};
+  std::array<std::deque<std::tuple<char*, std::size_t, char>>, streams.size()> live;
+  int* mismatches = reinterpret_cast<int*>(plain(sizeof(int)));
+  cudaMemset(mismatches, 0, sizeof(int));
+  cudaMemPool_t pool = nullptr;
+  cudaDeviceGetDefaultMemPool(&pool, 0);
+  plain((free_bytes() - (4 * gib)) / gib * gib);
+  std::mt19937 random(1);  // NOLINT(cert-msc*): both runs must make the same calls.
+  int failures = 0;
+  for (int step = 0; step < 3000; ++step) {
+    const std::size_t index = random() % streams.size();
+    cudaStream_t stream = streams.at(index);
+    auto& [block, bytes, value] = live.at(index).emplace_back(nullptr, 0, step);
+    bytes = 1 + (random() % (256 * mib >> (random() % 6)));
+    failures += cudaMallocAsync(&block, bytes, stream) != cudaSuccess ? 1 : 0;
+    write_or_check<<<1, 256, 0, stream>>>(block, bytes, value, nullptr);
+    if (step % 100 == 0) cudaMemPoolTrimTo(pool, 0);
+    if (live.at(index).size() < 3) continue;
+    const auto [old, old_bytes, old_value] = live.at(index).front();
+    live.at(index).pop_front();
+    write_or_check<<<1, 256, 0, stream>>>(old, old_bytes, old_value, mismatches);
+    cudaFreeAsync(old, stream);
+  }
+  SHOW(failures);
+  SHOW(cudaDeviceSynchronize());
+  SHOW(cudaMemcpy(&failures, mismatches, sizeof(int), cudaMemcpyDeviceToHost));
+  SHOW(failures);
+}
+
 // A cache that is given back meanwhile must not ruin a capture, nor stop a program whose kernel
 // waits for a later one.
 void idle_caches() {
@@ -531,14 +635,17 @@ int take_orders() {
     if (order == "plain") status = cudaMalloc(&block, bytes);
     if (order.starts_with("ordered")) status = cudaMallocAsync(&block, bytes, stream);
     if (order == "ordered" || order == "ordered-event") cudaFreeAsync(block, stream);
-    if (order == "ordered-cudaFree") cudaStreamSynchronize(stream);
-    if (order == "plain" || order == "ordered-cudaFree") cudaFree(block);
     if (order == "ordered") cudaDeviceSynchronize();
-    if (order == "ordered-event") {
+    if (order == "ordered-cudaFree") {  // The second block is in the first one's place.
+      cudaFreeAsync(block, stream);
+      cudaMallocAsync(&block, bytes, stream);
+    }
+    if (order.starts_with("ordered-")) {
       cudaEventRecord(event, stream);
       write_late<<<1, 1, 0, stream>>>(nullptr, 0);
       cudaEventSynchronize(event);
     }
+    if (order == "plain" || order == "ordered-cudaFree") cudaFree(block);
     std::printf("%d %zu\n", static_cast<int>(status), free_bytes());
   }
   return 0;
@@ -553,12 +660,15 @@ int main(int argc, char** argv) {
       {"pitched_blocks", pitched_blocks},
       {"ordered_blocks", ordered_blocks},
       {"waits", waits},
+      {"ordered_blocks_in_cuda_free", ordered_blocks_in_cuda_free},
       {"captures", captures},
       {"racing_captures", racing_captures},
       {"host_functions", host_functions},
       {"resets", resets},
       {"other_contexts", other_contexts},
       {"full_device", full_device},
+      {"full_device_beside_work", full_device_beside_work},
+      {"lagging_streams", lagging_streams},
       {"idle_caches", idle_caches},
   };
   if (argc == 1) {

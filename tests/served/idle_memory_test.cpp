@@ -2,6 +2,7 @@
 
 #include <array>
 #include <chrono>
+#include <numeric>
 #include <thread>
 #include <vector>
 
@@ -24,12 +25,6 @@ void free_a_plain_block() { ok(cudaFree(cuda_malloc(256_MiB))); }
 void free_an_ordered_block() {
   ok(cudaFreeAsync(cuda_malloc_async(256_MiB, nullptr), nullptr));
   ok(QUARRY_RAW(cuStreamSynchronize, 2000)(nullptr));
-}
-
-void set_release_threshold(cuuint64_t bytes) {
-  CUmemoryPool pool = nullptr;
-  ok(QUARRY_RAW(cuDeviceGetDefaultMemPool, 11020)(&pool, 0));
-  ok(QUARRY_RAW(cuMemPoolSetAttribute, 11020)(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &bytes));
 }
 
 bool holds_little() { return sim::bytes_in_use(0) < 64_MiB; }
@@ -70,15 +65,6 @@ TEST_P(IdleMemory, GoesBackAgainAfterAReset) {
       ok(cudaDeviceReset());
     }
   });
-}
-
-/// Quarry passes this call on to the driver.
-cudaError_t create_a_chunk(int device) {
-  CUmemAllocationProp properties{};
-  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-  properties.location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device};
-  CUmemGenericAllocationHandle chunk = 0;
-  return static_cast<cudaError_t>(QUARRY_RAW(cuMemCreate, 10020)(&chunk, 1_GiB, &properties, 0));
 }
 
 /// Whether a loop's block is still there after its free.
@@ -214,44 +200,43 @@ void beside_another_process(void (*program)(cudaStream_t)) {
   }
 }
 
-TEST(IdleMemoryBesideOthers, GoesBackInACudaFreeOfAnOrderedBlockWhichWaitsForNothing) {
+TEST(IdleMemoryBesideOthers, GoesBackInTheWaitForTheEventAfterEachOfSeveralQueuedFrees) {
   beside_another_process([](cudaStream_t stream) {
-    const RawStream other = raw_stream();
-    char* block = cuda_malloc_async(256_MiB, stream);
-    const Busy busy(other.get());
-    ok(cudaFree(block));
-    EXPECT_TRUE(holds_little());
+    constexpr std::array sizes{256_MiB, 1_GiB, 128_MiB, 512_MiB};
+    std::vector<char*> blocks;
+    std::vector<CUevent> events;
+    for (const std::size_t size : sizes) blocks.push_back(cuda_malloc_async(size, stream));
+    for (char* block : blocks) {
+      use_and_free(block, stream);
+      events.push_back(recorded_event(stream));
+    }
+    const Busy busy(stream);
+    std::size_t pending = std::reduce(sizes.begin(), sizes.end());
+    for (std::size_t index = 0; index < sizes.size(); ++index) {
+      ok(QUARRY_RAW(cuEventSynchronize, 2000)(events[index]));
+      pending -= sizes.at(index);
+      EXPECT_LT(sim::bytes_in_use(0), pending + 64_MiB);
+    }
     EXPECT_TRUE(busy.still());
   });
 }
 
-CUevent recorded_event(cudaStream_t stream) {
-  CUevent event = nullptr;
-  ok(QUARRY_RAW(cuEventCreate, 2000)(&event, 0));
-  ok(QUARRY_RAW(cuEventRecord, 2000)(event, stream));
-  return event;
-}
-
-void use_and_free(char* block, cudaStream_t stream) {
-  write(0, stream, {block, 1_KiB, 1});
-  ok(cudaFreeAsync(block, stream));
-}
-
-TEST(IdleMemoryBesideOthers, GoesBackInAWaitForAnEventWhateverItsStreamDoesBeforeAndAfter) {
+TEST(IdleMemoryBesideOthers, ServesItsOwnStreamFromBehindSeveralEvents) {
   beside_another_process([](cudaStream_t stream) {
-    char* earlier = cuda_malloc_async(64_MiB, stream);
-    char* block = cuda_malloc_async(1_GiB, stream);
-    char* later = cuda_malloc_async(128_MiB, stream);
-    use_and_free(earlier, stream);
-    recorded_event(stream);
-    use_and_free(block, stream);
-    CUevent event = recorded_event(stream);
-    const Busy busy(stream);
-    use_and_free(later, stream);
-    recorded_event(stream);
-    ok(QUARRY_RAW(cuEventSynchronize, 2000)(event));
-    EXPECT_LT(sim::bytes_in_use(0), 128_MiB + 64_MiB);
-    EXPECT_TRUE(busy.still());
+    std::size_t events = 0;
+    for (int round = 0; round < 50; ++round) {
+      const std::array blocks{cuda_malloc_async(128_MiB, stream),
+                              cuda_malloc_async(128_MiB, stream),
+                              cuda_malloc_async(256_MiB, stream)};
+      for (char* block : blocks) {
+        use_and_free(block, stream);
+        ok(QUARRY_RAW(cuEventDestroy, 4000)(recorded_event(stream)));
+      }
+      use_and_free(cuda_malloc_async(512_MiB, stream), stream);
+      if (round == 5) events = sim::usage().events;
+    }
+    EXPECT_LT(sim::bytes_in_use(0), 512_MiB + 64_MiB);
+    EXPECT_LE(sim::usage().events, events);
   });
 }
 
@@ -271,19 +256,6 @@ TEST(IdleOrderedMemory, GoesBackAfterAWaitForAnEventThatFollowsACaptureWithAnoth
   });
 }
 
-TEST(IdleMemoryBesideOthers, CostsTheEventsOfALoopOfSmallBlocksNothing) {
-  beside_another_process([](cudaStream_t stream) {
-    use_and_free(cuda_malloc_async(256_MiB, stream), stream);
-    recorded_event(stream);
-    const std::size_t before = sim::calls("cuMemPoolGetAttribute");
-    for (int round = 0; round < 100; ++round) {
-      use_and_free(cuda_malloc_async(4_KiB, stream), stream);
-      recorded_event(stream);
-    }
-    EXPECT_EQ(sim::calls("cuMemPoolGetAttribute"), before);
-  });
-}
-
 TEST(IdleMemoryBesideOthers, IsMappedAgainInFewChunksThoughItsBlocksAreSmall) {
   beside_another_process([](cudaStream_t stream) {
     std::size_t chunks = 0;
@@ -295,6 +267,23 @@ TEST(IdleMemoryBesideOthers, IsMappedAgainInFewChunksThoughItsBlocksAreSmall) {
       ok(QUARRY_RAW(cuCtxSynchronize, 2000)());
     }
     EXPECT_LE(sim::calls("cuMemCreate") - chunks, 1_GiB / 16_MiB);
+  });
+}
+
+TEST(IdleMemoryBesideOthers, GoesBackWithNoWaitForBlocksThatOnlyAWaitForTheDeviceFrees) {
+  beside_another_process([](cudaStream_t stream) {
+    const RawStream captured = raw_stream();
+    const std::shared_ptr<Allocator> allocator = Context::for_device(0).allocator();
+    std::vector<void*> blocks(12);
+    for (void*& block : blocks) block = allocator->allocate(100_MiB, captured.get());
+    ok(cudaFreeAsync(cuda_malloc_async(200_MiB, stream), stream));
+    Capture capture(captured.get(), cudaStreamCaptureModeRelaxed);
+    for (void* block : blocks) allocator->deallocate(block, 100_MiB, captured.get());
+    capture.end();
+    sim::finish_work();
+    const Busy busy(captured.get());
+    ok(QUARRY_RAW(cuStreamSynchronize, 2000)(stream));
+    EXPECT_TRUE(busy.still());
   });
 }
 
@@ -416,6 +405,22 @@ TEST(IdleOrderedMemory, GoesBackBesideBlocksFromBeforeAReset) {
     ok(cudaDeviceReset());
     free_an_ordered_block();
     EXPECT_TRUE(eventually([] { return sim::bytes_in_use(0) < 1_GiB + 64_MiB; }));
+  });
+}
+
+TEST(IdleOrderedMemory, GoesBackFromEachBlockFromBeforeAResetAndNoFreeWaits) {
+  under_quarry_run([] {
+    const std::array blocks{cuda_malloc_async(1_GiB, nullptr), cuda_malloc_async(1_GiB, nullptr)};
+    ok(cudaDeviceReset());
+    ok(cudaFree(cuda_malloc(1)));
+    const RawStream stream = raw_stream();
+    const Busy busy(raw_stream().release());
+    ok(cudaFree(blocks[0]));
+    EXPECT_LT(sim::bytes_in_use(0), 1_GiB + 64_MiB);
+    use_and_free(blocks[1], stream.get());
+    ok(QUARRY_RAW(cuStreamSynchronize, 2000)(stream.get()));
+    EXPECT_TRUE(holds_little());
+    EXPECT_TRUE(busy.still());
   });
 }
 

@@ -1,7 +1,11 @@
 tests_on_simulator += files(
+  'default_pool_test.cpp',
   'idle_memory_test.cpp',
   'ipc_test.cpp',
+  'ordered_cuda_free_test.cpp',
+  'pending_frees_test.cpp',
   'plain_blocks_test.cpp',
+  'shortage_test.cpp',
   'stream_ordered_test.cpp',
 )
 

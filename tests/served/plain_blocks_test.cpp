@@ -233,6 +233,7 @@ TEST(CudaMalloc, LosesEverythingInAResetButTheLiveStreamOrderedBlocks) {
     ok(cudaFreeAsync(cuda_malloc_async(1_MiB, next.get()), next.get()));
     EXPECT_TRUE(holds(0, next.get(), {survivor, 64_MiB, 7}));
     ok(cudaFreeAsync(survivor, next.get()));
+    ok(QUARRY_RAW(cuStreamSynchronize, 2000)(next.get()));
     EXPECT_LT(sim::bytes_in_use(0), 64_MiB);
   });
 }
@@ -249,6 +250,7 @@ TEST(CudaMalloc, FailsAsTheDriverDoesAfterAFaultAndInAHostFunction) {
       EXPECT_EQ(cudaMalloc(&block, 1_MiB), expected);
       EXPECT_EQ(cudaMallocAsync(&block, 1_MiB, stream), expected);
       EXPECT_EQ(cudaFree(plain), expected);
+      EXPECT_EQ(cudaFree(ordered), expected);
       EXPECT_EQ(cudaFreeAsync(ordered, stream), expected);
     };
     const sim::ExpectedViolations violations;

@@ -38,6 +38,45 @@ inline char* cuda_malloc_async(std::size_t bytes, cudaStream_t stream) {
   return static_cast<char*>(block);
 }
 
+inline CUmemoryPool default_pool() {
+  CUmemoryPool pool = nullptr;
+  ok(QUARRY_RAW(cuDeviceGetDefaultMemPool, 11020)(&pool, 0));
+  return pool;
+}
+
+inline void set_pool_attribute(CUmemPool_attribute attribute, cuuint64_t value) {
+  ok(QUARRY_RAW(cuMemPoolSetAttribute, 11020)(default_pool(), attribute, &value));
+}
+
+inline void set_release_threshold(cuuint64_t bytes) {
+  set_pool_attribute(CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, bytes);
+}
+
+inline void trim_pool(std::size_t kept_bytes) {
+  ok(QUARRY_RAW(cuMemPoolTrimTo, 11020)(default_pool(), kept_bytes));
+}
+
+inline CUevent recorded_event(cudaStream_t stream) {
+  CUevent event = nullptr;
+  ok(QUARRY_RAW(cuEventCreate, 2000)(&event, 0));
+  ok(QUARRY_RAW(cuEventRecord, 2000)(event, stream));
+  return event;
+}
+
+inline void use_and_free(char* block, cudaStream_t stream) {
+  write(0, stream, {block, 1_KiB, 1});
+  ok(cudaFreeAsync(block, stream));
+}
+
+/// Asks for 1 GiB, in a call that Quarry passes on to the driver.
+inline cudaError_t create_a_chunk(int device) {
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device};
+  CUmemGenericAllocationHandle chunk = 0;
+  return static_cast<cudaError_t>(QUARRY_RAW(cuMemCreate, 10020)(&chunk, 1_GiB, &properties, 0));
+}
+
 inline Stats served_stats(int device = 0) {
   return Context::for_device(device).allocator()->stats();
 }

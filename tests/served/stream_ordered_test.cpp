@@ -9,14 +9,6 @@
 namespace quarry::test {
 namespace {
 
-std::uint64_t pool_attribute(cudaMemPoolAttr attribute) {
-  cudaMemPool_t pool = nullptr;
-  ok(cudaDeviceGetDefaultMemPool(&pool, 0));
-  std::uint64_t value = 0;
-  ok(cudaMemPoolGetAttribute(pool, attribute, &value));
-  return value;
-}
-
 TEST(CudaMallocAsync, ComesFromThePoolAndRecordsNoEvent) {
   under_quarry_run([] {
     const RawStream stream = raw_stream();
@@ -63,63 +55,38 @@ TEST(CudaMallocAsync, KeepsTheOrderOfStreamsThatComeAndGoOnManyThreads) {
       "pool:limit=128MiB");
 }
 
-TEST(CudaMallocAsync, IsFreedByCudaFreeWithNoWaitButBehindItsStream) {
+TEST(CudaMallocAsync, OrdersNoBlockingStreamsFromTheLegacyOne) {
   under_quarry_run([] {
-    const RawStream first = raw_stream();
-    const RawStream second = raw_stream();
-    char* block = cuda_malloc_async(80_MiB, first.get());
+    const RawStream first = raw_stream(cudaStreamDefault);
+    const RawStream second = raw_stream(cudaStreamDefault);
     const Busy busy(first.get());
-    write(0, first.get(), {block, 80_MiB, 1});
-    ok(cudaFreeAsync(block, first.get()));
-    ok(cudaFree(cuda_malloc_async(80_MiB, first.get())));
-    write(0, second.get(), {cuda_malloc_async(80_MiB, second.get()), 80_MiB, 2});
+    // Odd sizes leave starts that are not aligned for a texture.
+    for (std::size_t bytes = 1; bytes < 200_MiB; bytes = (3 * bytes / 2) + 256) {
+      cuda_malloc_async(bytes, cudaStreamLegacy);
+    }
+    ok(sim::launch(second.get()));
+    ok(cudaStreamSynchronize(second.get()));
     EXPECT_TRUE(busy.still());
   });
 }
 
-TEST(CudaMallocAsync, AnswersForTheDefaultPoolAndForItsBlocks) {
-  under_quarry_run([] {
-    const RawStream stream = raw_stream();
-    char* block = cuda_malloc_async(100_MiB + 1, stream.get());
-    EXPECT_EQ(pool_attribute(cudaMemPoolAttrUsedMemCurrent), 100_MiB + 1);
-    const auto inside = reinterpret_cast<CUdeviceptr>(block) + 90_MiB;
-    CUdeviceptr start = 0;
-    std::size_t bytes = 0;
-    ok(QUARRY_RAW(cuMemGetAddressRange, 3020)(&start, &bytes, inside));
-    EXPECT_EQ(std::pair(pointer_to(start), bytes),
-              std::pair(static_cast<void*>(block), 100_MiB + 1));
-
-    const unsigned on = 1;
-    unsigned read = 0;
-    ok(QUARRY_RAW(cuPointerSetAttribute, 6000)(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, inside));
-    ok(QUARRY_RAW(cuPointerGetAttribute, 4000)(&read, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, start));
-    EXPECT_EQ(read, 1U);
-    ok(QUARRY_RAW(cuCtxGetFlags, 7000)(&read));
-    EXPECT_NE(read & CU_CTX_SYNC_MEMOPS, 0U);
-
-    ok(cudaFreeAsync(block, stream.get()));
-    EXPECT_EQ(cudaFreeAsync(block, stream.get()), cudaErrorInvalidValue);
-    EXPECT_EQ(pool_attribute(cudaMemPoolAttrUsedMemCurrent), 0U);
-    EXPECT_EQ(pool_attribute(cudaMemPoolAttrUsedMemHigh), 100_MiB + 1);
-    EXPECT_GT(pool_attribute(cudaMemPoolAttrReservedMemCurrent), 100_MiB);
-  });
-}
-
-TEST(CudaMallocAsync, IsTrimmedThroughTheDefaultPoolWithNoWait) {
-  under_quarry_run([] {
-    const RawStream idle = raw_stream();
-    const RawStream working = raw_stream();
-    char* in_use = cuda_malloc_async(64_MiB, working.get());
-    ok(cudaFreeAsync(cuda_malloc_async(1_GiB, idle.get()), idle.get()));
-    const Busy busy(working.get());
-    write(0, working.get(), {in_use, 64_MiB, 1});
-    ok(cudaFreeAsync(in_use, working.get()));
-    cudaMemPool_t pool = nullptr;
-    ok(cudaDeviceGetDefaultMemPool(&pool, 0));
-    ok(QUARRY_RAW(cuMemPoolTrimTo, 11020)(pool, 0));
-    EXPECT_EQ(sim::bytes_in_use(0), 64_MiB);
-    EXPECT_TRUE(busy.still());
-  });
+TEST(CudaMallocAsync, OrdersNoBlockingStreamsWhenAnotherPerThreadStreamFreesIt) {
+  for (const int device : {0, 1}) {
+    under_quarry_run([=] {
+      char* block = nullptr;
+      std::thread([&] { block = cuda_malloc_async(8_MiB, cudaStreamPerThread); }).join();
+      ok(cudaSetDevice(device));
+      ok(cudaFreeAsync(cuda_malloc_async(1, cudaStreamPerThread), cudaStreamPerThread));
+      sim::finish_work();
+      const RawStream first = raw_stream(cudaStreamDefault);
+      const RawStream second = raw_stream(cudaStreamDefault);
+      const Busy busy(first.get());
+      ok(cudaFreeAsync(block, cudaStreamPerThread));
+      ok(sim::launch(second.get()));
+      ok(cudaStreamSynchronize(second.get()));
+      EXPECT_TRUE(busy.still());
+    });
+  }
 }
 
 TEST(CudaMallocAsync, IsOpenToTheGpusThatTheDefaultPoolWasOpenedTo) {
@@ -139,24 +106,6 @@ TEST(CudaMallocAsync, IsOpenToTheGpusThatTheDefaultPoolWasOpenedTo) {
     EXPECT_TRUE(holds(1, nullptr, pattern));
     ok(cudaFreeAsync(pattern.pointer, nullptr));
     EXPECT_EQ(served_stats(0).live_bytes, 0U);
-  });
-}
-
-TEST(CudaMallocAsync, GivesASpikeBackAtTheNextWaitUnlessTheThresholdKeepsIt) {
-  under_quarry_run([] {
-    const auto left_after = [](std::size_t bytes) {
-      ok(cudaFreeAsync(cuda_malloc_async(bytes, nullptr), nullptr));
-      ok(QUARRY_RAW(cuStreamSynchronize, 2000)(nullptr));
-      return sim::bytes_in_use(0);
-    };
-    EXPECT_GE(left_after(1_GiB), 1_GiB);
-    EXPECT_LE(left_after(20_GiB), sim::device_bytes / 16);
-    CUmemoryPool pool = nullptr;
-    cuuint64_t threshold = UINT64_MAX;
-    ok(QUARRY_RAW(cuDeviceGetDefaultMemPool, 11020)(&pool, 0));
-    ok(QUARRY_RAW(cuMemPoolSetAttribute, 11020)(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
-                                                &threshold));
-    EXPECT_GE(left_after(20_GiB), 20_GiB);
   });
 }
 

@@ -68,6 +68,7 @@ void memory_free(CUdeviceptr address) {
 
 void memory_get_info(std::size_t* free, std::size_t* total) {
   *free = current_gpu().free_bytes();
+  *free -= std::min(*free, current_gpu().evictable_bytes);
   *total = device_bytes;
 }
 

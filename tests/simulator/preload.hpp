@@ -32,8 +32,12 @@ CUresult call_through_hook(std::size_t hook, Arguments... arguments) {
     if (static_cast<int>(status) != detail::ServedCalls::passed_on) return status;
   }
   const auto original = reinterpret_cast<Function>(quarry_preload_link.originals.at(hook).load());
-  const CUresult status = original(arguments...);
-  return status == CUDA_ERROR_OUT_OF_MEMORY && served.make_room() ? original(arguments...) : status;
+  CUresult status = original(arguments...);
+  for (int retries = 0; status == CUDA_ERROR_OUT_OF_MEMORY && served.make_room(retries);
+       ++retries) {
+    status = original(arguments...);
+  }
+  return status;
 }
 
 }  // namespace quarry::sim

@@ -31,6 +31,11 @@ void leave_free(int device, std::size_t bytes) {
   gpu.foreign_bytes = unused - std::min(unused, bytes);
 }
 
+void set_evictable(int device, std::size_t bytes) {
+  const Lock lock;
+  gpu_at(device).evictable_bytes = bytes;
+}
+
 void set_other_processes(int device, unsigned count) {
   const Lock lock;
   gpu_at(device).other_processes = count;

@@ -37,6 +37,10 @@ inline constexpr std::size_t device_bytes = std::size_t{32} << 30;
 /// Has another process take all but `bytes` of the device's free memory, until the test ends.
 void leave_free(int device, std::size_t bytes);
 
+/// Has `bytes` of the device's free memory count as used, as managed memory does that the device
+/// would evict. For a child process.
+void set_evictable(int device, std::size_t bytes);
+
 /// Sets how many other processes NVML lists for the device. For a child process.
 void set_other_processes(int device, unsigned count);
 

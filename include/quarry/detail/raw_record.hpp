@@ -31,6 +31,8 @@ struct RawRecord {
       keeps_stream{};                   ///< Keeps it open or, if it is a program's, its state.
   std::size_t tensor_bytes = 0;         ///< What PyTorch asked for; 0 if it is not PyTorch's block.
   std::shared_ptr<void> stack_trace{};  ///< For PyTorch's memory history.
+  std::uint64_t bare_key = 0;           ///< As in `AllocatingStream`, for a stream-ordered block.
+
   RawOrigin origin = RawOrigin::quarry;
   bool syncs_memops = false;  ///< The pointer attribute, where the driver cannot keep it.
   bool is_named = false;      ///< Whether it has a buffer ID or IPC handle that ends with it.

@@ -96,9 +96,9 @@ std::size_t FreeSet::move_all_to(FreeSet& other) noexcept {
   return move_to(other, 0);
 }
 
-std::vector<Range> FreeSet::ranges(std::size_t least) const {
+std::vector<Range> FreeSet::ranges() const {
   std::vector<Range> found;
-  for_each(least, [&](Range range) { found.push_back(range); });
+  for_each(0, [&](Range range) { found.push_back(range); });
   return found;
 }
 

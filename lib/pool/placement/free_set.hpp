@@ -69,8 +69,13 @@ class FreeSet {
     for (; node != nullptr; node = after(node)) visit(Range{node->start, size_of(node)});
   }
 
-  /// The same ranges, as a list.
-  [[nodiscard]] std::vector<Range> ranges(std::size_t least = 0) const;
+  /// All its ranges, as a list.
+  [[nodiscard]] std::vector<Range> ranges() const;
+
+  /// Those of about `least` bytes or more that `pass` a test, which must be the same in every call.
+  /// A range that has failed it is seldom tested again unless it changes.
+  template <class Test>
+  [[nodiscard]] std::vector<Range> ranges_that(const Test& pass, std::size_t least);
 
   /// The size of the largest range, to within 3%.
   [[nodiscard]] std::size_t largest() const noexcept { return size_of(bins_.largest()); }
@@ -168,6 +173,24 @@ inline std::uintptr_t FreeSet::take_if(std::size_t size, const Accepts& accepts)
   if (node == nullptr || !accepts(between(node->start, node->end))) [[unlikely]]
     return 0;
   return cut_front(node, size);
+}
+
+// A range that changes goes to the front of its bin.
+template <class Test>
+std::vector<Range> FreeSet::ranges_that(const Test& pass, std::size_t least) {
+  std::vector<Range> found;
+  for (Node* head = bins_.first_from(SizeBins::bin_of(least)); head != nullptr;
+       head = bins_.first_from(head->bin + 1)) {
+    Node* failed = head;  // All from here on have failed.
+    Node* node = head;
+    for (; node != nullptr && !node->is_passed_over; node = node->next_in_bin) {
+      if (!pass(between(node->start, node->end))) continue;
+      found.push_back(between(node->start, node->end));
+      failed = node->next_in_bin;
+    }
+    for (; failed != node; failed = failed->next_in_bin) failed->is_passed_over = true;
+  }
+  return found;
 }
 
 [[gnu::always_inline]] inline std::uintptr_t FreeSet::cut_front(Node* node,

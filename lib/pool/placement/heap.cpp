@@ -30,11 +30,39 @@ std::size_t Heap::move_all_to(Heap& other) noexcept {
   return moved;
 }
 
-std::size_t Heap::chunk_bytes() const noexcept {
+std::size_t Heap::move_chunks_beside(std::span<const Range> kept, Heap& other) {
+  std::size_t moved = 0;
+  for (unsigned each = 0; each < class_count; ++each) {
+    std::vector<Range> ranges = ranges_with_chunks(each);
+    std::ranges::sort(ranges, {}, &Range::start);
+    auto next = kept.begin();
+    std::uintptr_t kept_until = 0;
+    for (Range rest : ranges) {
+      for (bool has_more = true; has_more;) {
+        has_more = next != kept.end() && next->start < rest.end();
+        const Range chunks = addresses_.whole_chunks(
+            between(std::max(rest.start, kept_until), has_more ? next->start : rest.end()));
+        if (has_more) kept_until = std::max(kept_until, (next++)->end());
+        if (chunks.empty()) continue;
+        sets_[each].carve(rest.start, chunks);
+        other.put(chunks);
+        rest = between(chunks.end(), rest.end());
+        ++moved;
+      }
+    }
+  }
+  return moved;
+}
+
+std::vector<Range> Heap::ranges_with_chunks(unsigned size_class, std::size_t least) {
+  const auto have_a_chunk = [&](Range range) { return !addresses_.whole_chunks(range).empty(); };
+  return sets_[size_class].ranges_that(have_a_chunk, std::max(least, addresses_.page()));
+}
+
+std::size_t Heap::chunk_bytes() {
   std::size_t bytes = 0;
-  for (const FreeSet& set : sets_) {
-    set.for_each(addresses_.page(),
-                 [&](Range range) { bytes += addresses_.whole_chunks(range).size; });
+  for (unsigned each = 0; each < class_count; ++each) {
+    for (const Range range : ranges_with_chunks(each)) bytes += addresses_.whole_chunks(range).size;
   }
   return bytes;
 }

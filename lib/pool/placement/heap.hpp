@@ -4,6 +4,8 @@
 #include <cassert>
 #include <cstddef>
 #include <cstdint>
+#include <span>
+#include <vector>
 
 #include "pool/placement/address_map.hpp"
 
@@ -83,8 +85,14 @@ class Heap {
   /// Moves every range into `other`.
   std::size_t move_all_to(Heap& other) noexcept;
 
+  /// Moves the whole chunks that none of `kept` lies in. Those are sorted by their starts.
+  std::size_t move_chunks_beside(std::span<const Range> kept, Heap& other);
+
+  /// The ranges of a class, of about `least` bytes or more, that a whole chunk lies in.
+  [[nodiscard]] std::vector<Range> ranges_with_chunks(unsigned size_class, std::size_t least = 0);
+
   /// The size of the chunks that lie wholly in its ranges.
-  [[nodiscard]] std::size_t chunk_bytes() const noexcept;
+  [[nodiscard]] std::size_t chunk_bytes();
 
   [[nodiscard]] bool has_more_than_gaps() const noexcept;
   [[nodiscard]] bool empty() const noexcept;

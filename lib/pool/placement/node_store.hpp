@@ -20,6 +20,7 @@ struct alignas(64) Node {
   Node* next_in_bin;
   Node** link_in_bin;  ///< The pointer that leads here.
   unsigned bin;
+  bool is_passed_over;  ///< By `FreeSet::ranges_that`, and so are the later ones in its bin.
 };
 
 /// Supplies nodes without calling `malloc`, since a free needs one and must not fail. Thread-safe.

@@ -1,5 +1,5 @@
 // Ordinary CUDA code, with nothing of Quarry in it. It prints the microseconds that an iteration of
-// each workload takes, as "name<tab>time". unmodified.py runs it plainly and under `quarry run`.
+// each workload takes, as "name<tab>time". compare.py runs it plainly and under `quarry run`.
 
 #include <cufft.h>
 #include <cusolverDn.h>
@@ -213,11 +213,13 @@ void call_rows() {
 
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  calls("cudaMallocAsync pair 1 MiB", [&] {
-    void* block = nullptr;
-    check(cudaMallocAsync(&block, mib, stream));
-    check(cudaFreeAsync(block, stream));
-  });
+  for (const std::size_t count : {1, 64}) {
+    calls("cudaMallocAsync pair " + std::to_string(count) + " MiB", [&] {
+      void* block = nullptr;
+      check(cudaMallocAsync(&block, count * mib, stream));
+      check(cudaFreeAsync(block, stream));
+    });
+  }
   std::mt19937 random(2);  // NOLINT(cert-msc*)
   std::vector<void*> blocks(1000);
   const auto replace_one = [&] {
@@ -227,6 +229,11 @@ void call_rows() {
   };
   for (int round = 0; round < 30'000; ++round) replace_one();  // Until the pool has grown.
   calls("cudaMallocAsync pair, 1,000 live", replace_one);
+  calls("cudaMallocAsync and cudaFree, 1 MiB", [&] {
+    void* block = nullptr;
+    check(cudaMallocAsync(&block, mib, stream));
+    check(cudaFree(block));
+  });
   for (void* block : blocks) check(cudaFreeAsync(block, stream));
   calls("a launch", [&] { do_nothing<<<1, 1, 0, stream>>>(); });
   calls("cudaPointerGetAttributes", [&] {

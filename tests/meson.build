@@ -94,13 +94,6 @@ simulator_lib = static_library(
   override_options: {'optimization': '1'},
 )
 
-# A test stands in for UCX, and the simulator for NVML: with that name, `dlopen` finds the program.
-stand_in_arguments = [
-  '-Wl,--export-dynamic-symbol=ucm_vm_munmap',
-  '-Wl,--export-dynamic-symbol=nvml*',
-  '-Wl,-soname,libnvidia-ml.so.1',
-]
-
 test_programs = {}
 foreach name, runtime : {'real': [], 'simulated': simulator_lib}
   test_programs += {
@@ -110,7 +103,8 @@ foreach name, runtime : {'real': [], 'simulated': simulator_lib}
       dependencies: test_dep,
       link_whole: [compiled_once, test_libraries, runtime],
       link_language: 'cpp',
-      link_args: name == 'simulated' ? stand_in_arguments : [],
+      # A test stands in for UCX.
+      link_args: name == 'simulated' ? '-Wl,--export-dynamic-symbol=ucm_vm_munmap' : [],
       kwargs: test_settings,
     ),
   }

@@ -1,12 +1,15 @@
 #include "debug/trace_gzip.hpp"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <new>
+
+#include <quarry/error.hpp>
 
 #include "debug/trace_writes.hpp"
 #include "support/arithmetic.hpp"
 #include "support/lazy.hpp"
-#include "support/library_function.hpp"
 
 namespace quarry::detail {
 namespace {
@@ -18,14 +21,20 @@ struct Zlib {
     return zlib.get();
   }
 
+  template <class Function>
+  Function* find(const char* name) const {
+    if (library == nullptr) throw InvalidArgument("a trace in gzip needs zlib's libz.so.1");
+    return reinterpret_cast<Function*>(dlsym(library, name));
+  }
+
   using Size = unsigned long;
   using Compress = int(char* target, Size* room, const char* source, Size bytes, int level);
   using Checksum = Size(Size earlier, const char* source, unsigned bytes);
 
-  static constexpr const char* library = "libz.so.1";
-  Size (*bound)(Size) = library_function<Size(Size)>(library, "compressBound");
-  Compress* compress = library_function<Compress>(library, "compress2");
-  Checksum* crc32 = library_function<Checksum>(library, "crc32");
+  void* library = dlopen("libz.so.1", RTLD_NOW);
+  Size (*bound)(Size) = find<Size(Size)>("compressBound");
+  Compress* compress = find<Compress>("compress2");
+  Checksum* crc32 = find<Checksum>("crc32");
 };
 
 std::string gzip_member(std::string_view text, int level) {

@@ -57,7 +57,6 @@ QUARRY_API quarry_status quarry_python_allocate_for_every_stream(int device, std
     if (Sight::has_hooks() && traits.has_driver_blocks) {
       record.origin = RawOrigin::driver_block;
       served::watch_idle_memory(served::ServedGpu::of(record.binding->allocator->device()));
-      served::note_request(record.binding->allocator->device());
     }
     *pointer = bytes != 0 ? add_raw_block(record, default_alignment) : nullptr;
   });

@@ -73,7 +73,6 @@ namespace quarry::detail {
   X(cuCtxWaitEvent, 12050)                      \
   X(cuDeviceGetDefaultMemPool, 11020)           \
   X(cuDeviceGetMemPool, 11020)                  \
-  X(cuDeviceGetUuid, 11040)                     \
   X(cuDevicePrimaryCtxGetState, 7000)           \
   X(cuDevicePrimaryCtxRelease, 11000)           \
   X(cuEventElapsedTime, 12080)                  \

@@ -9,7 +9,6 @@ lib_sources += files(
   'error.cpp',
   'event.cpp',
   'fence.cpp',
-  'gpu_monitor.cpp',
   'gpu_pages.cpp',
   'host_functions.cpp',
   'host_pages.cpp',

@@ -127,9 +127,7 @@ std::optional<std::size_t> Spec::size(std::string_view key) const {
 std::optional<bool> Spec::flag(std::string_view key) const {
   const std::optional<std::string> value = text(key);
   if (!value) return std::nullopt;
-  const std::string word = lower_case(*value);
-  if (word == "on" || word == "true" || word == "yes" || word == "1") return true;
-  if (word == "off" || word == "false" || word == "no" || word == "0") return false;
+  if (const std::optional<bool> is_on = detail::parse_flag(*value)) return is_on;
   throw InvalidArgument("the option " + std::string(key) + ": " + in_quotes(*value) +
                         " is neither on nor off");
 }

@@ -67,10 +67,9 @@ void* DriverBlocks::allocate(std::size_t bytes) {
   const ContextGuard guard(epoch_);
   const RelaxedCapture relaxed(epoch_);
   if (const Device device = epoch_.ordinal(); device_bytes_ == 0) {
-    const std::size_t total = device.memory().total_bytes;
     // Without memory pools, no block could be given back while the program's kernels run.
-    most_idle_bytes_ = device.properties().memory_pools ? total / IdleAllowance::device_parts : 0;
-    device_bytes_ = total;
+    most_idle_bytes_ = device.properties().memory_pools ? idle_allowance(device) : 0;
+    device_bytes_ = device.memory().total_bytes;
   }
   CUdeviceptr start = 0;
   if (!had_memory(driver.cuMemAlloc(&start, size), "allocating device memory")) return nullptr;
@@ -137,10 +136,9 @@ bool DriverBlocks::deallocate(void* pointer) noexcept {
     const std::optional<Blocks::iterator> found = find(pointer);
     if (!found) return false;
     const auto block = *found;
-    // In this order, a block that the large allowance has let in is old when that ends.
-    block->freed_in_period = period_;
-    const std::size_t most_idle = most_idle_with(*block);
-    if (block->size <= most_idle) {
+    const std::size_t most_idle = most_idle_bytes_;
+    if (block->is_reusable && block->size <= most_idle) {
+      block->freed_in_period = period_;
       end_use(*block);
       idle_.splice(idle_.end(), live_, block);
       // Among its size it is first, so that the next request gets it and the others grow old.
@@ -152,15 +150,6 @@ bool DriverBlocks::deallocate(void* pointer) noexcept {
   }
   kept_bytes != 0 ? void(release_idle(kept_bytes)) : release(pointer, nullptr);
   return true;
-}
-
-// How many bytes may be idle once that block is freed. It is kept only if it fits in those.
-std::size_t DriverBlocks::most_idle_with(const Block& block) const noexcept {
-  const std::size_t most = most_idle_bytes_;
-  if (!block.is_reusable || block.size > most) return 0;
-  IdleAllowance& allowance = IdleAllowance::of(epoch_.ordinal());
-  allowance.note_need(idle_bytes() + block.pages->bytes);
-  return allowance.part_of(most);
 }
 
 // With no stream, it waits for the device.
@@ -262,7 +251,7 @@ void DriverBlocks::forget(Blocks::iterator block) noexcept {
 }
 
 std::size_t DriverBlocks::most_spare_bytes() const noexcept {
-  return IdleAllowance::of(epoch_.ordinal()).part_of(device_share(waste_parts));
+  return std::min(most_idle_bytes_.load(), device_share(waste_parts));
 }
 
 std::size_t DriverBlocks::device_share(std::size_t parts) const noexcept {

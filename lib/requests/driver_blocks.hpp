@@ -22,7 +22,7 @@ enum class Idle : bool { for_a_period, at_all };
 ///
 /// Each block is a whole allocation of the driver's, and is kept whole after its free. So other
 /// processes, other GPUs and network cards take it as they would without Quarry, and a request that
-/// finds no idle block costs what it did. Idle blocks stay within the `IdleAllowance`. Thread-safe.
+/// finds no idle block costs what it did. Idle blocks stay within the `idle_allowance`. Thread-safe.
 class DriverBlocks {
  public:
   DriverBlocks(const Epoch& epoch, ReservedCounter& reserved, Flushes& flushes) noexcept
@@ -99,7 +99,6 @@ class DriverBlocks {
   [[nodiscard]] std::optional<Blocks::iterator> find(const void* pointer) const noexcept;
   void* reuse(std::size_t bytes) noexcept;
   bool add(std::uintptr_t start, std::size_t bytes);
-  [[nodiscard]] std::size_t most_idle_with(const Block& block) const noexcept;
   void start_use(Block& block, std::size_t bytes) noexcept;
   void end_use(Block& block) noexcept;
   void forget(Blocks::iterator block) noexcept;

@@ -10,6 +10,7 @@ lib_sources += files(
   'graph_pool.cpp',
   'graph_segments.cpp',
   'held_blocks.cpp',
+  'idle_allowance.cpp',
   'kept_blocks.cpp',
   'named_blocks.cpp',
   'out_of_memory_message.cpp',

@@ -86,7 +86,6 @@ CUresult allocate_plain(CUdeviceptr* address, std::size_t bytes) {
   const bool has_driver_blocks = core.strategy.traits().has_driver_blocks;
   record.origin = has_driver_blocks ? RawOrigin::driver_block : RawOrigin::plain;
   has_driver_blocks ? watch_idle_memory(*gpu) : gpu->open_to_peers(allocator);
-  note_request(gpu->device());
   *address = 0;
   const bool may_spill = has_driver_blocks && core.reserved.away.spill_limit != 0;
   *address = address_of(may_spill ? add_driver_block_or_spill(*gpu, record)

@@ -74,7 +74,7 @@ CUresult allocate_on(CUstream handle, CUdeviceptr* address, std::size_t bytes, C
   *address = address_of(add_served_block(*gpu, record));
   if (const std::size_t grown = bytes_obtained_by_thread - obtained_before; grown != 0)
     gpu->surplus.note_growth(grown, core.strategy, *gpu);
-  gpu->surplus.note_allocation(bytes, *gpu);
+  gpu->surplus.note_allocation(bytes);
   return CUDA_SUCCESS;
 }
 

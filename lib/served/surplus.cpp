@@ -5,6 +5,7 @@
 
 #include "platform/capture.hpp"
 #include "requests/allocator_core.hpp"
+#include "requests/idle_allowance.hpp"
 #include "served/idle_memory.hpp"
 
 namespace quarry::detail::served {
@@ -44,8 +45,7 @@ cuuint64_t release_threshold(const ServedGpu& gpu, const Epoch& epoch) noexcept 
 
 }  // namespace
 
-void Surplus::note_allocation(std::size_t bytes, const ServedGpu& gpu) noexcept {
-  note_request(gpu.device());
+void Surplus::note_allocation(std::size_t bytes) noexcept {
   const std::size_t live = live_bytes_ += bytes;
   raise_to(most_used_bytes, live);
   raise_to(most_reserved_bytes, live);
@@ -79,19 +79,12 @@ void Surplus::after_wait(ServedGpu& gpu) {
   if (surplus == 0) return;
   watch_idle_memory(gpu);
   is_due_ = true;
-  IdleAllowance& allowance = IdleAllowance::of(gpu.device().ordinal());
-  allowance.note_need(surplus);
-  std::size_t most_idle = IdleAllowance::small_bytes;
-  if (allowance.part_of(surplus) == surplus) {
-    if (most_idle_bytes_ == 0) {
-      const ContextGuard guard(*running.epoch);
-      most_idle_bytes_ = gpu.device().memory().total_bytes / IdleAllowance::device_parts;
-    }
-    most_idle = most_idle_bytes_;
-    if (surplus <= most_idle) return;
+  if (most_idle_bytes_ == 0) {
+    const ContextGuard guard(*running.epoch);
+    most_idle_bytes_ = idle_allowance(gpu.device());
   }
   // What is still busy may be finished at the next wait.
-  if (give_back(kept, most_idle, gpu)) has_changed_ = true;
+  if (surplus > most_idle_bytes_ && give_back(kept, most_idle_bytes_, gpu)) has_changed_ = true;
 }
 
 void Surplus::release(Idle which, ServedGpu& gpu, const Epoch& epoch) {

@@ -1,7 +1,7 @@
 #pragma once
 
 // At each wait, the driver gives back what its pool has beyond the release threshold. Quarry keeps
-// as much more as the `IdleAllowance`, for a moment. That is the surplus.
+// as much more as the `idle_allowance`, for a moment. That is the surplus.
 
 #include <algorithm>
 #include <atomic>
@@ -16,7 +16,7 @@ struct ServedGpu;
 /// Follows the blocks of `cudaMallocAsync` on one GPU. Thread-safe, and it never waits for the GPU.
 class Surplus {
  public:
-  void note_allocation(std::size_t bytes, const ServedGpu& gpu) noexcept;
+  void note_allocation(std::size_t bytes) noexcept;
 
   /// The `pool` has taken `bytes` from the device for such a block.
   void note_growth(std::size_t bytes, const StrategyCalls& pool, const ServedGpu& gpu) noexcept;

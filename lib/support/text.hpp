@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -20,6 +21,14 @@ inline std::string lower_case(std::string_view text) {
     if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
   }
   return result;
+}
+
+/// Empty unless `text` is on, off, true, false, yes, no, 1 or 0.
+inline std::optional<bool> parse_flag(std::string_view text) {
+  const std::string word = lower_case(trimmed(text));
+  if (word == "on" || word == "true" || word == "yes" || word == "1") return true;
+  if (word == "off" || word == "false" || word == "no" || word == "0") return false;
+  return std::nullopt;
 }
 
 /// The user's `text` as it appears in a message, cut short if it is long.

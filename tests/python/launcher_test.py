@@ -399,6 +399,12 @@ def test_a_bad_spec_is_refused_before_the_program_starts(spec, cause):
     assert cause in result.stderr
 
 
+def test_large_blocks_are_kept_only_when_that_is_asked_for(monkeypatch):
+    monkeypatch.delenv("QUARRY_KEEP_FREED", raising=False)
+    assert quarry_run("printenv", "QUARRY_KEEP_FREED").stdout == ""
+    assert quarry_run("--keep-freed", "printenv", "QUARRY_KEEP_FREED").stdout == "1\n"
+
+
 def test_the_variable_may_name_a_strategy_that_the_program_registers(monkeypatch):
     monkeypatch.setenv("QUARRY_ALLOCATOR", "mine:depth=3")
     assert quarry_run("printenv", "QUARRY_ALLOCATOR").stdout == "mine:depth=3\n"

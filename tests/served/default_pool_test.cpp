@@ -95,7 +95,7 @@ TEST(CudaMallocAsync, IsTrimmedThroughTheDefaultPoolWithNoWait) {
 }
 
 TEST(CudaMallocAsync, GivesASpikeBackAtTheNextWaitUnlessTheThresholdKeepsIt) {
-  under_quarry_run([] {
+  under_quarry_run(KeepFreed::on, [] {
     const auto left_after = [](std::size_t bytes) {
       ok(cudaFreeAsync(cuda_malloc_async(bytes, nullptr), nullptr));
       ok(QUARRY_RAW(cuStreamSynchronize, 2000)(nullptr));

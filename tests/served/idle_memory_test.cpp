@@ -4,6 +4,7 @@
 #include <chrono>
 #include <numeric>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include <quarry/detail/frameworks.hpp>
@@ -18,7 +19,6 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr int short_period_ms = 5;
-constexpr int endless_period_ms = 3'600'000;
 
 void free_a_plain_block() { ok(cudaFree(cuda_malloc(256_MiB))); }
 
@@ -31,11 +31,8 @@ bool holds_little() { return sim::bytes_in_use(0) < 64_MiB; }
 
 void wait_for_some_periods() { std::this_thread::sleep_for(10ms * short_period_ms); }
 
-/// For the tests of what goes back with time alone.
-void keep_freed_memory_for(int period_ms) {
-  quarry_preload_link.idle_period_ms = period_ms;
-  setenv("QUARRY_KEEP_FREED", "1", 1);
-}
+/// Without it, the simulated runtime has no thread that gives memory back.
+void watch_every(int period_ms) { quarry_preload_link.idle_period_ms = period_ms; }
 
 class IdleMemory : public ::testing::TestWithParam<void (*)()> {};
 
@@ -44,7 +41,7 @@ INSTANTIATE_TEST_SUITE_P(, IdleMemory, ::testing::Values(free_a_plain_block, fre
 
 TEST_P(IdleMemory, GoesBackWhileAKernelRunsAndACaptureIsOpen) {
   under_quarry_run([] {
-    keep_freed_memory_for(10 * short_period_ms);
+    watch_every(10 * short_period_ms);
     const RawStream captured = raw_stream();
     GetParam()();
     cuda_malloc_async(1_KiB, nullptr);
@@ -58,7 +55,7 @@ TEST_P(IdleMemory, GoesBackWhileAKernelRunsAndACaptureIsOpen) {
 
 TEST_P(IdleMemory, GoesBackAgainAfterAReset) {
   under_quarry_run([] {
-    keep_freed_memory_for(short_period_ms);
+    watch_every(short_period_ms);
     for (int round = 0; round < 3; ++round) {
       GetParam()();
       EXPECT_TRUE(eventually(holds_little));
@@ -67,115 +64,40 @@ TEST_P(IdleMemory, GoesBackAgainAfterAReset) {
   });
 }
 
-/// Whether a loop's block is still there after its free.
-bool keeps(void (*free_a_block)(), int device = 0) {
-  free_a_block();
-  return sim::bytes_in_use(device) >= 256_MiB;
+// No thread is watching, as in a process that is stopped right after its free.
+TEST_P(IdleMemory, IsBackAtOnceEvenInALoop) {
+  under_quarry_run(KeepFreed::off, [] {
+    for (int round = 0; round < 10; ++round) {
+      GetParam()();
+      EXPECT_TRUE(holds_little());
+    }
+  });
 }
 
-void expect_never_kept(void (*free_a_block)()) {
-  for (int round = 0; round < 10; ++round) {
-    free_a_block();
-    EXPECT_TRUE(holds_little());
-    std::this_thread::sleep_for(1ms * short_period_ms);
+TEST_P(IdleMemory, IsKeptOnlyIfTheUserSaysSo) {
+  for (const auto& [setting, is_kept] :
+       {std::pair{"1", true}, {" On", true}, {"0", false}, {"false", false}, {"", false}}) {
+    under_quarry_run(KeepFreed::off, [&] {
+      setenv("QUARRY_KEEP_FREED", setting, 1);
+      GetParam()();
+      EXPECT_EQ(sim::bytes_in_use(0) >= 256_MiB, is_kept) << setting;
+    });
   }
-}
-
-TEST_P(IdleMemory, IsKeptForALoopOnceTheGpuIsKnownToHaveNoOtherProcess) {
-  under_quarry_run([] {
-    quarry_preload_link.idle_period_ms = short_period_ms;
-    sim::set_other_processes(0, 1);
-    expect_never_kept(GetParam());
-    sim::set_other_processes(0, 0);
-    EXPECT_TRUE(eventually([] { return keeps(GetParam()); }));
-  });
-}
-
-TEST_P(IdleMemory, IsKeptForEachGpuByItsOwnProcesses) {
-  under_quarry_run([] {
-    quarry_preload_link.idle_period_ms = short_period_ms;
-    sim::set_other_processes(0, 1);
-    ok(cudaSetDevice(1));
-    EXPECT_TRUE(eventually([] { return keeps(GetParam(), 1); }));
-    ok(cudaSetDevice(0));
-    expect_never_kept(GetParam());
-  });
-}
-
-TEST_P(IdleMemory, IsNotKeptBesideAProcessThatOnlyItsMemoryShows) {
-  under_quarry_run([] {
-    quarry_preload_link.idle_period_ms = short_period_ms;
-    sim::leave_free(0, sim::device_bytes - 100_MiB);
-    expect_never_kept(GetParam());
-    sim::list_a_freed_block(0, 256_MiB);
-    expect_never_kept(GetParam());
-  });
-}
-
-TEST_P(IdleMemory, IsNotKeptUnderMps) {
-  under_quarry_run([] {
-    quarry_preload_link.idle_period_ms = short_period_ms;
-    sim::join_mps(0);
-    expect_never_kept(GetParam());
-  });
-}
-
-TEST_P(IdleMemory, IsNotKeptIfTheUserSaysSo) {
-  under_quarry_run([] {
-    quarry_preload_link.idle_period_ms = short_period_ms;
-    setenv("QUARRY_KEEP_FREED", "0", 1);
-    expect_never_kept(GetParam());
-  });
 }
 
 TEST_P(IdleMemory, NamesASettingThatItDoesNotKnow) {
   under_quarry_run(
+      KeepFreed::off,
       [] {
-        quarry_preload_link.idle_period_ms = endless_period_ms;
         setenv("QUARRY_KEEP_FREED", "always", 1);
-        EXPECT_FALSE(keeps(GetParam()));
+        GetParam()();
+        EXPECT_TRUE(holds_little());
       },
       "", ::testing::HasSubstr("QUARRY_KEEP_FREED must be 0 or 1"));
 }
 
-TEST_P(IdleMemory, IsNotKeptIfOtherProcessesCannotBeLookedFor) {
-  under_quarry_run([] {
-    quarry_preload_link.idle_period_ms = short_period_ms;
-    sim::remove_driver_function("nvmlInit_v2");
-    expect_never_kept(GetParam());
-  });
-}
-
-TEST_P(IdleMemory, IsNotKeptBeforeTheFirstLook) {
-  under_quarry_run([] {
-    quarry_preload_link.idle_period_ms = endless_period_ms;
-    EXPECT_FALSE(keeps(GetParam()));
-  });
-}
-
-// The loop keeps its block from growing old, so only the look can take it.
-TEST_P(IdleMemory, IsNoLongerKeptOnceAnotherProcessHasCome) {
-  under_quarry_run([] {
-    quarry_preload_link.idle_period_ms = 10 * short_period_ms;
-    EXPECT_TRUE(eventually([] { return keeps(GetParam()); }));
-    sim::set_other_processes(0, 1);
-    EXPECT_TRUE(eventually([] { return !keeps(GetParam()); }));
-    expect_never_kept(GetParam());
-  });
-}
-
-TEST_P(IdleMemory, IsKeptBesideOtherProcessesIfTheUserSaysSo) {
-  under_quarry_run([] {
-    keep_freed_memory_for(endless_period_ms);
-    sim::set_other_processes(0, 1);
-    EXPECT_TRUE(keeps(GetParam()));
-  });
-}
-
 TEST_P(IdleMemory, StaysWithinTheSmallAllowanceHoweverManyBlocksAreFreed) {
-  under_quarry_run([] {
-    quarry_preload_link.idle_period_ms = endless_period_ms;
-    sim::set_other_processes(0, 1);
+  under_quarry_run(KeepFreed::off, [] {
     const bool is_plain = GetParam() == free_a_plain_block;
     for (const std::size_t size : {100_KiB, 3_MiB, 20_MiB, 40_MiB}) {
       std::vector<char*> blocks(400_MiB / size);
@@ -190,18 +112,14 @@ TEST_P(IdleMemory, StaysWithinTheSmallAllowanceHoweverManyBlocksAreFreed) {
 }
 
 /// Runs `program` with a created stream, and again with the legacy one.
-void beside_another_process(void (*program)(cudaStream_t)) {
+void with_the_small_allowance(void (*program)(cudaStream_t)) {
   for (const bool is_legacy : {false, true}) {
-    under_quarry_run([=] {
-      quarry_preload_link.idle_period_ms = endless_period_ms;
-      sim::set_other_processes(0, 1);
-      program(is_legacy ? nullptr : raw_stream().get());
-    });
+    under_quarry_run(KeepFreed::off, [=] { program(is_legacy ? nullptr : raw_stream().get()); });
   }
 }
 
-TEST(IdleMemoryBesideOthers, GoesBackInTheWaitForTheEventAfterEachOfSeveralQueuedFrees) {
-  beside_another_process([](cudaStream_t stream) {
+TEST(IdleMemoryByDefault, GoesBackInTheWaitForTheEventAfterEachOfSeveralQueuedFrees) {
+  with_the_small_allowance([](cudaStream_t stream) {
     constexpr std::array sizes{256_MiB, 1_GiB, 128_MiB, 512_MiB};
     std::vector<char*> blocks;
     std::vector<CUevent> events;
@@ -221,8 +139,8 @@ TEST(IdleMemoryBesideOthers, GoesBackInTheWaitForTheEventAfterEachOfSeveralQueue
   });
 }
 
-TEST(IdleMemoryBesideOthers, ServesItsOwnStreamFromBehindSeveralEvents) {
-  beside_another_process([](cudaStream_t stream) {
+TEST(IdleMemoryByDefault, ServesItsOwnStreamFromBehindSeveralEvents) {
+  with_the_small_allowance([](cudaStream_t stream) {
     std::size_t events = 0;
     for (int round = 0; round < 50; ++round) {
       const std::array blocks{cuda_malloc_async(128_MiB, stream),
@@ -242,7 +160,7 @@ TEST(IdleMemoryBesideOthers, ServesItsOwnStreamFromBehindSeveralEvents) {
 
 TEST(IdleOrderedMemory, GoesBackAfterAWaitForAnEventThatFollowsACaptureWithAnother) {
   under_quarry_run([] {
-    keep_freed_memory_for(short_period_ms);
+    watch_every(short_period_ms);
     const RawStream stream = raw_stream();
     use_and_free(cuda_malloc_async(1_GiB, stream.get()), stream.get());
     Capture capture(stream.get(), cudaStreamCaptureModeGlobal);
@@ -256,8 +174,8 @@ TEST(IdleOrderedMemory, GoesBackAfterAWaitForAnEventThatFollowsACaptureWithAnoth
   });
 }
 
-TEST(IdleMemoryBesideOthers, IsMappedAgainInFewChunksThoughItsBlocksAreSmall) {
-  beside_another_process([](cudaStream_t stream) {
+TEST(IdleMemoryByDefault, IsMappedAgainInFewChunksThoughItsBlocksAreSmall) {
+  with_the_small_allowance([](cudaStream_t stream) {
     std::size_t chunks = 0;
     for (int round = 0; round < 4; ++round) {
       chunks = sim::calls("cuMemCreate");
@@ -270,8 +188,8 @@ TEST(IdleMemoryBesideOthers, IsMappedAgainInFewChunksThoughItsBlocksAreSmall) {
   });
 }
 
-TEST(IdleMemoryBesideOthers, GoesBackWithNoWaitForBlocksThatOnlyAWaitForTheDeviceFrees) {
-  beside_another_process([](cudaStream_t stream) {
+TEST(IdleMemoryByDefault, GoesBackWithNoWaitForBlocksThatOnlyAWaitForTheDeviceFrees) {
+  with_the_small_allowance([](cudaStream_t stream) {
     const RawStream captured = raw_stream();
     const std::shared_ptr<Allocator> allocator = Context::for_device(0).allocator();
     std::vector<void*> blocks(12);
@@ -287,8 +205,8 @@ TEST(IdleMemoryBesideOthers, GoesBackWithNoWaitForBlocksThatOnlyAWaitForTheDevic
   });
 }
 
-TEST(IdleMemoryBesideOthers, IsNotWastedOnSmallerBlocks) {
-  beside_another_process([](cudaStream_t) {
+TEST(IdleMemoryByDefault, IsNotWastedOnSmallerBlocks) {
+  with_the_small_allowance([](cudaStream_t) {
     std::vector<char*> blocks(20);
     for (char*& block : blocks) {
       ok(cudaFree(cuda_malloc(32_MiB)));
@@ -299,8 +217,8 @@ TEST(IdleMemoryBesideOthers, IsNotWastedOnSmallerBlocks) {
   });
 }
 
-TEST(IdleMemoryBesideOthers, GoesBackInTheWaitForItsOwnStreamAfterOneForAnother) {
-  beside_another_process([](cudaStream_t stream) {
+TEST(IdleMemoryByDefault, GoesBackInTheWaitForItsOwnStreamAfterOneForAnother) {
+  with_the_small_allowance([](cudaStream_t stream) {
     char* block = cuda_malloc_async(256_MiB, stream);
     write(0, stream, {block, 1_KiB, 1});
     ok(cudaFreeAsync(block, stream));
@@ -311,10 +229,8 @@ TEST(IdleMemoryBesideOthers, GoesBackInTheWaitForItsOwnStreamAfterOneForAnother)
   });
 }
 
-TEST(IdleMemoryBesideOthers, StillServesALoopOfSmallBlocks) {
-  under_quarry_run([] {
-    quarry_preload_link.idle_period_ms = endless_period_ms;
-    sim::set_other_processes(0, 1);
+TEST(IdleMemoryByDefault, StillServesALoopOfSmallBlocks) {
+  under_quarry_run(KeepFreed::off, [] {
     const auto driver_calls_after_a_round = [] {
       ok(cudaFree(cuda_malloc(16_MiB)));
       ok(cudaFreeAsync(cuda_malloc_async(16_MiB, nullptr), nullptr));
@@ -328,7 +244,7 @@ TEST(IdleMemoryBesideOthers, StillServesALoopOfSmallBlocks) {
 
 TEST(IdleOrderedMemory, StaysAsLongAsItWouldNatively) {
   under_quarry_run([] {
-    keep_freed_memory_for(short_period_ms);
+    watch_every(short_period_ms);
     const auto held_later = [] {
       wait_for_some_periods();
       return sim::bytes_in_use(0);
@@ -349,7 +265,7 @@ TEST(IdleOrderedMemory, StaysAsLongAsItWouldNatively) {
 /// Runs `program` and then waits for the device, after which its memory must go back.
 void expect_all_back_after(void (*program)()) {
   under_quarry_run([=] {
-    keep_freed_memory_for(short_period_ms);
+    watch_every(short_period_ms);
     program();
     ok(QUARRY_RAW(cuCtxSynchronize, 2000)());
     EXPECT_TRUE(eventually(holds_little));
@@ -384,8 +300,7 @@ TEST(IdleOrderedMemory, GoesBackOnceTheLastBlocksInItAreFreed) {
 }
 
 TEST(IdleOrderedMemory, StaysWhileALoopUsesItHoweverMuchLiesInGaps) {
-  under_quarry_run([] {
-    keep_freed_memory_for(endless_period_ms);
+  under_quarry_run(KeepFreed::on, [] {
     std::vector<char*> blocks(12'000);
     for (char*& block : blocks) block = cuda_malloc_async(256_KiB, nullptr);
     for (std::size_t index = 0; index < blocks.size(); ++index) {
@@ -400,7 +315,7 @@ TEST(IdleOrderedMemory, StaysWhileALoopUsesItHoweverMuchLiesInGaps) {
 
 TEST(IdleOrderedMemory, GoesBackBesideBlocksFromBeforeAReset) {
   under_quarry_run([] {
-    keep_freed_memory_for(short_period_ms);
+    watch_every(short_period_ms);
     cuda_malloc_async(1_GiB, nullptr);
     ok(cudaDeviceReset());
     free_an_ordered_block();
@@ -466,7 +381,7 @@ TEST(IdleOrderedMemory, IsLeftAloneByAnotherGpusThreadWhileItsOwnIsReset) {
 TEST(IdleOrderedMemory, GoesBackWithoutWhatQuarrysOwnApiHasReservedOrCached) {
   under_quarry_run(
       [] {
-        keep_freed_memory_for(short_period_ms);
+        watch_every(short_period_ms);
         const Context context = Context::for_device(0);
         for (const std::size_t kept : {1_GiB, 2_GiB}) {
           std::ignore = context.allocate<char>(kept);
@@ -484,8 +399,8 @@ TEST(IdleOrderedMemory, GoesBackWithoutWhatQuarrysOwnApiHasReservedOrCached) {
 }
 
 TEST(IdlePlainMemory, ServesACallThatFailedJustBeforeItWentBack) {
-  under_quarry_run([] {
-    keep_freed_memory_for(20 * short_period_ms);
+  under_quarry_run(KeepFreed::on, [] {
+    watch_every(20 * short_period_ms);
     ok(cudaFree(cuda_malloc(1_GiB)));
     sim::leave_free(0, 100_MiB);
     sim::around_next_call("cuMemCreate", [] {}, [] { EXPECT_TRUE(eventually(holds_little)); });
@@ -496,8 +411,8 @@ TEST(IdlePlainMemory, ServesACallThatFailedJustBeforeItWentBack) {
 TEST(IdlePlainMemory, ServesACallForAnotherGpu) {
   under_quarry_run([] {
     ok(cudaSetDevice(1));
-    ok(cudaFree(cuda_malloc(1_GiB)));
-    sim::leave_free(1, 100_MiB);
+    ok(cudaFree(cuda_malloc(16_MiB)));
+    sim::leave_free(1, 1_GiB - 8_MiB);
     ok(cudaSetDevice(0));
     EXPECT_EQ(create_a_chunk(1), cudaSuccess);
   });
@@ -505,7 +420,7 @@ TEST(IdlePlainMemory, ServesACallForAnotherGpu) {
 
 TEST(IdleOrderedMemory, GoesBackWithoutWhatPyTorchHasCached) {
   under_quarry_run([] {
-    keep_freed_memory_for(short_period_ms);
+    watch_every(short_period_ms);
     const auto pool = Context::for_device(0).allocator();
     const Stream of_pytorch = detail::framework_stream(detail::Framework::pytorch, 0, nullptr,
                                                        detail::StreamLifetime::outlives_its_blocks);

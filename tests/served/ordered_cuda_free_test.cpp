@@ -6,7 +6,6 @@
 #include <thread>
 #include <vector>
 
-#include "platform/preload_link.hpp"
 #include "served/program.hpp"
 
 namespace quarry::test {
@@ -49,9 +48,7 @@ class OrderedCudaFree : public ::testing::TestWithParam<std::size_t> {
  protected:
   /// Runs `program` where freed memory is to go back at once, as all of it must have in the end.
   static void run(const std::function<void()>& program) {
-    under_quarry_run([&] {
-      quarry_preload_link.idle_period_ms = 3'600'000;
-      sim::set_other_processes(0, 1);
+    under_quarry_run(KeepFreed::off, [&] {
       program();
       ok(QUARRY_RAW(cuCtxSynchronize, 2000)());
       EXPECT_LT(sim::bytes_in_use(0), 64_MiB);
@@ -212,7 +209,6 @@ TEST_P(OrderedCudaFree, IsSafeAmongRandomFreesEventsAndWaits) {
   for (const char* spec : {"pool", "pool:limit=4GiB"}) {
     under_quarry_run(
         [] {
-          quarry_preload_link.idle_period_ms = 3'600'000;
           const std::array created{raw_stream(), raw_stream()};
           const std::array streams{created[0].get(), created[1].get(), cudaStreamLegacy,
                                    cudaStreamPerThread};

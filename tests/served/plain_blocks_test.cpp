@@ -23,13 +23,13 @@ std::pair<CUdeviceptr, std::size_t> range_at(const void* pointer) {
 
 TEST(CudaMalloc, ReusesAFreedBlockWithOneWaitAndNoAllocation) {
   under_quarry_run([] {
-    char* block = cuda_malloc(64_MiB);
-    EXPECT_EQ(served_stats().live_bytes, 64_MiB);
+    char* block = cuda_malloc(32_MiB);
+    EXPECT_EQ(served_stats().live_bytes, 32_MiB);
     const RawStream stream = raw_stream();
-    write(0, stream.get(), {block, 64_MiB, 1}, slowly);
+    write(0, stream.get(), {block, 32_MiB, 1}, slowly);
     ok(cudaFree(block));
     EXPECT_EQ(cudaStreamQuery(stream.get()), cudaSuccess);
-    EXPECT_EQ(cuda_malloc(63_MiB), block);
+    EXPECT_EQ(cuda_malloc(31_MiB), block);
     EXPECT_EQ(sim::calls("cuMemAlloc"), 1U);
     EXPECT_EQ(sim::calls("cuMemFree"), 0U);
     EXPECT_EQ(sim::calls("cuCtxSynchronize"), 1U);
@@ -98,7 +98,7 @@ TEST(CudaMalloc, GivesNoLaterBlockAnEarlierOnesNameOrProperty) {
 }
 
 TEST(CudaMalloc, HoldsLittleBeyondItsPeakWhateverTheSizes) {
-  under_quarry_run([] {
+  under_quarry_run(KeepFreed::on, [] {
     std::mt19937_64 random(1);
     std::map<char*, std::size_t> live;
     std::size_t rounded = 0;
@@ -129,7 +129,7 @@ TEST(CudaMalloc, HoldsLittleBeyondItsPeakWhateverTheSizes) {
 }
 
 TEST(CudaMalloc, CountsItsCacheAsFreeAndGivesItToAnyCallThatRunsShort) {
-  under_quarry_run([] {
+  under_quarry_run(KeepFreed::on, [] {
     const std::size_t at_first = free_memory();
     const auto fill_caches = [&] {
       ok(cudaFree(cuda_malloc(1_GiB)));

@@ -14,16 +14,29 @@
 // A program's own CUDA calls, on the simulator and through Quarry's hooks.
 namespace quarry::test {
 
-/// Runs `body` in a new process that is as under `quarry run -a SPEC`.
-inline void under_quarry_run(const std::function<void()>& body, const char* spec = "",
+enum class KeepFreed : bool { off, on };
+
+/// Runs `body` in a new process that is as under `quarry run -a SPEC`, with or without
+/// `--keep-freed`.
+inline void under_quarry_run(KeepFreed keep, const std::function<void()>& body,
+                             const char* spec = "",
                              const ::testing::Matcher<const std::string&>& output = std::string()) {
+  SCOPED_TRACE(keep == KeepFreed::on ? "with --keep-freed" : "without --keep-freed");
   in_child(
       [&] {
         setenv("QUARRY_ALLOCATOR", spec, 1);
+        keep == KeepFreed::on ? setenv("QUARRY_KEEP_FREED", "1", 1) : unsetenv("QUARRY_KEEP_FREED");
         sim::preload();
         body();
       },
       output);
+}
+
+/// Runs it both ways.
+inline void under_quarry_run(const std::function<void()>& body, const char* spec = "",
+                             const ::testing::Matcher<const std::string&>& output = std::string()) {
+  for (const KeepFreed keep : {KeepFreed::off, KeepFreed::on})
+    under_quarry_run(keep, body, spec, output);
 }
 
 inline char* cuda_malloc(std::size_t bytes) {

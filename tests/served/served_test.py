@@ -2,13 +2,12 @@
 
 import contextlib
 import csv
-import ctypes
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -42,6 +41,7 @@ def peak_of_live(summary):
 def test_every_call_answers_as_it_does_natively(part):
     jobs = [(run, f"{PROGRAM}-static", part)]
     jobs += [(quarry_run, "--summary", f"{PROGRAM}-{kind}", part) for kind in ("static", "shared")]
+    jobs += [(quarry_run, "--summary", "--keep-freed", f"{PROGRAM}-static", part)]
     with ThreadPoolExecutor(1 if part in WATCH_FREE_MEMORY else len(jobs)) as threads:
         plain, *served = threads.map(lambda job: job[0](*job[1:]), jobs)
     assert plain.stdout.endswith("done\n"), plain.stderr
@@ -55,7 +55,8 @@ def test_every_call_answers_as_it_does_natively(part):
 def worker(*launcher):
     """Gives a function that has another process allocate and free a block.
 
-    That returns CUDA's status, and the free memory that the process then sees.
+    That returns CUDA's status, and the free memory that the process then sees. Its `child` is that
+    process.
     """
     command = [*launcher, f"{PROGRAM}-static", "orders"]
     with subprocess.Popen(
@@ -66,6 +67,7 @@ def worker(*launcher):
             print(kind, size, file=child.stdin, flush=True)
             return [int(word) for word in child.stdout.readline().split()]
 
+        order.child = child
         order()
         yield order
     assert child.returncode == 0
@@ -74,9 +76,10 @@ def worker(*launcher):
 LAUNCHER = [sys.executable, "-m", "quarry", "run"]
 BLOCK = 768 << 20
 SLACK = 256 << 20
+FREES = ["plain", "ordered", "ordered-event", "ordered-cudaFree"]
 
 
-@pytest.mark.parametrize("kind", ["plain", "ordered", "ordered-event", "ordered-cudaFree"])
+@pytest.mark.parametrize("kind", FREES)
 def test_what_one_process_has_freed_another_can_have_at_once(kind):
     with worker(*LAUNCHER) as first, worker(*LAUNCHER) as second, worker() as outside:
         nearly_all = outside()[1] - SLACK
@@ -86,41 +89,36 @@ def test_what_one_process_has_freed_another_can_have_at_once(kind):
             assert taker(kind, nearly_all)[0] == 0
 
 
-def used_on_all_gpus():
-    """It makes no context, so Quarry sees no other process."""
-    nvml = ctypes.CDLL("libnvidia-ml.so.1")
-    assert nvml.nvmlInit_v2() == 0
-    used, gpu, memory = [], ctypes.c_void_p(), (ctypes.c_uint64 * 5)()
-    while nvml.nvmlDeviceGetHandleByIndex_v2(len(used), ctypes.byref(gpu)) == 0:
-        memory[0] = ctypes.sizeof(memory) | 2 << 24
-        assert nvml.nvmlDeviceGetMemoryInfo_v2(gpu, memory) == 0
-        used.append(memory[4])
-    return sum(used)
+@contextlib.contextmanager
+def stopped(child):
+    child.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        child.send_signal(signal.SIGCONT)
+
+
+@pytest.mark.parametrize("kind", FREES)
+def test_a_process_that_was_alone_holds_no_freed_memory_when_it_is_stopped(kind):
+    with worker(*LAUNCHER), worker() as outside:
+        nearly_all = outside()[1] - SLACK
+    with worker(*LAUNCHER) as giver:
+        end = time.monotonic() + 0.3
+        while time.monotonic() < end:
+            assert giver(kind, BLOCK)[0] == 0
+        with stopped(giver.child), worker() as newcomer:
+            assert newcomer(kind, nearly_all)[0] == 0
 
 
 @pytest.mark.parametrize("kind", ["plain", "ordered"])
-def test_a_process_that_is_alone_keeps_its_block_until_another_starts(kind):
-    if used_on_all_gpus() > 32 << 20:
-        pytest.skip("needs a GPU that no other process uses")
-    with worker(*LAUNCHER), worker() as outside:
-        nearly_all = outside()[1] - SLACK
-    with worker(*LAUNCHER) as giver, ThreadPoolExecutor(1) as thread:
+def test_with_keep_freed_a_large_block_stays_only_for_a_moment(kind):
+    with worker(*LAUNCHER, "--keep-freed") as giver, worker() as outside:
+        little_used = outside()[1] - SLACK
         deadline = time.monotonic() + 10
-        with_block = used_on_all_gpus() + BLOCK // 2
-        while giver(kind, BLOCK)[0] != 0 or used_on_all_gpus() < with_block:
+        while giver(kind, BLOCK)[0] != 0 or outside()[1] > little_used:
             assert time.monotonic() < deadline
-        has_started = threading.Event()
-
-        def keep_using_it():
-            while not has_started.is_set() and time.monotonic() < deadline + 10:
-                assert giver(kind, BLOCK)[0] == 0
-
-        loop = thread.submit(keep_using_it)
-        with worker() as newcomer:
-            assert not loop.done()
-            has_started.set()
-            loop.result()
-            assert newcomer(kind, nearly_all)[0] == 0
+        while outside()[1] < little_used:
+            assert time.monotonic() < deadline + 10
 
 
 def test_a_limit_refuses_and_a_trace_records(tmp_path):

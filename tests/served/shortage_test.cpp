@@ -47,7 +47,7 @@ INSTANTIATE_TEST_SUITE_P(, FullGpu, ::testing::Values(ask_plainly, ask_in_order,
                          [](const auto& kind) { return ask_names.at(kind.index); });
 
 TEST_P(FullGpu, TakesWhatCudaFreeHasLeftWithNoWait) {
-  under_quarry_run([] {
+  under_quarry_run(KeepFreed::on, [] {
     for (char* block : {cuda_malloc(600_MiB), cuda_malloc(600_MiB)}) ok(cudaFree(block));
     EXPECT_GE(sim::bytes_in_use(0), 1200_MiB);
     expect_no_wait(GetParam(), raw_stream().get());
@@ -123,7 +123,7 @@ TEST_P(FullGpu, IsNotRefusedWhatAnEvictionMakesRoomForAfterAnEarlierRefusal) {
 }
 
 TEST(NearlyFullGpu, GivesUpItsCacheForACallMadeWhileAnotherIsCurrent) {
-  under_quarry_run([] {
+  under_quarry_run(KeepFreed::on, [] {
     for (const int device : {1, 0}) {
       ok(cudaSetDevice(device));
       ok(cudaFree(cuda_malloc(1200_MiB)));
@@ -180,7 +180,7 @@ TEST(NearlyFullGpu, PassesABlockBetweenTwoStreamsWithNoNewChunk) {
 }
 
 TEST(NearlyFullGpu, ServesARequestThoughAnotherThreadFillsTheCacheBetweenItsTries) {
-  under_quarry_run([] {
+  under_quarry_run(KeepFreed::on, [] {
     const auto fill_cache = [] { std::thread([] { ok(cudaFree(cuda_malloc(400_MiB))); }).join(); };
     int rounds = 0;
     std::function<void()> before_each_try = [&] {
@@ -197,7 +197,7 @@ TEST(NearlyFullGpu, ServesARequestThoughAnotherThreadFillsTheCacheBetweenItsTrie
 }
 
 TEST(HopelessRequest, WaitsForNoOtherGpuIfItsOwnHadACache) {
-  under_quarry_run([] {
+  under_quarry_run(KeepFreed::on, [] {
     ok(cudaSetDevice(1));
     const RawStream stream = raw_stream();
     char* block = cuda_malloc_async(200_MiB, stream.get());

@@ -1,5 +1,3 @@
-#include <array>
-#include <bit>
 #include <string>
 
 #include "simulator/model.hpp"
@@ -82,7 +80,6 @@ void device_get_attribute(int* value, CUdevice_attribute attribute, CUdevice dev
       {CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, 2048},
       {CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY, 1},
       {CU_DEVICE_ATTRIBUTE_INTEGRATED, 0},
-      {CU_DEVICE_ATTRIBUTE_MPS_ENABLED, gpu.has_mps ? 1 : 0},
       {CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, -1},
       {CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS, 1},
       {CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, 1},
@@ -99,12 +96,6 @@ void device_get_attribute(int* value, CUdevice_attribute attribute, CUdevice dev
 
 void device_can_access_peer(int* can, CUdevice device, CUdevice peer) {
   *can = gpu_at(device).is_peer_of(gpu_at(peer)) ? 1 : 0;
-}
-
-void device_get_uuid(CUuuid* id, CUdevice device) {
-  std::array<unsigned char, 16> bytes{0xF0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14};
-  bytes.back() = gpu_at(device).ordinal;
-  *id = std::bit_cast<CUuuid>(bytes);
 }
 
 void primary_context_retain(CUcontext* context, CUdevice device) {

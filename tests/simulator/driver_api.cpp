@@ -50,7 +50,6 @@ std::map<std::string_view, Entry> make_entries() {
       QUARRY_SERVE(cuDeviceGetAttribute, 2000, allowed, device_get_attribute),
       QUARRY_SERVE(cuDeviceGetDefaultMemPool, 11020, never, pool_get_default),
       QUARRY_SERVE(cuDeviceGetMemPool, 11020, never, pool_get_default),
-      QUARRY_SERVE(cuDeviceGetUuid, 11040, allowed, device_get_uuid),
       QUARRY_SERVE(cuDevicePrimaryCtxGetState, 7000, allowed, primary_context_get_state),
       QUARRY_SERVE(cuDevicePrimaryCtxRelease, 11000, never, primary_context_release),
       QUARRY_SERVE(cuDevicePrimaryCtxReset, 11000, never, primary_context_reset),

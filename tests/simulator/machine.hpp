@@ -38,9 +38,6 @@ struct Gpu {
   std::size_t used_bytes = 0;
   std::size_t foreign_bytes = 0;    ///< Held by other processes.
   std::size_t evictable_bytes = 0;  ///< Free, but `cuMemGetInfo` does not say so.
-  unsigned other_processes = 0;     ///< Those that NVML lists.
-  std::size_t bytes_only_listed = 0;
-  bool has_mps = false;
   DeviceSet open_to;  ///< The peers that may touch its `cudaMalloc` memory.
   Clock all_work;
   Clock blocking_work;  ///< What the legacy stream waits for.

@@ -12,7 +12,6 @@ simulator_sources = files(
   'isolation.cpp',
   'memory.cpp',
   'memory_pools.cpp',
-  'nvml.cpp',
   'pitched_copies.cpp',
   'pointers.cpp',
   'runtime_api.cpp',

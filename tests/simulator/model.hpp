@@ -25,7 +25,6 @@ void reset(Gpu& gpu);
 void enable_peer_access(Gpu& owner);
 void device_get_attribute(int* value, CUdevice_attribute attribute, CUdevice device);
 void device_can_access_peer(int* can, CUdevice device, CUdevice peer);
-void device_get_uuid(CUuuid* id, CUdevice device);
 void primary_context_retain(CUcontext* context, CUdevice device);
 void primary_context_release(CUdevice device);
 void primary_context_reset(CUdevice device);

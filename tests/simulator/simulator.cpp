@@ -36,21 +36,6 @@ void set_evictable(int device, std::size_t bytes) {
   gpu_at(device).evictable_bytes = bytes;
 }
 
-void set_other_processes(int device, unsigned count) {
-  const Lock lock;
-  gpu_at(device).other_processes = count;
-}
-
-void list_a_freed_block(int device, std::size_t bytes) {
-  const Lock lock;
-  gpu_at(device).bytes_only_listed = bytes;
-}
-
-void join_mps(int device) {
-  const Lock lock;
-  gpu_at(device).has_mps = true;
-}
-
 void remove_driver() {
   const Lock lock;
   machine().process_error = static_cast<CUresult>(cudaErrorInsufficientDriver);

@@ -41,16 +41,6 @@ void leave_free(int device, std::size_t bytes);
 /// would evict. For a child process.
 void set_evictable(int device, std::size_t bytes);
 
-/// Sets how many other processes NVML lists for the device. For a child process.
-void set_other_processes(int device, unsigned count);
-
-/// Has NVML list `bytes` more for this process than it counts as used, as if a block were freed
-/// between the two questions each time. For a child process.
-void list_a_freed_block(int device, std::size_t bytes);
-
-/// Makes the process a client of MPS, whose others NVML does not list. For a child process.
-void join_mps(int device);
-
 /// Makes the machine one without a driver. For a child process, before its first CUDA call.
 void remove_driver();
 

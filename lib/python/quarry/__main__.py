@@ -29,6 +29,11 @@ def run(arguments: list[str]) -> NoReturn:
     )
     parser.add_argument("-a", "--allocator", metavar="SPEC", help="such as pool:limit=80%%")
     parser.add_argument(
+        "--keep-freed",
+        action="store_true",
+        help="cache large freed blocks too, if no other process counts on that memory",
+    )
+    parser.add_argument(
         "--summary", action="store_true", help="end with each process's libraries and peaks"
     )
     parser.add_argument(
@@ -53,6 +58,8 @@ def run(arguments: list[str]) -> NoReturn:
         # This process will stay, and a trace knows a job's processes by what they started with.
         if options.summary:
             _become([sys.executable, *sys.orig_argv[1:]])
+    if options.keep_freed:
+        os.environ["QUARRY_KEEP_FREED"] = "1"
     _reach_every_process()
     if options.summary:
         _end_with(_run_and_summarize(command))

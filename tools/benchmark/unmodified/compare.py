@@ -1,9 +1,10 @@
-"""Times programs that know nothing of Quarry, plainly and under `quarry run`.
+"""Times programs with no Quarry in them: plainly, under `quarry run`, and with `--keep-freed`.
 
     PYTHONPATH=build/lib/python python3 tools/benchmark/unmodified/compare.py PROGRAM
 
-PROGRAM is build/tools/benchmark/quarry-unmodified, which tools/bench builds. The two ways take
-turns, and each figure is the median of the rounds. JAX is measured if it is installed.
+PROGRAM is build/tools/benchmark/quarry-unmodified, which tools/bench builds. The ways take
+turns, and each figure is the median of the rounds. The targets are for the default settings. JAX is
+measured if it is installed.
 """
 
 import argparse
@@ -28,10 +29,10 @@ MOST_TIME = 1.02
 Times = dict[str, list[float]]
 
 
-def environment_under_quarry() -> dict[str, str]:
+def environment_under_quarry(*options: str) -> dict[str, str]:
     """Taking it once keeps the launcher's own start out of the figures."""
     listing = subprocess.check_output(
-        [sys.executable, "-m", "quarry", "run", "env", "-0"], text=True
+        [sys.executable, "-m", "quarry", "run", *options, "env", "-0"], text=True
     )
     return dict(entry.split("=", 1) for entry in listing.split("\0") if entry)
 
@@ -58,13 +59,15 @@ def one_round(program: str, environment: dict[str, str]) -> Iterator[tuple[str, 
         yield from printed_times([sys.executable, str(script)], environment)
 
 
-def describe(plain: dict[str, float], ours: dict[str, float]) -> Iterator[str]:
+def describe(plain: dict[str, float], ours: dict[str, float], keeping: dict[str, float]) -> Iterator[str]:
     def goal(name: str, figure: float, bound: float, is_met: bool) -> str:
         return f"{name}: {figure:.3f} (target {bound}: {'met' if is_met else 'MISSED'})"
 
-    yield f"{'microseconds':<34}{'plain':>12}{'quarry run':>12}{'speed-up':>10}"
+    ways = "".join(f"{way:>14}{'speed-up':>10}" for way in ("quarry run", "--keep-freed"))
+    yield f"{'microseconds':<40}{'plain':>12}{ways}"
     for name, before in plain.items():
-        yield f"{name:<34}{before:12.2f}{ours[name]:12.2f}{before / ours[name]:10.2f}"
+        cells = "".join(f"{way[name]:14.2f}{before / way[name]:10.2f}" for way in (ours, keeping))
+        yield f"{name:<40}{before:12.2f}{cells}"
     mean = statistics.geometric_mean(plain[name] / ours[name] for name in TWICE_AS_FAST)
     yield goal("speed-up of Thrust and cuSPARSE", mean, 2, mean >= 2)
     pair = ours["cudaMalloc pair 64 MiB"]
@@ -86,14 +89,19 @@ def main() -> None:
     parser.add_argument("program")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    environments = [dict(os.environ), environment_under_quarry()]
-    times: list[Times] = [defaultdict(list), defaultdict(list)]
+    os.environ.pop("QUARRY_KEEP_FREED", None)
+    environments = [
+        dict(os.environ),
+        environment_under_quarry(),
+        environment_under_quarry("--keep-freed"),
+    ]
+    times: list[Times] = [defaultdict(list) for _ in environments]
     for _ in range(arguments.rounds):
         for environment, of_way in zip(environments, times, strict=True):
             for name, microseconds in one_round(arguments.program, environment):
                 of_way[name].append(microseconds)
-    plain, ours = ({name: statistics.median(each) for name, each in way.items()} for way in times)
-    print(*describe(plain, ours), sep="\n")
+    medians = ({name: statistics.median(each) for name, each in way.items()} for way in times)
+    print(*describe(*medians), sep="\n")
 
 
 if __name__ == "__main__":

@@ -213,13 +213,20 @@ void call_rows() {
 
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  for (const std::size_t count : {1, 64}) {
-    calls("cudaMallocAsync pair " + std::to_string(count) + " MiB", [&] {
+  const auto ordered_pairs = [&](const std::string& name, std::size_t bytes, cudaStream_t on) {
+    calls("cudaMallocAsync pair" + name, [&] {
       void* block = nullptr;
-      check(cudaMallocAsync(&block, count * mib, stream));
-      check(cudaFreeAsync(block, stream));
+      check(cudaMallocAsync(&block, bytes, on));
+      check(cudaFreeAsync(block, on));
     });
-  }
+  };
+  ordered_pairs(" 1 MiB", mib, stream);
+  ordered_pairs(" 64 MiB", 64 * mib, stream);
+  cudaStream_t blocking = nullptr;
+  check(cudaStreamCreate(&blocking));
+  ordered_pairs(", blocking stream", mib, blocking);
+  check(cudaStreamDestroy(blocking));
+  ordered_pairs(", legacy stream", mib, cudaStreamLegacy);
   std::mt19937 random(2);  // NOLINT(cert-msc*)
   std::vector<void*> blocks(1000);
   const auto replace_one = [&] {

@@ -4,9 +4,14 @@
 #include <cudaTypedefs.h>
 #include <driver_types.h>
 
+#include <cstddef>
+
 #include <quarry/device.hpp>
 
 namespace quarry::detail {
+
+/// The bytes by which the driver's own pool grows and shrinks.
+inline constexpr std::size_t driver_pool_step = std::size_t{32} << 20U;
 
 // Each driver function that Quarry calls, with the CUDA version whose signature it expects.
 // clang-format off

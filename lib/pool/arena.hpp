@@ -87,9 +87,6 @@ struct Arena {
   /// behind it, but an unmap would not.
   PendingWork earlier_work;
 
-  /// What it has given back at a program's waits. It is likely to map as much again.
-  std::size_t cycled_bytes = 0;
-
   bool is_asleep = false;
   bool is_in_transit = false;          ///< See `Residence`.
   std::optional<PendingWork> arrival;  ///< The copies of a queued wake. They write free ranges too.

@@ -43,17 +43,41 @@ bool Growth::could_hold(std::size_t total, std::size_t block) const noexcept {
          total <= std::min(reserved_.limit().value_or(total), most_addresses_);
 }
 
+// What `cudaFreeAsync` has freed goes back at each wait, and a loop maps it again. So for such
+// streams a class doubles until it grows as the driver's pool does, and then takes no more chunks.
+std::size_t Growth::least_step(const Request& request) const noexcept {
+  if (request.cache.pending_frees == nullptr) return addresses_.page();
+  const std::size_t within_limit =
+      reserved_.limit().value_or(SIZE_MAX) / policy.chunks_in_limit / policy.minor_parts;
+  const std::size_t step =
+      std::min({driver_pool_step, addresses_.bytes_of(request.owner()), within_limit});
+  return std::max(addresses_.page(), std::bit_floor(step));
+}
+
 std::size_t Growth::chunk_size(const Request& request) const noexcept {
   const std::size_t class_bytes = addresses_.bytes_of(request.owner());
-  const std::size_t mapped_bytes = class_bytes + request.cache.arena.cycled_bytes;
   const std::size_t usual =
-      policy.chunk_size(request.size, request.size_class, mapped_bytes, reserved_.limit());
+      policy.chunk_size(request.size, request.size_class, class_bytes, reserved_.limit());
   const bool is_for_sleep = request.cache.arena.zone.region != no_region && !reserved_.limit();
   // A wake's time goes by the number of chunks, so those of a large region hold several blocks.
   const std::size_t share = request.size_class == large_class ? class_bytes / 16 : 0;
   const std::size_t for_sleep =
       std::min(std::bit_floor(std::max(request.size, share)), policy.most_region_chunk);
-  return std::max({addresses_.page(), usual, is_for_sleep ? for_sleep : 0});
+  return std::max({least_step(request), usual, is_for_sleep ? for_sleep : 0});
+}
+
+// How much to add for a block that lacks some bytes, if there is room.
+std::size_t Growth::growth_for(const Request& request, std::size_t lacking) const noexcept {
+  if (const std::size_t step = least_step(request); step != addresses_.page()) {
+    // A short remainder would save few chunks, and the next block would pin this one's with it.
+    const std::size_t whole_steps = round_up(lacking, step);
+    return policy.is_minor(whole_steps - lacking, request.size) ? lacking : whole_steps;
+  }
+  // It grows by a whole chunk, unless that is much for a small pool.
+  const auto usual_waste =
+      static_cast<std::size_t>(policy.usual_slack * static_cast<double>(reserved_.bytes()));
+  return std::min(chunk_size(request),
+                  std::max(policy.least_large_chunk, std::bit_floor(usual_waste)));
 }
 
 // A small block gets no chunk that is larger than one made for it would be, since it pins all of
@@ -164,10 +188,6 @@ Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList m
   if (site.gap.empty() || lacking > reserved_.room() || lacking >= request.refused_bytes) return {};
   const std::size_t chunk = chunk_size(request);
   const std::size_t room = std::min(reserved_.room() / page * page, site.gap.size - moved_bytes);
-  // It grows by a whole chunk, unless that is much for a small pool.
-  const auto usual_waste =
-      static_cast<std::size_t>(policy.usual_slack * static_cast<double>(reserved_.bytes()));
-  const std::size_t most_spare = std::max(policy.least_large_chunk, std::bit_floor(usual_waste));
 
   // These leave their heaps, so that no other request takes them while chunks are being mapped.
   std::vector<Range> parts{site.left, site.right};
@@ -182,7 +202,8 @@ Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList m
   PageTable::Backing backing{
       .moved = std::move(moved),
       .last_use = moved_bytes != 0 ? request.cache.pending_work(epoch_) : PendingWork(),
-      .new_bytes = lacking != 0 ? std::max(lacking, std::min({chunk, most_spare, room})) : 0,
+      .new_bytes =
+          lacking != 0 ? std::max(lacking, std::min(growth_for(request, lacking), room)) : 0,
       .chunk_size = chunk,
       .exportable = request.cache.arena.exportable()};
   const auto back = [&] {

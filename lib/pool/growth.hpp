@@ -89,7 +89,9 @@ class Growth {
     std::uintptr_t end = 0;
   };
 
+  [[nodiscard]] std::size_t least_step(const Request& request) const noexcept;
   [[nodiscard]] std::size_t chunk_size(const Request& request) const noexcept;
+  [[nodiscard]] std::size_t growth_for(const Request& request, std::size_t lacking) const noexcept;
   [[nodiscard]] bool is_in_vain(const Request& request, std::size_t added) const;
 
   const Epoch epoch_;

@@ -34,8 +34,8 @@ PageTable::~PageTable() {
   bytes_away_anywhere -= reserved_.away.total();
   for (const auto& [home, chunk] : addresses_.chunks()) destroy(home, *chunk);
   for (const Range range : reservations_) pages_->free_addresses(range.start, range.size);
-  for (const auto& [range, owners] : addresses_.regions())
-    pages_->free_addresses(range.start, range.size);
+  for (const AddressMap::Region& region : addresses_.regions())
+    pages_->free_addresses(region.range.start, region.range.size);
 }
 
 std::size_t PageTable::address_share() {

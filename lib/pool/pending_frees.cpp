@@ -4,16 +4,16 @@
 
 namespace quarry::detail {
 
-void PendingFrees::add(Range bytes) noexcept {
+void PendingFrees::add(Range homes) noexcept {
   device_work.reset();
-  const auto covers = [&](Range pages) { return pages.overlap(bytes) == bytes; };
-  if (std::ranges::any_of(unfenced(), covers)) return;
-  Range pages = between(bytes.start & ~(page_ - 1), (bytes.end() + page_ - 1) & ~(page_ - 1));
+  const auto covers = [&](Range chunks) { return chunks.overlap(homes) == homes; };
+  if (homes.empty() || std::ranges::any_of(unfenced(), covers)) return;
   // It fills up only while no fence can be had.
-  if (unfenced_count_ == unfenced_.size()) pages = everywhere;
-  if (pages == everywhere) drop_unfenced();
-  unfenced_.at(unfenced_count_++) = pages;
-  all_unfenced_bytes_ += weight_of(pages);
+  const bool is_everywhere = homes == everywhere || unfenced_count_ == unfenced_.size();
+  if (is_everywhere) drop_unfenced();
+  const Range chunks = is_everywhere ? everywhere : addresses_.chunks_around(homes);
+  unfenced_.at(unfenced_count_++) = chunks;
+  all_unfenced_bytes_ += weight_of(chunks);
 }
 
 void PendingFrees::drop_unfenced(std::size_t kept) noexcept {
@@ -24,15 +24,15 @@ bool PendingFrees::has_unfenced_in(Range bytes) const noexcept {
   return std::ranges::any_of(unfenced(), [&](Range each) { return !each.overlap(bytes).empty(); });
 }
 
-// If it throws, the pages that it has not come to are still unfenced.
+// If it throws, the chunks that it has not come to are still unfenced.
 void PendingFrees::set_fence(std::shared_ptr<const Fence> fence) {
   last_ = std::move(fence);
   ++last_number_;
   for (; has_unfenced(); drop_unfenced(unfenced_count_ - 1)) {
-    const Range pages = unfenced_.at(unfenced_count_ - 1);
-    const auto after = split_at(pages.end());
-    for (auto entry = split_at(pages.start); entry != after;) entry = erase(entry);
-    fenced_.emplace_hint(after, pages.start, Fenced{pages.end(), last_number_, last_});
+    const Range chunks = unfenced_.at(unfenced_count_ - 1);
+    const auto after = split_at(chunks.end());
+    for (auto entry = split_at(chunks.start); entry != after;) entry = erase(entry);
+    fenced_.emplace_hint(after, chunks.start, Fenced{chunks.end(), last_number_, last_});
   }
 }
 

@@ -10,36 +10,36 @@
 #include <vector>
 
 #include "platform/fence.hpp"
-#include "pool/placement/range.hpp"
+#include "pool/placement/address_map.hpp"
 
 namespace quarry::detail {
 
-/// The pages that a stream has freed and may still be at work on, each with a fence behind its
-/// last free. The rest of its free memory is idle, whatever the stream has been given since, as it
-/// is in the driver's pool.
+/// The chunks in which a stream has freed memory that it may still be at work on, each with a fence
+/// behind its last free. The rest of its free memory is idle, whatever the stream has been given
+/// since, as it is in the driver's pool.
 ///
 /// It lies beside the stream's heap and moves no memory, so it has no effect on where blocks go. A
-/// page stays in it when a new block gets that page.
+/// chunk stays in it when a new block goes there.
 class PendingFrees {
  public:
   /// For memory whose addresses are not known.
   static constexpr Range everywhere{0, std::size_t{1} << 63U};
 
-  /// All of a pool's streams add up their unfenced pages in `all_unfenced_bytes`.
-  PendingFrees(std::size_t page, std::atomic<std::size_t>& all_unfenced_bytes) noexcept
-      : page_(page), all_unfenced_bytes_(all_unfenced_bytes) {}
+  /// All of a pool's streams add up their unfenced chunks in `all_unfenced_bytes`.
+  PendingFrees(const AddressMap& addresses, std::atomic<std::size_t>& all_unfenced_bytes) noexcept
+      : addresses_(addresses), all_unfenced_bytes_(all_unfenced_bytes) {}
   ~PendingFrees() { drop_unfenced(); }
 
   PendingFrees(const PendingFrees&) = delete;
   PendingFrees& operator=(const PendingFrees&) = delete;
 
-  /// Adds pages that wait for the next `set_fence`.
-  void add(Range bytes) noexcept;
+  /// Adds the chunks under `homes`, which wait for the next `set_fence`.
+  void add(Range homes) noexcept;
 
   [[nodiscard]] bool has_unfenced() const noexcept { return unfenced_count_ != 0; }
   [[nodiscard]] bool has_unfenced_in(Range bytes) const noexcept;
 
-  /// Whether those pages may not be left to a later fence, which would come behind the stream's
+  /// Whether those chunks may not be left to a later fence, which would come behind the stream's
   /// later work too.
   [[nodiscard]] bool needs_fence() const noexcept {
     return has_unfenced() && all_unfenced_bytes_ > most_unfenced_bytes;
@@ -57,23 +57,22 @@ class PendingFrees {
   /// Whether work may still use any of `bytes`.
   [[nodiscard]] bool is_busy(Range bytes);
 
-  /// The pages that work may still use, by their starts. They may overlap.
+  /// The chunks that work may still use, by their starts. They may overlap.
   [[nodiscard]] std::vector<Range> busy_ranges();
 
   /// False if all that `busy_ranges` last found behind a fence is still busy.
   [[nodiscard]] bool has_progressed();
 
-  /// Covers the unfenced pages, if no fence could be had since the last `add`.
+  /// Covers the unfenced chunks, if no fence could be had since the last `add`.
   std::optional<PendingWork> device_work;
 
  private:
-  /// The step by which the driver's pool grows and shrinks. A fence for each smaller free would
-  /// take as long as the driver's whole free.
-  static constexpr std::size_t most_unfenced_bytes = 32 * mib;
+  /// A fence for each smaller free would take as long as the driver's whole free.
+  static constexpr std::size_t most_unfenced_bytes = driver_pool_step;
 
-  /// What pages add to that sum, which must not overflow.
-  static constexpr std::size_t weight_of(Range pages) noexcept {
-    return std::min(pages.size, 2 * most_unfenced_bytes);
+  /// What chunks add to that sum, which must not overflow.
+  static constexpr std::size_t weight_of(Range chunks) noexcept {
+    return std::min(chunks.size, 2 * most_unfenced_bytes);
   }
 
   struct Fenced {
@@ -92,7 +91,7 @@ class PendingFrees {
   Map::iterator erase(Map::iterator entry);
   bool has_passed(const Fenced& entry);
 
-  const std::size_t page_;
+  const AddressMap& addresses_;
   std::atomic<std::size_t>& all_unfenced_bytes_;
   std::array<Range, 32> unfenced_{};
   std::size_t unfenced_count_ = 0;

@@ -24,9 +24,8 @@ StreamCache& StreamCaches::of(std::uint64_t key, Arena& arena, StreamState* stat
     if (active_.size() * slots_per_key > slots) add_table(4 * slots);
     const bool follows_frees = arena.number == general_arena && !epoch_.is_host() &&
                                (state != nullptr ? state->is_programs() : Sight::has_hooks());
-    auto pending_frees = follows_frees
-                             ? std::make_unique<PendingFrees>(addresses_.page(), unfenced_bytes_)
-                             : nullptr;
+    auto pending_frees =
+        follows_frees ? std::make_unique<PendingFrees>(addresses_, unfenced_bytes_) : nullptr;
     List& retired = retired_[arena.number];
     if (retired.empty()) retired.emplace_back(arena, addresses_, store_);
     found = by_key_.emplace(key, retired.begin()).first;

@@ -30,8 +30,6 @@ Pool::Trimmed Pool::trim_without_waiting(std::size_t most_bytes, std::size_t kep
   trimmed.released_bytes = release_idle({.bytes = std::min(most_bytes, idle - kept_bytes),
                                          .most_bytes = most_bytes,
                                          .from = Growth::From::the_general_arena});
-  const PoolLock lock(mutexes_);
-  arena.cycled_bytes += trimmed.released_bytes;
   return trimmed;
 }
 

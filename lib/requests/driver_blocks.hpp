@@ -22,7 +22,8 @@ enum class Idle : bool { for_a_period, at_all };
 ///
 /// Each block is a whole allocation of the driver's, and is kept whole after its free. So other
 /// processes, other GPUs and network cards take it as they would without Quarry, and a request that
-/// finds no idle block costs what it did. Idle blocks stay within the `idle_allowance`. Thread-safe.
+/// finds no idle block costs what it did. Idle blocks stay within the `idle_allowance`.
+/// Thread-safe.
 class DriverBlocks {
  public:
   DriverBlocks(const Epoch& epoch, ReservedCounter& reserved, Flushes& flushes) noexcept

@@ -11,8 +11,6 @@
 namespace quarry::detail::served {
 namespace {
 
-constexpr std::size_t drivers_step = 32 * mib;  ///< By which the driver's pool grows and shrinks.
-
 /// A bit for each GPU whose pool has grown for such blocks.
 constinit std::atomic<std::uint64_t> gpus_in_use{0};
 
@@ -134,7 +132,7 @@ Surplus::IdleParts Surplus::idle_parts(const ServedGpu& gpu) {
 // The larger of `needed_bytes` and the release threshold, or all if the pool has little more.
 std::size_t Surplus::size_to_keep(std::size_t needed_bytes, const ServedGpu& gpu,
                                   const Epoch& epoch) const {
-  const std::size_t most = excess_of(grown_bytes_, drivers_step);
+  const std::size_t most = excess_of(grown_bytes_, driver_pool_step);
   const std::size_t needed = excess_of(needed_bytes, elsewhere_bytes_);
   if (needed >= most) return SIZE_MAX;
   const std::size_t kept = std::max<std::size_t>(needed, release_threshold(gpu, epoch));

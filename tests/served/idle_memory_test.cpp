@@ -174,17 +174,21 @@ TEST(IdleOrderedMemory, GoesBackAfterAWaitForAnEventThatFollowsACaptureWithAnoth
   });
 }
 
-TEST(IdleMemoryByDefault, IsMappedAgainInFewChunksThoughItsBlocksAreSmall) {
+TEST(IdleMemoryByDefault, IsMappedAgainInNoMoreChunksThanTheDriversPoolTakes) {
   with_the_small_allowance([](cudaStream_t stream) {
-    std::size_t chunks = 0;
-    for (int round = 0; round < 4; ++round) {
-      chunks = sim::calls("cuMemCreate");
-      std::vector<char*> blocks(1024);
-      for (char*& block : blocks) block = cuda_malloc_async(1_MiB, stream);
-      for (char* block : blocks) ok(cudaFreeAsync(block, stream));
-      ok(QUARRY_RAW(cuCtxSynchronize, 2000)());
+    constexpr std::size_t total = 480_MiB;
+    for (const std::size_t size : {64_KiB, 1_MiB, 3_MiB, 8_MiB, 20_MiB, 40_MiB}) {
+      for (int round = 0; round < 4; ++round) {
+        const std::size_t before = sim::calls("cuMemCreate");
+        std::vector<char*> blocks(total / size);
+        for (char*& block : blocks) block = cuda_malloc_async(size, stream);
+        EXPECT_LE(sim::bytes_in_use(0), total + 64_MiB) << size;
+        for (char* block : blocks) ok(cudaFreeAsync(block, stream));
+        ok(QUARRY_RAW(cuCtxSynchronize, 2000)());
+        const std::size_t while_doubling = round < 2 ? 5 : 0;
+        EXPECT_LE(sim::calls("cuMemCreate") - before, (total / 32_MiB) + while_doubling) << size;
+      }
     }
-    EXPECT_LE(sim::calls("cuMemCreate") - chunks, 1_GiB / 16_MiB);
   });
 }
 

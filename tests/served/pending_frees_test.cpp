@@ -202,6 +202,49 @@ TEST(PendingFrees, KeepLittleBehindLaterWorkHoweverManyStreamsThereAre) {
   });
 }
 
+TEST(PendingFrees, KeepLittleBehindLaterWorkHoweverManyChunksTheyLieIn) {
+  for (const std::size_t size : {1_MiB, 8_MiB}) {
+    under_quarry_run(KeepFreed::off, [=] {
+      const RawStream stream = raw_stream();
+      // The later blocks go into its chunks, if they are of its class.
+      ok(cudaFreeAsync(cuda_malloc_async(1_GiB, stream.get()), stream.get()));
+      std::vector<char*> blocks(1_GiB / size);
+      for (char*& block : blocks) block = cuda_malloc_async(size, stream.get());
+      const std::size_t spacing = blocks.size() / 4;
+      for (std::size_t index = 0; index < blocks.size(); ++index) {
+        if (index % spacing != spacing - 1) use_and_free(blocks[index], stream.get());
+      }
+      ok(QUARRY_RAW(cuStreamSynchronize, 2000)(stream.get()));
+      for (std::size_t index = spacing - 1; index < blocks.size(); index += spacing)
+        use_and_free(blocks[index], stream.get());
+      CUevent event = recorded_event(stream.get());
+      const Busy busy(stream.get());
+      ok(QUARRY_RAW(cuEventSynchronize, 2000)(event));
+      EXPECT_LE(sim::bytes_in_use(0), 64_MiB) << size;
+    });
+  }
+}
+
+TEST(PendingFrees, KeepNoChunkThatTheirStreamAndAnotherHaveEachFinishedWithAPartOf) {
+  for (const std::size_t size : {256_KiB, 8_MiB}) {
+    under_quarry_run(KeepFreed::off, [=] {
+      const std::array streams{raw_stream(), raw_stream()};
+      cudaStream_t working = streams[0].get();
+      char* last = cuda_malloc_async(64_MiB, working);
+      std::vector<char*> blocks(1_GiB / size);
+      for (char*& block : blocks) block = cuda_malloc_async(size, working);
+      for (std::size_t index = 0; index < blocks.size(); ++index)
+        use_and_free(blocks[index], streams.at(index % 2).get());
+      sim::finish_work();
+      const Busy busy(working);
+      use_and_free(last, working);
+      ok(QUARRY_RAW(cuStreamSynchronize, 2000)(streams[1].get()));
+      EXPECT_LE(sim::bytes_in_use(0), 64_MiB + 64_MiB) << size;
+      EXPECT_TRUE(busy.still());
+    });
+  }
+}
+
 TEST(PendingFrees, OfAnIdleStreamDoNotCostAnotherAnEventForLong) {
   for (const bool is_legacy : {false, true}) {
     under_quarry_run([=] {
@@ -244,7 +287,7 @@ TEST(PendingFrees, OfAStreamThatEndsInACaptureAreOverAfterAWaitForTheDevice) {
     Context::for_device(0).allocator()->trim();
     Context::for_device(0).allocator()->trim();
 
-    // Its pages no longer count among those that may lack a fence.
+    // Its chunks no longer count among those that may lack a fence.
     const std::size_t events = sim::calls("cuEventRecord");
     use_and_free(cuda_malloc_async(20_MiB, captured.get()), captured.get());
     EXPECT_EQ(sim::calls("cuEventRecord"), events);

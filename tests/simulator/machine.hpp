@@ -38,7 +38,7 @@ struct Gpu {
   std::size_t used_bytes = 0;
   std::size_t foreign_bytes = 0;    ///< Held by other processes.
   std::size_t evictable_bytes = 0;  ///< Free, but `cuMemGetInfo` does not say so.
-  DeviceSet open_to;  ///< The peers that may touch its `cudaMalloc` memory.
+  DeviceSet open_to;                ///< The peers that may touch its `cudaMalloc` memory.
   Clock all_work;
   Clock blocking_work;  ///< What the legacy stream waits for.
   Clock awaited_work;   ///< What every stream waits for, through `cuCtxWaitEvent`.

@@ -12,15 +12,25 @@ std::size_t total_size(const ChunkList& chunks) noexcept {
 }
 
 void AddressMap::add_region(Range range) {
-  regions_.at(region_count_) = {
-      range, std::make_unique_for_overwrite<std::uint16_t[]>(range.size / page())};
+  const std::size_t pages = range.size / page();
+  regions_.at(region_count_) = {range, std::make_unique_for_overwrite<std::uint16_t[]>(pages),
+                                std::make_unique_for_overwrite<Neighbours[]>(pages)};
   ++region_count_;
   // The last page stays unbacked, so that no range runs on into another region.
   unbacked_.put({range.start, range.size - page()});
 }
 
 void AddressMap::add_chunks(Chunks& added, std::uintptr_t gap, Owner owner) noexcept {
-  for (const auto& [start, chunk] : added) chunk->home.start = start;
+  const auto capped = [](std::size_t count) {
+    return static_cast<std::uint16_t>(std::min<std::size_t>(count, UINT16_MAX));
+  };
+  for (const auto& [start, chunk] : added) {
+    chunk->home.start = start;
+    Neighbours* const neighbours = neighbours_at(start);
+    const std::size_t pages = chunk->home.size / page();
+    for (std::size_t index = 0; index < pages; ++index)
+      neighbours[index] = {.before = capped(index), .after = capped(pages - 1 - index)};
+  }
   const Range range = between(added.begin()->first, added.rbegin()->second->home.end());
   assert(range.end() <= gap + unbacked_.size_starting_at(gap));
   unbacked_.carve(gap, range);
@@ -42,6 +52,19 @@ void AddressMap::set_owner(Range chunks, Owner owner) noexcept {
 void AddressMap::write_owner(Range chunks, Owner owner) noexcept {
   owned_bytes_[owner] += chunks.size;
   std::fill_n(entry_for(chunks.start), chunks.size / page(), static_cast<std::uint16_t>(owner));
+}
+
+AddressMap::Neighbours* AddressMap::neighbours_at(std::uintptr_t home_address) const noexcept {
+  const Region& region = *std::ranges::find_if(
+      regions(), [&](const Region& each) { return each.range.contains(home_address); });
+  return &region.neighbours_of_page[(home_address - region.range.start) >> page_shift_];
+}
+
+Range AddressMap::chunks_around(Range block) const noexcept {
+  const std::uintptr_t first = block.start >> page_shift_;
+  const std::uintptr_t last = (block.end() - 1) >> page_shift_;
+  return between((first - neighbours_at(block.start)->before) << page_shift_,
+                 (last + 1 + neighbours_at(block.end() - 1)->after) << page_shift_);
 }
 
 Range AddressMap::whole_chunks(Range range) const noexcept {

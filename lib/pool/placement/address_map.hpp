@@ -64,6 +64,9 @@ class AddressMap {
     return entry != nullptr ? *entry : in_alias;
   }
 
+  /// The homes of the chunks that a live block lies in. It needs no lock.
+  [[nodiscard]] Range chunks_around(Range block) const noexcept;
+
   /// The class that a new block of `size` bytes goes into. It needs no lock.
   [[nodiscard]] unsigned class_of(std::size_t size) const noexcept {
     return (size > policy.largest_block[0] ? 1 : 0) +
@@ -87,10 +90,17 @@ class AddressMap {
   /// The addresses that have no chunk.
   [[nodiscard]] const FreeSet& unbacked() const noexcept { return unbacked_; }
 
+  /// How many pages its chunk has on each side of a page, as far as these can count.
+  struct Neighbours {
+    std::uint16_t before;
+    std::uint16_t after;
+  };
+
   /// Addresses come in regions. Each should be at least as large as all before it.
   struct Region {
     Range range;
     std::unique_ptr<std::uint16_t[]> owner_of_page;
+    std::unique_ptr<Neighbours[]> neighbours_of_page;
   };
   [[nodiscard]] std::span<const Region> regions() const noexcept {
     return {regions_.data(), region_count_.load(std::memory_order_acquire)};
@@ -128,12 +138,14 @@ class AddressMap {
 
  private:
   [[nodiscard]] std::uint16_t* entry_for(std::uintptr_t address) const noexcept {
-    for (const auto& [range, owners] : regions()) {
-      if (range.contains(address)) return &owners[(address - range.start) >> page_shift_];
+    for (const Region& region : regions()) {
+      if (region.range.contains(address))
+        return &region.owner_of_page[(address - region.range.start) >> page_shift_];
     }
     return nullptr;
   }
 
+  [[nodiscard]] Neighbours* neighbours_at(std::uintptr_t home_address) const noexcept;
   void write_owner(Range chunks, Owner owner) noexcept;
 
   const int page_shift_;

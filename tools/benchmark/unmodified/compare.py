@@ -59,7 +59,9 @@ def one_round(program: str, environment: dict[str, str]) -> Iterator[tuple[str, 
         yield from printed_times([sys.executable, str(script)], environment)
 
 
-def describe(plain: dict[str, float], ours: dict[str, float], keeping: dict[str, float]) -> Iterator[str]:
+def describe(
+    plain: dict[str, float], ours: dict[str, float], keeping: dict[str, float]
+) -> Iterator[str]:
     def goal(name: str, figure: float, bound: float, is_met: bool) -> str:
         return f"{name}: {figure:.3f} (target {bound}: {'met' if is_met else 'MISSED'})"
 

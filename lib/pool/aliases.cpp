@@ -271,7 +271,11 @@ bool Aliases::map_and_occupy(Request& request, Holes& holes, Alias& alias, const
 }
 
 void Aliases::free(const Request& request, Range bytes) noexcept {
-  visit_homes(bytes, [&](Range home) { request.cache.note_busy(home); });
+  visit_homes(bytes, [&](Range home) {
+    const PendingFrees* frees = request.cache.pending_frees.get();
+    if (frees != nullptr && frees->is_full()) request.cache.note_use(epoch_, request.stream);
+    request.cache.note_busy(home);
+  });
   request.cache.note_use(epoch_, request.stream);
   free_into(request.cache, bytes);
 }

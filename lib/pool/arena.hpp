@@ -9,6 +9,7 @@
 #include "platform/sight.hpp"
 #include "platform/stream_state.hpp"
 #include "pool/placement/heap.hpp"
+#include "pool/regrowth.hpp"
 #include "requests/zones.hpp"
 
 namespace quarry::detail {
@@ -86,6 +87,8 @@ struct Arena {
   /// Work from before `place_barrier`, which may still use `idle`. All later work comes
   /// behind it, but an unmap would not.
   PendingWork earlier_work;
+
+  std::array<Regrowth, class_count> regrowth{};
 
   bool is_asleep = false;
   bool is_in_transit = false;          ///< See `Residence`.

@@ -43,15 +43,11 @@ bool Growth::could_hold(std::size_t total, std::size_t block) const noexcept {
          total <= std::min(reserved_.limit().value_or(total), most_addresses_);
 }
 
-// What `cudaFreeAsync` has freed goes back at each wait, and a loop maps it again. So for such
-// streams a class doubles until it grows as the driver's pool does, and then takes no more chunks.
 std::size_t Growth::least_step(const Request& request) const noexcept {
-  if (request.cache.pending_frees == nullptr) return addresses_.page();
   const std::size_t within_limit =
       reserved_.limit().value_or(SIZE_MAX) / policy.chunks_in_limit / policy.minor_parts;
-  const std::size_t step =
-      std::min({driver_pool_step, addresses_.bytes_of(request.owner()), within_limit});
-  return std::max(addresses_.page(), std::bit_floor(step));
+  const std::size_t step = request.cache.arena.regrowth.at(request.size_class).step();
+  return std::max(addresses_.page(), std::min(step, std::bit_floor(within_limit)));
 }
 
 std::size_t Growth::chunk_size(const Request& request) const noexcept {
@@ -68,16 +64,14 @@ std::size_t Growth::chunk_size(const Request& request) const noexcept {
 
 // How much to add for a block that lacks some bytes, if there is room.
 std::size_t Growth::growth_for(const Request& request, std::size_t lacking) const noexcept {
-  if (const std::size_t step = least_step(request); step != addresses_.page()) {
-    // A short remainder would save few chunks, and the next block would pin this one's with it.
-    const std::size_t whole_steps = round_up(lacking, step);
-    return policy.is_minor(whole_steps - lacking, request.size) ? lacking : whole_steps;
-  }
   // It grows by a whole chunk, unless that is much for a small pool.
   const auto usual_waste =
       static_cast<std::size_t>(policy.usual_slack * static_cast<double>(reserved_.bytes()));
-  return std::min(chunk_size(request),
-                  std::max(policy.least_large_chunk, std::bit_floor(usual_waste)));
+  const std::size_t most_spare = std::max(policy.least_large_chunk, std::bit_floor(usual_waste));
+  // A short remainder of a step would save few chunks, and the next block would pin it.
+  const std::size_t whole_steps = round_up(lacking, least_step(request));
+  return std::max(std::min(chunk_size(request), most_spare),
+                  policy.is_minor(whole_steps - lacking, request.size) ? lacking : whole_steps);
 }
 
 // A small block gets no chunk that is larger than one made for it would be, since it pins all of
@@ -228,6 +222,7 @@ Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList m
   }
   if (lacking != 0) {
     was_refused_ = was_refused_ && !request.insists;
+    request.cache.arena.regrowth.at(request.size_class).note_growth(backing.new_bytes);
     last_growth_[request.owner()] = {ThreadSlot::mine(), added.end()};
     request.cache.heap.growth_ends[request.size_class] = added.end();
   }

@@ -289,7 +289,7 @@ bool Handover::collect_from(Arena& arena) {
     if (&cache.arena != &arena) continue;
     const std::scoped_lock lock(cache.lock);
     if (cache.pending_frees != nullptr && !cache.pending_work(epoch_).is_finished()) {
-      collect_beside_frees(cache, Gaps::taken);  // A seal would split its heap for no gain.
+      collect_beside_frees(cache);  // A seal would split its heap for no gain.
     } else {
       collect(cache, Gaps::taken);
     }
@@ -329,7 +329,7 @@ Handover::Found Handover::collect(StreamCache& cache, Gaps gaps) {
   caches_.report(cache);
   cache.heap.empty_stacks();
   const bool had_sealed = cache.has_sealed();
-  const bool had_idle = cache.pending_frees != nullptr && collect_beside_frees(cache, gaps);
+  const bool had_idle = cache.pending_frees != nullptr && collect_beside_frees(cache);
   fences += had_sealed ? 1 : 0;
   if (cache.sealed != nullptr && !unseal_if_finished(*cache.sealed, cache.arena))
     return Found::busy;
@@ -357,18 +357,17 @@ Handover::Found Handover::collect(StreamCache& cache, Gaps gaps) {
   return is_finished ? Found::finished : Found::busy;
 }
 
-// Takes the memory in the chunks that no pending free lies in, if the stream has one. Returns
-// whether it found any.
-bool Handover::collect_beside_frees(StreamCache& cache, Gaps gaps) {
+// While a stream has pending frees, takes its memory in all other pages. Returns whether it found
+// any.
+bool Handover::collect_beside_frees(StreamCache& cache) {
   cache.heap.empty_stacks();
   if (!epoch_.alive() || (cache.heap.empty() && !cache.has_sealed())) return false;
-  if (cache.last_search >= gaps && !cache.pending_frees->has_progressed()) return false;
-  cache.last_search = cache.requests == 0 ? std::optional(gaps) : std::nullopt;
+  if (!cache.may_have_idle_memory && !cache.pending_frees->has_progressed()) return false;
+  cache.may_have_idle_memory = cache.requests != 0;
   const std::vector<Range> busy = cache.pending_frees->busy_ranges();
   const std::uint64_t ranges_before = ranges_moved;
   for (Heap* heap : {&cache.heap, sealed_heap_of(cache)}) {
-    if (heap != nullptr && !busy.empty())
-      ranges_moved += heap->move_beside(busy, gaps, cache.arena.idle);
+    if (heap != nullptr && !busy.empty()) ranges_moved += heap->move_beside(busy, cache.arena.idle);
   }
   return ranges_moved != ranges_before;
 }

@@ -50,6 +50,9 @@ class Handover {
   /// Whose streams to look at. Looking at another thread's interrupts that thread.
   enum class Threads : std::uint8_t { own, others, all };
 
+  /// Whether to take the gaps between a stream's small blocks too.
+  enum class Gaps : bool { left, taken };
+
   /// Collects what other streams have finished with, until the block fits.
   [[nodiscard]] std::uintptr_t take_finished(Request& request, Threads threads, Gaps gaps);
 
@@ -106,7 +109,7 @@ class Handover {
   bool pass_on_without_waiting(Arena& arena);
   bool collect_own_thread(const StreamCache& own);
   Found collect(StreamCache& cache, Gaps gaps);
-  bool collect_beside_frees(StreamCache& cache, Gaps gaps);
+  bool collect_beside_frees(StreamCache& cache);
   bool unseal_if_finished(SealedHeap& sealed, Arena& arena);
   void reopen(StreamCache& cache) noexcept;
   void note_loss(StreamCache& cache, std::uint64_t ranges_before) const noexcept;

@@ -1,39 +1,72 @@
 #include "pool/pending_frees.hpp"
 
 #include <algorithm>
+#include <utility>
+
+#include "support/log.hpp"
 
 namespace quarry::detail {
 
 void PendingFrees::add(Range homes) noexcept {
   device_work.reset();
-  const auto covers = [&](Range chunks) { return chunks.overlap(homes) == homes; };
-  if (homes.empty() || std::ranges::any_of(unfenced(), covers)) return;
+  if (homes.empty()) return;
+  bool has_its_chunks = false;
+  for (const Unfenced& each : unfenced()) {
+    if (each.pages.overlap(homes) == homes) return;
+    has_its_chunks = has_its_chunks || each.chunks.overlap(homes) == homes;
+  }
+  Unfenced added{everywhere, everywhere};
   // It fills up only while no fence can be had.
-  const bool is_everywhere = homes == everywhere || unfenced_count_ == unfenced_.size();
-  if (is_everywhere) drop_unfenced();
-  const Range chunks = is_everywhere ? everywhere : addresses_.chunks_around(homes);
-  unfenced_.at(unfenced_count_++) = chunks;
-  all_unfenced_bytes_ += weight_of(chunks);
+  if (homes == everywhere || is_full()) {
+    unfenced_count_ = 0;
+    has_its_chunks = false;
+  } else {
+    const std::size_t page = addresses_.page();
+    added = {.pages = between(homes.start & ~(page - 1), (homes.end() + page - 1) & ~(page - 1)),
+             .chunks = addresses_.chunks_around(homes)};
+  }
+  unfenced_.at(unfenced_count_++) = added;
+  if (has_its_chunks) return;
+  const std::size_t bytes = std::min(added.chunks.size, 2 * most_delayed_bytes);  // No overflow.
+  unfenced_bytes_ += bytes;
+  all_delayed_bytes_ += bytes;
 }
 
-void PendingFrees::drop_unfenced(std::size_t kept) noexcept {
-  while (unfenced_count_ > kept) all_unfenced_bytes_ -= weight_of(unfenced_.at(--unfenced_count_));
+bool PendingFrees::try_to_delay() noexcept {
+  if (!has_unfenced()) return true;
+  if (is_full() || unfenced_bytes_ > most_delayed_bytes) return false;
+  if (all_delayed_bytes_ > most_delayed_bytes) forget_late_fences();
+  if (all_delayed_bytes_ > most_delayed_bytes) return false;
+  delayed_bytes_ = unfenced_bytes_;
+  return true;
+}
+
+void PendingFrees::forget_late_fences() noexcept {
+  attempt("look at a stream's frees", [&] {
+    if (late_bytes_ == 0 || !last_late_fence_->passed()) return;
+    all_delayed_bytes_ -= std::exchange(late_bytes_, 0);
+    last_late_fence_ = nullptr;
+  });
 }
 
 bool PendingFrees::has_unfenced_in(Range bytes) const noexcept {
-  return std::ranges::any_of(unfenced(), [&](Range each) { return !each.overlap(bytes).empty(); });
+  return std::ranges::any_of(
+      unfenced(), [&](const Unfenced& each) { return !each.pages.overlap(bytes).empty(); });
 }
 
-// If it throws, the chunks that it has not come to are still unfenced.
+// If it throws, the pages that it has not come to are still unfenced.
 void PendingFrees::set_fence(std::shared_ptr<const Fence> fence) {
   last_ = std::move(fence);
   ++last_number_;
-  for (; has_unfenced(); drop_unfenced(unfenced_count_ - 1)) {
-    const Range chunks = unfenced_.at(unfenced_count_ - 1);
-    const auto after = split_at(chunks.end());
-    for (auto entry = split_at(chunks.start); entry != after;) entry = erase(entry);
-    fenced_.emplace_hint(after, chunks.start, Fenced{chunks.end(), last_number_, last_});
+  for (; has_unfenced(); --unfenced_count_) {
+    const Range pages = unfenced_.at(unfenced_count_ - 1).pages;
+    const auto after = split_at(pages.end());
+    for (auto entry = split_at(pages.start); entry != after;) entry = erase(entry);
+    fenced_.emplace_hint(after, pages.start, Fenced{pages.end(), last_number_, last_});
   }
+  all_delayed_bytes_ -= std::exchange(unfenced_bytes_, 0) - delayed_bytes_;
+  if (delayed_bytes_ != 0) last_late_fence_ = last_;
+  late_bytes_ += std::exchange(delayed_bytes_, 0);
 }
 
 std::shared_ptr<Fence> PendingFrees::take_spare() noexcept {
@@ -52,7 +85,8 @@ bool PendingFrees::is_busy(Range bytes) {
 }
 
 std::vector<Range> PendingFrees::busy_ranges() {
-  std::vector<Range> busy(unfenced().begin(), unfenced().end());
+  std::vector<Range> busy;
+  for (const Unfenced& each : unfenced()) busy.push_back(each.pages);
   oldest_.reset();
   for (auto entry = fenced_.begin(); entry != fenced_.end();) {
     if (!oldest_ || entry->second.number < oldest_->number) {

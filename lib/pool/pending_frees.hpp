@@ -14,36 +14,41 @@
 
 namespace quarry::detail {
 
-/// The chunks in which a stream has freed memory that it may still be at work on, each with a fence
-/// behind its last free. The rest of its free memory is idle, whatever the stream has been given
-/// since, as it is in the driver's pool.
+/// The pages that a stream has freed and may still be at work on, each with a fence behind its
+/// last free. The rest of its free memory is idle, whatever the stream has been given since, as it
+/// is in the driver's pool.
 ///
 /// It lies beside the stream's heap and moves no memory, so it has no effect on where blocks go. A
-/// chunk stays in it when a new block goes there.
+/// page stays in it when a new block gets that page.
 class PendingFrees {
  public:
   /// For memory whose addresses are not known.
   static constexpr Range everywhere{0, std::size_t{1} << 63U};
 
-  /// All of a pool's streams add up their unfenced chunks in `all_unfenced_bytes`.
-  PendingFrees(const AddressMap& addresses, std::atomic<std::size_t>& all_unfenced_bytes) noexcept
-      : addresses_(addresses), all_unfenced_bytes_(all_unfenced_bytes) {}
-  ~PendingFrees() { drop_unfenced(); }
+  /// A free that gets no fence at once gets a late one, which comes behind the stream's later work
+  /// too. Its chunks cannot go back until then. All of a pool's streams add up the sizes of such
+  /// chunks in `all_delayed_bytes`.
+  PendingFrees(const AddressMap& addresses, std::atomic<std::size_t>& all_delayed_bytes) noexcept
+      : addresses_(addresses), all_delayed_bytes_(all_delayed_bytes) {}
+  ~PendingFrees() { all_delayed_bytes_ -= unfenced_bytes_ + late_bytes_; }
 
   PendingFrees(const PendingFrees&) = delete;
   PendingFrees& operator=(const PendingFrees&) = delete;
 
-  /// Adds the chunks under `homes`, which wait for the next `set_fence`.
+  /// Adds the pages under `homes`, which wait for the next `set_fence`.
   void add(Range homes) noexcept;
+
+  /// Whether one more `add` would have to stand for all addresses.
+  [[nodiscard]] bool is_full() const noexcept { return unfenced_count_ == unfenced_.size(); }
 
   [[nodiscard]] bool has_unfenced() const noexcept { return unfenced_count_ != 0; }
   [[nodiscard]] bool has_unfenced_in(Range bytes) const noexcept;
 
-  /// Whether those chunks may not be left to a later fence, which would come behind the stream's
-  /// later work too.
-  [[nodiscard]] bool needs_fence() const noexcept {
-    return has_unfenced() && all_unfenced_bytes_ > most_unfenced_bytes;
-  }
+  /// Leaves those pages to a late fence. False if they need one now.
+  [[nodiscard]] bool try_to_delay() noexcept;
+
+  /// Stops counting the chunks behind late fences, if those have passed.
+  void forget_late_fences() noexcept;
 
   /// Takes a fence behind all the stream's frees so far.
   void set_fence(std::shared_ptr<const Fence> fence);
@@ -57,23 +62,23 @@ class PendingFrees {
   /// Whether work may still use any of `bytes`.
   [[nodiscard]] bool is_busy(Range bytes);
 
-  /// The chunks that work may still use, by their starts. They may overlap.
+  /// The pages that work may still use, by their starts. They may overlap.
   [[nodiscard]] std::vector<Range> busy_ranges();
 
   /// False if all that `busy_ranges` last found behind a fence is still busy.
   [[nodiscard]] bool has_progressed();
 
-  /// Covers the unfenced chunks, if no fence could be had since the last `add`.
+  /// Covers the unfenced pages, if no fence could be had since the last `add`.
   std::optional<PendingWork> device_work;
 
  private:
   /// A fence for each smaller free would take as long as the driver's whole free.
-  static constexpr std::size_t most_unfenced_bytes = driver_pool_step;
+  static constexpr std::size_t most_delayed_bytes = driver_pool_step;
 
-  /// What chunks add to that sum, which must not overflow.
-  static constexpr std::size_t weight_of(Range chunks) noexcept {
-    return std::min(chunks.size, 2 * most_unfenced_bytes);
-  }
+  struct Unfenced {
+    Range pages;
+    Range chunks;  ///< Those that the pages lie in.
+  };
 
   struct Fenced {
     std::uintptr_t end;
@@ -82,19 +87,22 @@ class PendingFrees {
   };
   using Map = std::map<std::uintptr_t, Fenced>;
 
-  [[nodiscard]] std::span<const Range> unfenced() const noexcept {
+  [[nodiscard]] std::span<const Unfenced> unfenced() const noexcept {
     return std::span(unfenced_).first(unfenced_count_);
   }
-  void drop_unfenced(std::size_t kept = 0) noexcept;
   [[nodiscard]] Map::iterator first_ending_after(std::uintptr_t address) noexcept;
   Map::iterator split_at(std::uintptr_t address);
   Map::iterator erase(Map::iterator entry);
   bool has_passed(const Fenced& entry);
 
   const AddressMap& addresses_;
-  std::atomic<std::size_t>& all_unfenced_bytes_;
-  std::array<Range, 32> unfenced_{};
+  std::atomic<std::size_t>& all_delayed_bytes_;
+  std::array<Unfenced, 32> unfenced_{};
   std::size_t unfenced_count_ = 0;
+  std::size_t unfenced_bytes_ = 0;  // Of their chunks.
+  std::size_t delayed_bytes_ = 0;   // The part of those that `try_to_delay` has let wait.
+  std::size_t late_bytes_ = 0;      // Of the chunks behind late fences.
+  std::shared_ptr<const Fence> last_late_fence_;
   Map fenced_;                    // By their starts. None overlap.
   std::optional<Fenced> oldest_;  // Of those that `busy_ranges` last found.
   std::uint64_t last_number_ = 0;

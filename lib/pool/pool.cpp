@@ -177,7 +177,7 @@ Request Pool::begin_request(StreamRef stream, std::size_t size, std::uintptr_t l
   if (caches_.existing(key) == nullptr) handover_.sweep();
   StreamCache& cache = caches_.of(key, *arena, state);
   cache.last_request = slow_requests_;
-  cache.last_search.reset();
+  cache.may_have_idle_memory = true;
   caches_.make_room_for_frees_of(cache);
   return {std::move(lock), cache, stream, size, addresses_.class_of(size)};
 }
@@ -205,7 +205,7 @@ bool Pool::deallocate_unused(StrategyBlock freed, const AllocatingStream& origin
     if (is_busy) {
       cache->count_free(block.size);
       aliases_.free_into(*cache, block);
-      cache->last_search.reset();
+      cache->may_have_idle_memory = true;
       return true;
     }
   }

@@ -4,6 +4,7 @@
 
 namespace quarry::detail {
 
+using Gaps = Handover::Gaps;
 using Threads = Handover::Threads;
 using Waits = Handover::Waits;
 

@@ -11,7 +11,7 @@ void StreamCache::note_use(const Epoch& epoch, CUstream stream) noexcept {
 }
 
 void StreamCache::fence_if_needed(const Epoch& epoch) noexcept {
-  if (pending_frees == nullptr || !pending_frees->needs_fence()) return;
+  if (pending_frees == nullptr || pending_frees->try_to_delay()) return;
   fence_pending_frees(new_fence(epoch));
   fenced_frees.store(fenced_frees.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
 }

@@ -125,8 +125,7 @@ struct alignas(thread_spacing) StreamCache {
   std::uint64_t last_request = 0;      ///< Its number among all on the slow path.
   std::uint64_t reported_frees = 0;
   std::uint64_t frees_when_shared = 0;  ///< Those at the latest `set_sharing`.
-  /// How its memory was last searched for what is idle. Empty if more may have come since.
-  std::optional<Gaps> last_search;
+  bool may_have_idle_memory = false;    ///< Whether some may have come since the last search.
   bool is_sharing = false;
   bool was_used = false;  ///< Since another stream last looked at it.
   unsigned requests = 0;  ///< How many are under way on the slow path.

@@ -25,7 +25,7 @@ StreamCache& StreamCaches::of(std::uint64_t key, Arena& arena, StreamState* stat
     const bool follows_frees = arena.number == general_arena && !epoch_.is_host() &&
                                (state != nullptr ? state->is_programs() : Sight::has_hooks());
     auto pending_frees =
-        follows_frees ? std::make_unique<PendingFrees>(addresses_, unfenced_bytes_) : nullptr;
+        follows_frees ? std::make_unique<PendingFrees>(addresses_, delayed_bytes_) : nullptr;
     List& retired = retired_[arena.number];
     if (retired.empty()) retired.emplace_back(arena, addresses_, store_);
     found = by_key_.emplace(key, retired.begin()).first;
@@ -85,12 +85,13 @@ void StreamCaches::requeue(List::iterator place) noexcept {
 
 void StreamCaches::make_room_for_frees_of(StreamCache& own) noexcept {
   constexpr std::size_t fences_per_look = 256;  // A look may interrupt another thread.
-  if (own.fenced_frees < fences_per_look * active_.size() || unfenced_bytes_ == 0) return;
+  if (own.fenced_frees < fences_per_look * active_.size() || delayed_bytes_ == 0) return;
   own.fenced_frees = 0;
   for (StreamCache& cache : active_) {
     if (&cache == &own || cache.pending_frees == nullptr) continue;
     const std::scoped_lock lock(cache.lock);
     std::ignore = cache.pending_work(epoch_);
+    cache.pending_frees->forget_late_fences();
   }
 }
 

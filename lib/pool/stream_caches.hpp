@@ -88,7 +88,7 @@ class StreamCaches {
 
   std::atomic<Slot*> slots_{nullptr};
   std::atomic<int> shift_{0};
-  alignas(thread_spacing) std::atomic<std::size_t> unfenced_bytes_{0};  // Of all `PendingFrees`.
+  alignas(thread_spacing) std::atomic<std::size_t> delayed_bytes_{0};  // Of all `PendingFrees`.
   alignas(thread_spacing) const Epoch epoch_;
   const AddressMap& addresses_;
   NodeStore& store_;

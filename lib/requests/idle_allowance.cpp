@@ -13,7 +13,7 @@ namespace {
 /// To other processes, it is as if this one's context were a little larger.
 constexpr std::size_t small_bytes = 32 * mib;
 
-/// The large allowance is this part of the device.
+/// With `QUARRY_KEEP_FREED`, it is this part of the device.
 constexpr std::size_t device_parts = 16;
 
 bool read_setting() {

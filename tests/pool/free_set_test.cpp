@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <random>
+#include <set>
 
 #include "harness/host_heap.hpp"
 #include "pool/model.hpp"
@@ -141,6 +142,52 @@ TEST_P(RandomFreeSet, FitsWithinABinOfBestAndHasTheModelsHoles) {
       ASSERT_TRUE(model.flip(live.emplace_back(Range{start, size}), false));
     }
     ASSERT_EQ(by_address(set), model.holes());
+    ASSERT_TRUE(set.valid());
+  }
+}
+
+TEST_P(RandomFreeSet, MovesAllThatLiesBesideSomeRangesAndNothingElse) {
+  constexpr std::size_t granules = 4096;
+  std::mt19937 random(GetParam());
+  const auto any_range = [&](std::size_t longest) {
+    return Range{base + (granule * (random() % granules)), granule * (1 + (random() % longest))};
+  };
+  std::set<std::uintptr_t> expected;
+  const auto granules_of = [](const FreeSet& ranges) {
+    std::set<std::uintptr_t> starts;
+    ranges.for_each(0, [&](Range each) {
+      for (auto start = each.start; start != each.end(); start += granule) starts.insert(start);
+    });
+    return starts;
+  };
+  for (int round = 0; round < 40; ++round) {
+    for (int count = 0; count < 1000; ++count) {
+      const Range freed = any_range(1);
+      if (expected.insert(freed.start).second) set.put(freed);
+      if (count % 8 == 0) expected.erase(set.take(granule));
+    }
+    std::vector<Range> kept(1 + (random() % 40));
+    for (Range& range : kept) range = any_range(400);
+    std::ranges::sort(kept, {}, &Range::start);
+    if (round % 4 == 3) {  // What it has sorted goes to a new set, and comes back.
+      FreeSet other(store);
+      set.move_all_to(other);
+      other.move_beside(kept, set);
+      for (const Range range : other.ranges()) {
+        for (const std::uintptr_t start : {range.start, range.end() - granule})
+          ASSERT_TRUE(std::ranges::any_of(kept, [&](Range each) { return each.contains(start); }));
+      }
+      other.move_all_to(set);
+    }
+    FreeSet moved(store);
+    set.move_beside(kept, moved);
+    std::set<std::uintptr_t> beside;
+    std::erase_if(expected, [&](std::uintptr_t start) {
+      return std::ranges::none_of(kept, [&](Range each) { return each.contains(start); }) &&
+             beside.insert(start).second;
+    });
+    ASSERT_EQ(granules_of(moved), beside);
+    ASSERT_EQ(granules_of(set), expected);
     ASSERT_TRUE(set.valid());
   }
 }

@@ -185,10 +185,27 @@ TEST(IdleMemoryByDefault, IsMappedAgainInNoMoreChunksThanTheDriversPoolTakes) {
         EXPECT_LE(sim::bytes_in_use(0), total + 64_MiB) << size;
         for (char* block : blocks) ok(cudaFreeAsync(block, stream));
         ok(QUARRY_RAW(cuCtxSynchronize, 2000)());
-        const std::size_t while_doubling = round < 2 ? 5 : 0;
-        EXPECT_LE(sim::calls("cuMemCreate") - before, (total / 32_MiB) + while_doubling) << size;
+        if (round != 0) {
+          EXPECT_LE(sim::calls("cuMemCreate") - before, total / 32_MiB) << size;
+        }
       }
     }
+  });
+}
+
+TEST(IdleMemoryByDefault, SoonStaysForALoopThatHasComeToNeedLittle) {
+  with_the_small_allowance([](cudaStream_t stream) {
+    const auto chunks_for = [&](std::size_t count) {
+      const std::size_t before = sim::calls("cuMemCreate");
+      std::vector<char*> blocks{cuda_malloc_async(1_KiB, stream)};
+      while (blocks.size() <= count) blocks.push_back(cuda_malloc_async(5_MiB, stream));
+      for (char* block : blocks) use_and_free(block, stream);
+      ok(QUARRY_RAW(cuCtxSynchronize, 2000)());
+      return sim::calls("cuMemCreate") - before;
+    };
+    cuda_malloc_async(1_GiB, stream);
+    for (const std::size_t count : {100, 100, 1, 1}) chunks_for(count);
+    for (int round = 0; round < 10; ++round) EXPECT_EQ(chunks_for(1), 0U);
   });
 }
 

@@ -2,6 +2,7 @@
 // other part does. The simulator fails a test that reuses or unmaps memory too early.
 
 #include <array>
+#include <deque>
 #include <functional>
 #include <random>
 #include <thread>
@@ -225,6 +226,61 @@ TEST(PendingFrees, KeepLittleBehindLaterWorkHoweverManyChunksTheyLieIn) {
   }
 }
 
+TEST(PendingFrees, KeepLittleBehindLaterWorkThoughEachStreamIsWaitedForInTurn) {
+  under_quarry_run(KeepFreed::off, [] {
+    std::vector<RawStream> streams;
+    std::vector<char*> blocks;
+    for (int count = 0; count < 32; ++count)
+      blocks.push_back(cuda_malloc_async(32_MiB, streams.emplace_back(raw_stream()).get()));
+    std::deque<Busy> later_work;
+    for (std::size_t index = 0; index < blocks.size(); ++index) {
+      use_and_free(blocks[index], streams[index].get());
+      CUevent event = recorded_event(streams[index].get());
+      later_work.emplace_back(streams[index].get());
+      ok(QUARRY_RAW(cuEventSynchronize, 2000)(event));
+    }
+    EXPECT_LE(sim::bytes_in_use(0), 64_MiB);
+  });
+}
+
+TEST(PendingFrees, MakeNoStreamWaitForTheIdleBlocksInTheirChunk) {
+  for (const bool is_ordered : {false, true}) {
+    under_quarry_run([=] {
+      const RawStream working = raw_stream();
+      const RawStream asking = raw_stream();
+      std::vector<char*> blocks(8);
+      ok(cudaFreeAsync(cuda_malloc_async(64_MiB, working.get()), working.get()));
+      for (char*& block : blocks) block = cuda_malloc_async(8_MiB, working.get());
+      if (is_ordered) use_and_free(blocks[0], working.get());
+      ok(cudaStreamSynchronize(working.get()));
+      sim::leave_free(0, 0);
+      const Busy busy(working.get());
+      use_and_free(blocks[2], working.get());
+      if (!is_ordered) ok(cudaFree(blocks[0]));
+      write(0, asking.get(), {cuda_malloc_async(8_MiB, asking.get()), 8_MiB, 2});
+      ok(cudaStreamSynchronize(asking.get()));
+      EXPECT_TRUE(busy.still());
+    });
+  }
+}
+
+TEST(PendingFrees, CostSmallLoopsOnSeveralStreamsNoEvent) {
+  under_quarry_run([] {
+    const std::array streams{raw_stream(), raw_stream(), raw_stream(), raw_stream()};
+    for (int count = 0; count < 40; ++count) cuda_malloc_async(1_MiB, streams[0].get());
+    std::size_t before = 0;
+    for (int round = 0; round < 3000; ++round) {
+      if (round == 10) sim::finish_work();  // They fenced each other's frees while the pool grew.
+      if (round == 2000) before = sim::calls("cuEventRecord");
+      for (const RawStream& stream : streams) {
+        for (const std::size_t size : {1_KiB, 2_MiB})
+          ok(cudaFreeAsync(cuda_malloc_async(size, stream.get()), stream.get()));
+      }
+    }
+    EXPECT_EQ(sim::calls("cuEventRecord"), before);
+  });
+}
+
 TEST(PendingFrees, KeepNoChunkThatTheirStreamAndAnotherHaveEachFinishedWithAPartOf) {
   for (const std::size_t size : {256_KiB, 8_MiB}) {
     under_quarry_run(KeepFreed::off, [=] {
@@ -287,7 +343,7 @@ TEST(PendingFrees, OfAStreamThatEndsInACaptureAreOverAfterAWaitForTheDevice) {
     Context::for_device(0).allocator()->trim();
     Context::for_device(0).allocator()->trim();
 
-    // Its chunks no longer count among those that may lack a fence.
+    // Its pages no longer count among those that may lack a fence.
     const std::size_t events = sim::calls("cuEventRecord");
     use_and_free(cuda_malloc_async(20_MiB, captured.get()), captured.get());
     EXPECT_EQ(sim::calls("cuEventRecord"), events);

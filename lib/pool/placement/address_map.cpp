@@ -60,11 +60,11 @@ AddressMap::Neighbours* AddressMap::neighbours_at(std::uintptr_t home_address) c
   return &region.neighbours_of_page[(home_address - region.range.start) >> page_shift_];
 }
 
-Range AddressMap::chunks_around(Range block) const noexcept {
-  const std::uintptr_t first = block.start >> page_shift_;
-  const std::uintptr_t last = (block.end() - 1) >> page_shift_;
-  return between((first - neighbours_at(block.start)->before) << page_shift_,
-                 (last + 1 + neighbours_at(block.end() - 1)->after) << page_shift_);
+Range AddressMap::chunks_around(Range homes) const noexcept {
+  const std::uintptr_t first = homes.start >> page_shift_;
+  const std::uintptr_t last = (homes.end() - 1) >> page_shift_;
+  return between((first - neighbours_at(homes.start)->before) << page_shift_,
+                 (last + 1 + neighbours_at(homes.end() - 1)->after) << page_shift_);
 }
 
 Range AddressMap::whole_chunks(Range range) const noexcept {

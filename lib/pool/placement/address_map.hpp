@@ -64,8 +64,8 @@ class AddressMap {
     return entry != nullptr ? *entry : in_alias;
   }
 
-  /// The homes of the chunks that a live block lies in. It needs no lock.
-  [[nodiscard]] Range chunks_around(Range block) const noexcept;
+  /// The whole chunks under `homes`. It needs no lock if no other thread can move those meanwhile.
+  [[nodiscard]] Range chunks_around(Range homes) const noexcept;
 
   /// The class that a new block of `size` bytes goes into. It needs no lock.
   [[nodiscard]] unsigned class_of(std::size_t size) const noexcept {

@@ -78,6 +78,7 @@ std::size_t FreeSet::move_to(FreeSet& other, std::size_t least, std::size_t coun
     other.put(range);
   }
   if (moved == 0) return 0;
+  if (empty()) sorted_starts_.clear();
   for (FreeSet* set : {this, &other}) set->return_spare_nodes(2 * NodeStore::batch);
   return moved;
 }
@@ -92,8 +93,51 @@ std::size_t FreeSet::move_all_to(FreeSet& other) noexcept {
     std::swap(nodes_, other.nodes_);
     edges_.swap(other.edges_);
     bins_.swap(other.bins_);
+    sorted_starts_.swap(other.sorted_starts_);
   }
   return move_to(other, 0);
+}
+
+std::size_t FreeSet::move_beside(std::span<const Range> kept, FreeSet& other) {
+  sort_new_ranges();
+  std::size_t moved = 0;
+  std::uintptr_t kept_until = 0;
+  for (const Range next : kept) {
+    moved += move_within(between(kept_until, next.start), other);
+    kept_until = std::max(kept_until, next.end());
+  }
+  return moved + move_within(between(kept_until, UINTPTR_MAX), other);
+}
+
+// A range that changes goes to the front of its bin.
+void FreeSet::sort_new_ranges() {
+  for (Node* head = bins_.first_from(0); head != nullptr; head = bins_.first_from(head->bin + 1)) {
+    Node* end = head;
+    for (; end != nullptr && !end->is_sorted; end = end->next_in_bin)
+      sorted_starts_.insert(end->start);
+    for (Node* node = head; node != end; node = node->next_in_bin) node->is_sorted = true;
+  }
+}
+
+std::size_t FreeSet::move_within(Range addresses, FreeSet& other) {
+  if (addresses.empty()) return 0;
+  std::set<std::uintptr_t>& starts = sorted_starts_;
+  // The last range before those addresses may reach into them.
+  auto next = starts.lower_bound(addresses.start);
+  while (next != starts.begin() && size_starting_at(*--next) == 0) next = starts.erase(next);
+
+  std::size_t moved = 0;
+  while (next != starts.end() && *next < addresses.end()) {
+    const Range range{*next, size_starting_at(*next)};
+    const Range part = range.overlap(addresses);
+    if (range.end() > addresses.end()) starts.insert(addresses.end());
+    next = range.start < addresses.start ? std::next(next) : starts.erase(next);
+    if (part.empty()) continue;
+    carve(range.start, part);
+    other.put(part);
+    ++moved;
+  }
+  return moved;
 }
 
 std::vector<Range> FreeSet::ranges() const {

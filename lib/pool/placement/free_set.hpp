@@ -2,6 +2,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <set>
+#include <span>
 #include <vector>
 
 #include "pool/placement/edge_index.hpp"
@@ -62,6 +64,10 @@ class FreeSet {
   /// many it had to move one by one.
   std::size_t move_all_to(FreeSet& other) noexcept;
 
+  /// Moves all that lies outside `kept`, which are sorted by their starts, and returns how many
+  /// ranges that made. One that an earlier call has left takes no time until it changes or moves.
+  std::size_t move_beside(std::span<const Range> kept, FreeSet& other);
+
   /// Calls `visit` with every range of about `least` bytes or more, from small to large.
   template <class Visit>
   void for_each(std::size_t least, const Visit& visit) const {
@@ -98,6 +104,8 @@ class FreeSet {
   Range extract(Node* node) noexcept;
   std::uintptr_t cut_front(Node* node, std::size_t size) noexcept;
   [[nodiscard]] Node* best_fit(std::size_t least, std::size_t tries) const noexcept;
+  void sort_new_ranges();
+  std::size_t move_within(Range addresses, FreeSet& other);
   void add_spare_nodes() noexcept;
   void return_spare_nodes(std::size_t kept) noexcept;
 
@@ -119,6 +127,7 @@ class FreeSet {
   EdgeIndex edges_;
   SizeBins bins_;
   NodeStore& store_;
+  std::set<std::uintptr_t> sorted_starts_;  // For `move_beside`. Some are no range's any more.
 };
 
 inline void FreeSet::put(Range range) noexcept {

@@ -30,29 +30,10 @@ std::size_t Heap::move_all_to(Heap& other) noexcept {
   return moved;
 }
 
-std::size_t Heap::move_beside(std::span<const Range> kept, Gaps gaps, Heap& other) {
+std::size_t Heap::move_beside(std::span<const Range> kept, Heap& other) {
   std::size_t moved = 0;
-  for (unsigned each = 0; each < class_count; ++each) {
-    std::vector<Range> ranges =
-        gaps == Gaps::taken ? sets_[each].ranges() : ranges_with_chunks(each);
-    std::ranges::sort(ranges, {}, &Range::start);
-    auto next = kept.begin();
-    std::uintptr_t kept_until = 0;
-    for (Range rest : ranges) {
-      for (bool has_more = true; has_more;) {
-        has_more = next != kept.end() && next->start < rest.end();
-        const Range beside =
-            between(std::max(rest.start, kept_until), has_more ? next->start : rest.end());
-        const Range part = gaps == Gaps::taken ? beside : addresses_.whole_chunks(beside);
-        if (has_more) kept_until = std::max(kept_until, (next++)->end());
-        if (part.empty()) continue;
-        sets_[each].carve(rest.start, part);
-        other.put(part);
-        rest = between(part.end(), rest.end());
-        ++moved;
-      }
-    }
-  }
+  for (unsigned each = 0; each < class_count; ++each)
+    moved += sets_[each].move_beside(kept, other.sets_[each]);
   return moved;
 }
 

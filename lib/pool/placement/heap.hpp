@@ -11,9 +11,6 @@
 
 namespace quarry::detail {
 
-/// Whether to take the gaps between a stream's blocks too.
-enum class Gaps : bool { left, taken };
-
 /// Free memory of one arena that is all equally safe to use: one stream's, say.
 ///
 /// It has a `FreeSet` for each size class. The smallest blocks are first kept on a short stack for
@@ -88,9 +85,8 @@ class Heap {
   /// Moves every range into `other`.
   std::size_t move_all_to(Heap& other) noexcept;
 
-  /// Moves all that lies outside `kept`, which are sorted by their starts. Without the gaps, that
-  /// is only whole chunks.
-  std::size_t move_beside(std::span<const Range> kept, Gaps gaps, Heap& other);
+  /// As `FreeSet::move_beside`.
+  std::size_t move_beside(std::span<const Range> kept, Heap& other);
 
   /// The ranges of a class, of about `least` bytes or more, that a whole chunk lies in.
   [[nodiscard]] std::vector<Range> ranges_with_chunks(unsigned size_class, std::size_t least = 0);

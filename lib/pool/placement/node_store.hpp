@@ -20,7 +20,9 @@ struct alignas(64) Node {
   Node* next_in_bin;
   Node** link_in_bin;  ///< The pointer that leads here.
   unsigned bin;
-  bool is_passed_over;  ///< By `FreeSet::ranges_that`, and so are the later ones in its bin.
+  // If one of these is set, it is for the later ones in its bin too.
+  bool is_passed_over;  ///< By `FreeSet::ranges_that`.
+  bool is_sorted;       ///< By `FreeSet::move_beside`.
 };
 
 /// Supplies nodes without calling `malloc`, since a free needs one and must not fail. Thread-safe.

@@ -48,6 +48,7 @@ class SizeBins {
     const unsigned bin = bin_of(node->end - node->start);
     node->bin = bin;
     node->is_passed_over = false;
+    node->is_sorted = false;
     node->link_in_bin = &heads_[bin];
     node->next_in_bin = heads_[bin];
     or_dummy(heads_[bin])->link_in_bin = &node->next_in_bin;

@@ -242,7 +242,7 @@ Aliases::Mapped Aliases::grow(Request& request, Holes& holes, Range block) {
 
   alias->live_bytes += block.size - copied.size;
   if (!copied.empty()) request.cache.heap.put(copied_home);
-  request.cache.note_busy(PendingFrees::everywhere);
+  request.cache.note_busy(epoch_, request.stream, PendingFrees::everywhere);
   request.cache.note_use(epoch_, request.stream);
   if (old != nullptr) note_free(*old, block, request.cache.key, request.cache.pending_work(epoch_));
   return {.start = grown.start};
@@ -271,11 +271,7 @@ bool Aliases::map_and_occupy(Request& request, Holes& holes, Alias& alias, const
 }
 
 void Aliases::free(const Request& request, Range bytes) noexcept {
-  visit_homes(bytes, [&](Range home) {
-    const PendingFrees* frees = request.cache.pending_frees.get();
-    if (frees != nullptr && frees->is_full()) request.cache.note_use(epoch_, request.stream);
-    request.cache.note_busy(home);
-  });
+  visit_homes(bytes, [&](Range home) { request.cache.note_busy(epoch_, request.stream, home); });
   request.cache.note_use(epoch_, request.stream);
   free_into(request.cache, bytes);
 }

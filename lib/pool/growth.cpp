@@ -217,7 +217,8 @@ Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList m
   if (added.empty()) return {};
   put_back.commit();
   if (moved_bytes != 0) {
-    request.cache.note_busy(added);  // Work may use them at their old addresses.
+    // Work may use them at their old addresses.
+    request.cache.note_busy(epoch_, request.stream, {added.start, moved_bytes});
     request.cache.fence_if_needed(epoch_);
   }
   if (lacking != 0) {

@@ -163,9 +163,11 @@ std::uintptr_t Handover::take_one_range(Request& request, Threads threads, Waits
         ++ranges_moved;
         if (is_idle) return cut_block(request, source);
         // Any more than the block would make whoever needs it next wait for this stream as well.
-        return source.of_class(request.size_class)
-            .cut(request.size, request.size, usual_tries)
-            .start;
+        const Range block =
+            source.of_class(request.size_class).cut(request.size, request.size, usual_tries);
+        request.cache.note_busy(epoch_, request.stream, block);
+        request.cache.note_use(epoch_, request.stream);
+        return block.start;
       });
 }
 
@@ -174,9 +176,7 @@ bool Handover::take_over_next_stream(Request& request) {
     reopen(cache);
     const Found found = collect(cache, Gaps::left);
     if (found == Found::finished) return 1;
-    if (found == Found::nothing || !wait_for(request, cache, cache.sealed->work))
-      return std::nullopt;
-    ranges_moved += cache.sealed->heap.move_all_to(request.cache.heap);
+    if (found == Found::nothing || !take_sealed(request, cache)) return std::nullopt;
     return 1;
   };
   return visit_others(request, Threads::all, FreeSet::all, take_over) != 0;
@@ -189,10 +189,8 @@ void Handover::merge_all(Request& request, Waits waits) {
     const std::scoped_lock lock(cache.lock);
     const std::uint64_t ranges_before = ranges_moved;
     if (waits == Waits::allowed) reopen(cache);
-    if (collect(cache, Gaps::taken) == Found::busy && waits == Waits::allowed &&
-        wait_for(request, cache, cache.sealed->work)) {
-      ranges_moved += cache.sealed->heap.move_all_to(own.heap);
-    }
+    if (collect(cache, Gaps::taken) == Found::busy && waits == Waits::allowed)
+      take_sealed(request, cache);
     note_loss(cache, ranges_before);
   }
 
@@ -399,8 +397,21 @@ bool Handover::wait_for(const Request& request, const StreamCache& other, const 
   if (&other.arena != &request.cache.arena || work.fence() == nullptr) return false;
   ++stream_waits;
   work.fence()->hold_back(epoch_, request.stream);
-  request.cache.note_busy(PendingFrees::everywhere);
-  request.cache.note_use(epoch_, request.stream);
+  return true;
+}
+
+// Makes the request's stream wait for another's sealed memory, and gives it all of that.
+bool Handover::take_sealed(const Request& request, StreamCache& other) {
+  if (!wait_for(request, other, other.sealed->work)) return false;
+  StreamCache& own = request.cache;
+  for (unsigned size_class = 0; own.pending_frees != nullptr && size_class < class_count;
+       ++size_class) {
+    other.sealed->heap.of_class(size_class).for_each(0, [&](Range range) {
+      own.note_busy(epoch_, request.stream, range);
+    });
+  }
+  own.note_use(epoch_, request.stream);
+  ranges_moved += other.sealed->heap.move_all_to(own.heap);
   return true;
 }
 

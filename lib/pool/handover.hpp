@@ -117,6 +117,7 @@ class Handover {
   std::uintptr_t visit_others(const Request& request, Threads threads, std::size_t most,
                               const Visit& visit);
   static std::uintptr_t cut_block(Request& request, Heap& source, std::size_t tries = usual_tries);
+  bool take_sealed(const Request& request, StreamCache& other);
   bool wait_for(const Request& request, const StreamCache& other, const PendingWork& work);
 
   const Epoch epoch_;

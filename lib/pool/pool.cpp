@@ -147,7 +147,7 @@ void Pool::do_deallocate(void* pointer, std::size_t bytes, StreamRef stream) noe
 void Pool::deallocate_with_lock(Range block, StreamRef stream) noexcept {
   const auto put = [&](StreamCache& cache) {
     if (!cache.put(block)) return false;
-    cache.note_busy(block);
+    cache.note_busy(epoch(), stream, block);
     cache.note_use(epoch(), stream);
     return true;
   };

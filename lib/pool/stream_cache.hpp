@@ -79,8 +79,10 @@ struct alignas(thread_spacing) StreamCache {
   }
 
   /// Call it for memory that enters the heap while its stream may be using it, and then `note_use`.
-  void note_busy(Range homes) const noexcept {
-    if (pending_frees != nullptr) pending_frees->add(homes);
+  void note_busy(const Epoch& epoch, CUstream stream, Range homes) noexcept {
+    if (pending_frees == nullptr) return;
+    if (pending_frees->is_full()) note_use(epoch, stream);
+    pending_frees->add(homes);
   }
 
   /// Covers the work that `stream` has on that memory so far.

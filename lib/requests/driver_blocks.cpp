@@ -88,6 +88,7 @@ void* DriverBlocks::reuse(std::size_t bytes) noexcept {
   if (spare != 0 && (spare > size || spare_bytes_ + spare > most_spare_bytes())) return nullptr;
   const Blocks::iterator block = fit->second;
   block->entry = by_size_.extract(fit);
+  add_to(idle_block_bytes_, -block->size);
   live_.splice(live_.end(), idle_, block);
   start_use(*block, bytes);
   return reinterpret_cast<void*>(block->start);
@@ -141,11 +142,12 @@ bool DriverBlocks::deallocate(void* pointer) noexcept {
       block->freed_in_period = period_;
       end_use(*block);
       idle_.splice(idle_.end(), live_, block);
+      add_to(idle_block_bytes_, block->size);
       // Among its size it is first, so that the next request gets it and the others grow old.
       block->place = by_size_.insert(by_size_.lower_bound(block->size), std::move(block->entry));
       kept_bytes =
           std::min(most_idle, (2 * peak_used_bytes_) + device_share(waste_parts) - used_bytes_);
-      if (idle_bytes() <= kept_bytes) return true;
+      if (withheld_bytes() <= kept_bytes) return true;
     }
   }
   kept_bytes != 0 ? void(release_idle(kept_bytes)) : release(pointer, nullptr);
@@ -178,14 +180,12 @@ CUdeviceptr DriverBlocks::take_oldest(const IsSurplus& is_surplus) noexcept {
   return start;
 }
 
-// With 0 it also gives back the idle blocks in pages that are in use, and forgets the peak.
+// With 0 it also forgets the peak.
 bool DriverBlocks::release_idle(std::size_t kept_bytes) noexcept {
   if (held_bytes_ == 0) return false;
   const auto flushing = flushes_.begin();
   if (const BiasedLock::Guard guard(index().lock); kept_bytes == 0) peak_used_bytes_ = used_bytes_;
-  const auto is_surplus = [&](const Block& /*block*/) {
-    return kept_bytes == 0 || idle_bytes() > kept_bytes;
-  };
+  const auto is_surplus = [&](const Block& /*block*/) { return withheld_bytes() > kept_bytes; };
   CUdeviceptr start = take_oldest(is_surplus);
   if (start == 0) return false;
   // A reset has freed them already.
@@ -241,6 +241,7 @@ void DriverBlocks::end_use(Block& block) noexcept {
 void DriverBlocks::forget(Blocks::iterator block) noexcept {
   const bool is_idle = block->asked_bytes == 0;
   is_idle ? void(by_size_.erase(block->place)) : end_use(*block);
+  if (is_idle) add_to(idle_block_bytes_, -block->size);
   if (--block->pages->blocks == 0) {
     add_to(held_bytes_, -block->pages->bytes);
     reserved_.unreserve_separate(block->pages->bytes);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -61,6 +62,12 @@ class DriverBlocks {
   /// What the blocks take of the device, and how much of that a `trim` would give back.
   [[nodiscard]] std::size_t held_bytes() const noexcept { return held_bytes_; }
   [[nodiscard]] std::size_t idle_bytes() const noexcept { return held_bytes_ - used_bytes_; }
+
+  /// That, or the size of the idle blocks if it is more. The driver could fill the place of one
+  /// that shares its page with a live block.
+  [[nodiscard]] std::size_t withheld_bytes() const noexcept {
+    return std::max(idle_bytes(), idle_block_bytes_.load());
+  }
 
   /// The sizes that the live blocks were asked for.
   [[nodiscard]] std::size_t live_bytes() const noexcept { return live_bytes_; }
@@ -124,6 +131,7 @@ class DriverBlocks {
   // Written under the lock.
   std::atomic<std::size_t> held_bytes_{0};
   std::atomic<std::size_t> used_bytes_{0};  // Of the pages that have a live block.
+  std::atomic<std::size_t> idle_block_bytes_{0};
   std::atomic<std::size_t> live_bytes_{0};
 };
 

@@ -63,9 +63,7 @@ void give_back(ServedGpu& gpu, Idle which) {
   open_stream(watch, *epoch);
   for (const auto& allocator : all_allocators()) {
     StrategyCalls& strategy = AllocatorCore::of(*allocator).strategy;
-    if (strategy.epoch() != *epoch) continue;
-    // Idle blocks that share a page with live ones are of use only to a shortage.
-    if (which == Idle::for_a_period && strategy.driver_blocks().idle_bytes() == 0) continue;
+    if (strategy.epoch() != *epoch || strategy.driver_blocks().withheld_bytes() == 0) continue;
     strategy.driver_blocks().release_without_waiting(which, *watch.stream);
   }
 }

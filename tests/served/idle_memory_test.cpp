@@ -419,6 +419,25 @@ TEST(IdleOrderedMemory, GoesBackWithoutWhatQuarrysOwnApiHasReservedOrCached) {
       "pool:initial=1GiB");
 }
 
+TEST(IdlePlainMemory, GoesBackFromPagesThatHaveLiveBlocksToo) {
+  under_quarry_run(KeepFreed::off, [] {
+    watch_every(short_period_ms);
+    std::vector<char*> blocks(512_MiB / 64_KiB);
+    for (char*& block : blocks) block = cuda_malloc(64_KiB);
+    std::size_t freed = 0;
+    for (std::size_t index = 0; index < blocks.size(); ++index) {
+      if (index % 16 == 0) continue;
+      ok(cudaFree(blocks[index]));
+      ++freed;
+    }
+    const auto kept = [&] {
+      return freed - sim::calls("cuMemFree") - sim::calls("cuMemFreeAsync");
+    };
+    EXPECT_LE(kept() * 64_KiB, 32_MiB);
+    EXPECT_TRUE(eventually([&] { return kept() == 0; }));
+  });
+}
+
 TEST(IdlePlainMemory, ServesACallThatFailedJustBeforeItWentBack) {
   under_quarry_run(KeepFreed::on, [] {
     watch_every(20 * short_period_ms);

@@ -330,6 +330,41 @@ TEST(PendingFrees, KeepOnlyTheirOwnChunksOfALargeBlockThatCudaFreeIsGiven) {
   });
 }
 
+TEST(PendingFrees, KeepOnlyTheChunksThatHaveMovedOfAnUnusedBlock) {
+  under_quarry_run(KeepFreed::off, [] {
+    const RawStream stream = raw_stream();
+    char* moved = cuda_malloc_async(38_MiB, stream.get());
+    const RawStream other = raw_stream();
+    char* elsewhere = cuda_malloc_async(1288_MiB, other.get());
+    use_and_free(moved, stream.get());
+    use_and_free(elsewhere, other.get());
+    char* unused = cuda_malloc_async(8_GiB, stream.get());
+    ASSERT_GT(served_stats().moved_bytes, 0U);
+    ok(cudaFree(unused));
+    EXPECT_LE(sim::bytes_in_use(0), 38_MiB + 1288_MiB + 64_MiB);
+  });
+}
+
+TEST(PendingFrees, ThatAStreamHasWaitedForInAShortageKeepNoneOfItsOtherBlocks) {
+  // One range of the other stream is enough, or both must be joined.
+  for (const std::size_t wanted : {1_GiB, 2_GiB}) {
+    under_quarry_run(KeepFreed::off, [=] {
+      const RawStream stream = raw_stream();
+      const RawStream other = raw_stream();
+      char* first = cuda_malloc_async(1_GiB, other.get());
+      char* large = cuda_malloc_async(8_GiB, stream.get());
+      char* second = cuda_malloc_async(1_GiB, other.get());
+      sim::leave_free(0, 0);
+      const Busy busy(other.get());
+      for (char* block : {first, second}) use_and_free(block, other.get());
+      write(0, stream.get(), {cuda_malloc_async(wanted, stream.get()), wanted, 2});
+      ok(cudaFree(large));
+      EXPECT_LE(sim::bytes_in_use(0), 2_GiB + 64_MiB);
+      EXPECT_TRUE(busy.still());
+    });
+  }
+}
+
 TEST(PendingFrees, OfAStreamThatEndsInACaptureAreOverAfterAWaitForTheDevice) {
   under_quarry_run([] {
     const RawStream captured = raw_stream();

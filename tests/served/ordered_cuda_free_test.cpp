@@ -6,6 +6,7 @@
 #include <thread>
 #include <vector>
 
+#include "platform/preload_link.hpp"
 #include "served/program.hpp"
 
 namespace quarry::test {

@@ -124,7 +124,9 @@ std::size_t FreeSet::move_within(Range addresses, FreeSet& other) {
   std::set<std::uintptr_t>& starts = sorted_starts_;
   // The last range before those addresses may reach into them.
   auto next = starts.lower_bound(addresses.start);
-  while (next != starts.begin() && size_starting_at(*--next) == 0) next = starts.erase(next);
+  while (next != starts.begin() && size_starting_at(*std::prev(next)) == 0)
+    starts.erase(std::prev(next));
+  if (next != starts.begin()) --next;
 
   std::size_t moved = 0;
   while (next != starts.end() && *next < addresses.end()) {

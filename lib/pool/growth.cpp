@@ -43,11 +43,14 @@ bool Growth::could_hold(std::size_t total, std::size_t block) const noexcept {
          total <= std::min(reserved_.limit().value_or(total), most_addresses_);
 }
 
+// It at most doubles the class, so that a few small blocks cannot pin a large chunk in each.
 std::size_t Growth::least_step(const Request& request) const noexcept {
   const std::size_t within_limit =
       reserved_.limit().value_or(SIZE_MAX) / policy.chunks_in_limit / policy.minor_parts;
   const std::size_t step = request.cache.arena.regrowth.at(request.size_class).step();
-  return std::max(addresses_.page(), std::min(step, std::bit_floor(within_limit)));
+  return std::max(
+      addresses_.page(),
+      std::bit_floor(std::min({step, within_limit, addresses_.bytes_of(request.owner())})));
 }
 
 std::size_t Growth::chunk_size(const Request& request) const noexcept {
@@ -216,11 +219,8 @@ Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList m
   }
   if (added.empty()) return {};
   put_back.commit();
-  if (moved_bytes != 0) {
-    // Work may use them at their old addresses.
-    request.cache.note_busy(epoch_, request.stream, {added.start, moved_bytes});
-    request.cache.fence_if_needed(epoch_);
-  }
+  if (moved_bytes != 0)
+    request.cache.note_move(epoch_, {added.start, moved_bytes}, backing.last_use);
   if (lacking != 0) {
     was_refused_ = was_refused_ && !request.insists;
     request.cache.arena.regrowth.at(request.size_class).note_growth(backing.new_bytes);

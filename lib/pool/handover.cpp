@@ -46,8 +46,10 @@ void Handover::pass_turn(Request& request, bool is_allowed) {
   }
   has_the_turn_ = &own;
   // Gaps that stayed in the idle heap could not join the blocks that are freed beside them.
+  // But a program's next wait might have to take them from this stream again, one by one.
   Heap& idle = own.arena.idle;
-  ranges_moved += is_alone ? idle.move_all_to(own.heap) : idle.move_without_gaps(own.heap);
+  const bool takes_gaps = is_alone && own.pending_frees == nullptr;
+  ranges_moved += takes_gaps ? idle.move_all_to(own.heap) : idle.move_without_gaps(own.heap);
 }
 
 // Returns whether the thread's other streams have finished with all their large ranges.
@@ -176,7 +178,7 @@ bool Handover::take_over_next_stream(Request& request) {
     reopen(cache);
     const Found found = collect(cache, Gaps::left);
     if (found == Found::finished) return 1;
-    if (found == Found::nothing || !take_sealed(request, cache)) return std::nullopt;
+    if (found == Found::nothing || !take_sealed(request, cache, request.size)) return std::nullopt;
     return 1;
   };
   return visit_others(request, Threads::all, FreeSet::all, take_over) != 0;
@@ -190,7 +192,7 @@ void Handover::merge_all(Request& request, Waits waits) {
     const std::uint64_t ranges_before = ranges_moved;
     if (waits == Waits::allowed) reopen(cache);
     if (collect(cache, Gaps::taken) == Found::busy && waits == Waits::allowed)
-      take_sealed(request, cache);
+      take_sealed(request, cache, FreeSet::all);
     note_loss(cache, ranges_before);
   }
 
@@ -200,8 +202,11 @@ void Handover::merge_all(Request& request, Waits waits) {
   // Idle memory that joins a busy stream's is lost to the others, so that is left to a shortage.
   if (own.pending_work(epoch_).is_finished()) {
     ranges_moved += own.heap.move_all_to(own.arena.idle);
-  } else if (waits == Waits::allowed) {
+  } else if (waits == Waits::allowed && own.pending_frees == nullptr) {
     ranges_moved += own.arena.idle.move_all_to(own.heap);
+  } else if (waits == Waits::allowed) {  // What it takes has to be sorted out again one by one.
+    for (unsigned each = 0; each < class_count; ++each)
+      ranges_moved += own.arena.idle.of_class(each).move_neighbours_to(own.heap.of_class(each));
   }
 }
 
@@ -287,7 +292,7 @@ bool Handover::collect_from(Arena& arena) {
     if (&cache.arena != &arena) continue;
     const std::scoped_lock lock(cache.lock);
     if (cache.pending_frees != nullptr && !cache.pending_work(epoch_).is_finished()) {
-      collect_beside_frees(cache);  // A seal would split its heap for no gain.
+      collect_beside_frees(cache, Gaps::taken);  // A seal would split its heap for no gain.
     } else {
       collect(cache, Gaps::taken);
     }
@@ -327,7 +332,7 @@ Handover::Found Handover::collect(StreamCache& cache, Gaps gaps) {
   caches_.report(cache);
   cache.heap.empty_stacks();
   const bool had_sealed = cache.has_sealed();
-  const bool had_idle = cache.pending_frees != nullptr && collect_beside_frees(cache);
+  const bool had_idle = cache.pending_frees != nullptr && collect_beside_frees(cache, gaps);
   fences += had_sealed ? 1 : 0;
   if (cache.sealed != nullptr && !unseal_if_finished(*cache.sealed, cache.arena))
     return Found::busy;
@@ -357,15 +362,16 @@ Handover::Found Handover::collect(StreamCache& cache, Gaps gaps) {
 
 // While a stream has pending frees, takes its memory in all other pages. Returns whether it found
 // any.
-bool Handover::collect_beside_frees(StreamCache& cache) {
+bool Handover::collect_beside_frees(StreamCache& cache, Gaps gaps) {
   cache.heap.empty_stacks();
   if (!epoch_.alive() || (cache.heap.empty() && !cache.has_sealed())) return false;
-  if (!cache.may_have_idle_memory && !cache.pending_frees->has_progressed()) return false;
-  cache.may_have_idle_memory = cache.requests != 0;
+  if (cache.last_search >= gaps && !cache.pending_frees->has_progressed()) return false;
+  cache.last_search = cache.requests == 0 ? std::optional(gaps) : std::nullopt;
   const std::vector<Range> busy = cache.pending_frees->busy_ranges();
   const std::uint64_t ranges_before = ranges_moved;
   for (Heap* heap : {&cache.heap, sealed_heap_of(cache)}) {
-    if (heap != nullptr && !busy.empty()) ranges_moved += heap->move_beside(busy, cache.arena.idle);
+    if (heap != nullptr && !busy.empty())
+      ranges_moved += heap->move_beside(busy, gaps, cache.arena.idle);
   }
   return ranges_moved != ranges_before;
 }
@@ -400,18 +406,33 @@ bool Handover::wait_for(const Request& request, const StreamCache& other, const 
   return true;
 }
 
-// Makes the request's stream wait for another's sealed memory, and gives it all of that.
-bool Handover::take_sealed(const Request& request, StreamCache& other) {
+// Makes the request's stream wait for another's sealed memory, and gives it that. What a program's
+// stream takes cannot go back before its own earlier work is over, so it takes only the `wanted`
+// bytes if whole chunks have those.
+bool Handover::take_sealed(const Request& request, StreamCache& other, std::size_t wanted) {
   if (!wait_for(request, other, other.sealed->work)) return false;
   StreamCache& own = request.cache;
-  for (unsigned size_class = 0; own.pending_frees != nullptr && size_class < class_count;
-       ++size_class) {
-    other.sealed->heap.of_class(size_class).for_each(0, [&](Range range) {
-      own.note_busy(epoch_, request.stream, range);
-    });
+  Heap& sealed = other.sealed->heap;
+  const auto note_busy = [&](Range range) { own.note_busy(epoch_, request.stream, range); };
+  const AtScopeEnd note_use([&] { own.note_use(epoch_, request.stream); });
+  if (own.pending_frees == nullptr || wanted > sealed.chunk_bytes()) {
+    for (unsigned each = 0; own.pending_frees != nullptr && each < class_count; ++each)
+      sealed.of_class(each).for_each(0, note_busy);
+    ranges_moved += sealed.move_all_to(own.heap);
+    return true;
   }
-  own.note_use(epoch_, request.stream);
-  ranges_moved += other.sealed->heap.move_all_to(own.heap);
+  for (unsigned each = 0; each < class_count; ++each) {
+    for (const Range range : sealed.ranges_with_chunks(each)) {
+      if (wanted == 0) return true;
+      const Range whole = addresses_.whole_chunks(range);
+      const Range part = addresses_.chunks_around({whole.start, std::min(whole.size, wanted)});
+      note_busy(part);
+      sealed.of_class(each).carve(range.start, part);
+      own.heap.put(part);
+      wanted -= std::min(wanted, part.size);
+      ++ranges_moved;
+    }
+  }
   return true;
 }
 

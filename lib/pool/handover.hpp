@@ -50,9 +50,6 @@ class Handover {
   /// Whose streams to look at. Looking at another thread's interrupts that thread.
   enum class Threads : std::uint8_t { own, others, all };
 
-  /// Whether to take the gaps between a stream's small blocks too.
-  enum class Gaps : bool { left, taken };
-
   /// Collects what other streams have finished with, until the block fits.
   [[nodiscard]] std::uintptr_t take_finished(Request& request, Threads threads, Gaps gaps);
 
@@ -109,7 +106,7 @@ class Handover {
   bool pass_on_without_waiting(Arena& arena);
   bool collect_own_thread(const StreamCache& own);
   Found collect(StreamCache& cache, Gaps gaps);
-  bool collect_beside_frees(StreamCache& cache);
+  bool collect_beside_frees(StreamCache& cache, Gaps gaps);
   bool unseal_if_finished(SealedHeap& sealed, Arena& arena);
   void reopen(StreamCache& cache) noexcept;
   void note_loss(StreamCache& cache, std::uint64_t ranges_before) const noexcept;
@@ -117,7 +114,7 @@ class Handover {
   std::uintptr_t visit_others(const Request& request, Threads threads, std::size_t most,
                               const Visit& visit);
   static std::uintptr_t cut_block(Request& request, Heap& source, std::size_t tries = usual_tries);
-  bool take_sealed(const Request& request, StreamCache& other);
+  bool take_sealed(const Request& request, StreamCache& other, std::size_t wanted);
   bool wait_for(const Request& request, const StreamCache& other, const PendingWork& work);
 
   const Epoch epoch_;

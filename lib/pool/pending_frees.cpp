@@ -32,6 +32,12 @@ void PendingFrees::add(Range homes) noexcept {
   all_delayed_bytes_ += bytes;
 }
 
+void PendingFrees::add_fenced(Range pages) {
+  const auto after = split_at(pages.end());
+  for (auto entry = split_at(pages.start); entry != after;) entry = erase(entry);
+  fenced_.emplace_hint(after, pages.start, Fenced{pages.end(), last_number_, last_});
+}
+
 bool PendingFrees::try_to_delay() noexcept {
   if (!has_unfenced()) return true;
   if (is_full() || unfenced_bytes_ > most_delayed_bytes) return false;
@@ -58,12 +64,7 @@ bool PendingFrees::has_unfenced_in(Range bytes) const noexcept {
 void PendingFrees::set_fence(std::shared_ptr<const Fence> fence) {
   last_ = std::move(fence);
   ++last_number_;
-  for (; has_unfenced(); --unfenced_count_) {
-    const Range pages = unfenced_.at(unfenced_count_ - 1).pages;
-    const auto after = split_at(pages.end());
-    for (auto entry = split_at(pages.start); entry != after;) entry = erase(entry);
-    fenced_.emplace_hint(after, pages.start, Fenced{pages.end(), last_number_, last_});
-  }
+  for (; has_unfenced(); --unfenced_count_) add_fenced(unfenced_.at(unfenced_count_ - 1).pages);
   all_delayed_bytes_ -= std::exchange(unfenced_bytes_, 0) - delayed_bytes_;
   if (delayed_bytes_ != 0) last_late_fence_ = last_;
   late_bytes_ += std::exchange(delayed_bytes_, 0);

@@ -38,6 +38,9 @@ class PendingFrees {
   /// Adds the pages under `homes`, which wait for the next `set_fence`.
   void add(Range homes) noexcept;
 
+  /// Adds pages on which `last_fence` is behind all the work already.
+  void add_fenced(Range pages);
+
   /// Whether one more `add` would have to stand for all addresses.
   [[nodiscard]] bool is_full() const noexcept { return unfenced_count_ == unfenced_.size(); }
 

@@ -177,7 +177,7 @@ Request Pool::begin_request(StreamRef stream, std::size_t size, std::uintptr_t l
   if (caches_.existing(key) == nullptr) handover_.sweep();
   StreamCache& cache = caches_.of(key, *arena, state);
   cache.last_request = slow_requests_;
-  cache.may_have_idle_memory = true;
+  cache.last_search.reset();
   caches_.make_room_for_frees_of(cache);
   return {std::move(lock), cache, stream, size, addresses_.class_of(size)};
 }
@@ -205,7 +205,7 @@ bool Pool::deallocate_unused(StrategyBlock freed, const AllocatingStream& origin
     if (is_busy) {
       cache->count_free(block.size);
       aliases_.free_into(*cache, block);
-      cache->may_have_idle_memory = true;
+      cache->last_search.reset();
       return true;
     }
   }
@@ -342,10 +342,13 @@ void* Pool::resize(StrategyBlock block, std::size_t bytes, const Stream& stream)
 }
 
 // A free needs at most one node for each chunk of its block, and must find them there. A block for
-// a texture may also have left a gap beside it.
+// a texture may also have left a gap beside it. Pending frees split ranges at pages too.
 void Pool::reserve_nodes(Request& request) {
   caches_.report(request.cache);
-  store_.reserve(2 * (caches_.live_blocks() + addresses_.chunks().size()) +
+  const std::size_t pieces = request.cache.pending_frees != nullptr
+                                 ? reserved_bytes() / addresses_.page()
+                                 : addresses_.chunks().size();
+  store_.reserve(2 * (caches_.live_blocks() + pieces) +
                  2 * caches_.queue().size() *
                      (StreamCache::report_period + 2 * class_count * NodeStore::batch));
 }

@@ -4,7 +4,6 @@
 
 namespace quarry::detail {
 
-using Gaps = Handover::Gaps;
 using Threads = Handover::Threads;
 using Waits = Handover::Waits;
 

@@ -54,7 +54,7 @@ class Search {
   void count_live_bytes(Request& request, std::size_t added);
   [[nodiscard]] bool holds_a_page(std::size_t room) const noexcept;
   [[nodiscard]] bool is_in_a_minor_class(const Request& request) const noexcept;
-  [[nodiscard]] Handover::Gaps gaps_for(const Request& request) const noexcept;
+  [[nodiscard]] Gaps gaps_for(const Request& request) const noexcept;
 
   std::uintptr_t take_by(Step::Way way, Request& request) const;
   std::uintptr_t take_joined(Request& request) const;

@@ -10,6 +10,15 @@ void StreamCache::note_use(const Epoch& epoch, CUstream stream) noexcept {
   fence_if_needed(epoch);
 }
 
+void StreamCache::note_move(const Epoch& epoch, Range homes, const PendingWork& last_use) noexcept {
+  if (pending_frees == nullptr) return;
+  // A new fence would come behind the stream's later work too.
+  const auto add_fenced = [&] { pending_frees->add_fenced(homes); };
+  if (last_use.fence() != nullptr && attempt("follow moved chunks", add_fenced)) return;
+  pending_frees->add(homes);
+  fence_if_needed(epoch);
+}
+
 void StreamCache::fence_if_needed(const Epoch& epoch) noexcept {
   if (pending_frees == nullptr || pending_frees->try_to_delay()) return;
   fence_pending_frees(new_fence(epoch));

@@ -79,6 +79,7 @@ struct alignas(thread_spacing) StreamCache {
   }
 
   /// Call it for memory that enters the heap while its stream may be using it, and then `note_use`.
+  /// After many calls in a row, it calls that itself.
   void note_busy(const Epoch& epoch, CUstream stream, Range homes) noexcept {
     if (pending_frees == nullptr) return;
     if (pending_frees->is_full()) note_use(epoch, stream);
@@ -88,8 +89,9 @@ struct alignas(thread_spacing) StreamCache {
   /// Covers the work that `stream` has on that memory so far.
   void note_use(const Epoch& epoch, CUstream stream) noexcept;
 
-  /// The same for work that `pending_work` covers already.
-  void fence_if_needed(const Epoch& epoch) noexcept;
+  /// Call it for chunks that have new `homes`. Their `last_use`, which is from `pending_work`, may
+  /// still be at their old addresses.
+  void note_move(const Epoch& epoch, Range homes, const PendingWork& last_use) noexcept;
 
   /// All the work that may use the heap's memory: that behind a fence or, if none can be had now,
   /// all the device's.
@@ -127,12 +129,14 @@ struct alignas(thread_spacing) StreamCache {
   std::uint64_t last_request = 0;      ///< Its number among all on the slow path.
   std::uint64_t reported_frees = 0;
   std::uint64_t frees_when_shared = 0;  ///< Those at the latest `set_sharing`.
-  bool may_have_idle_memory = false;    ///< Whether some may have come since the last search.
+  /// How its memory was last searched for what is idle. Empty if more may have come since.
+  std::optional<Gaps> last_search;
   bool is_sharing = false;
   bool was_used = false;  ///< Since another stream last looked at it.
   unsigned requests = 0;  ///< How many are under way on the slow path.
 
  private:
+  void fence_if_needed(const Epoch& epoch) noexcept;
   const std::shared_ptr<Fence>& unshared_event(const Epoch& epoch);
   [[nodiscard]] std::shared_ptr<const Fence> new_fence(const Epoch& epoch) noexcept;
   [[nodiscard]] bool frees_are_over() const noexcept;

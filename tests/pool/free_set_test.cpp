@@ -103,6 +103,15 @@ TEST_F(FreeSetTest, KeepsEveryRangeWithTheHostHeapExhausted) {
   EXPECT_TRUE(set.valid());
 }
 
+TEST_F(FreeSetTest, GivesASmallerSetOnlyTheRangesThatJoinItsOwn) {
+  for (const std::size_t offset : {0, 512, 1024, 1536}) set.put({base + offset, 256});
+  FreeSet other(store);
+  other.put({base + 768, 256});
+  EXPECT_EQ(set.move_neighbours_to(other), 2U);
+  EXPECT_THAT(other.ranges(), ElementsAre(Range{base + 512, 768}));
+  EXPECT_THAT(by_address(set), ElementsAre(Range{base, 256}, Range{base + 1536, 256}));
+}
+
 TEST_F(FreeSetTest, IsNotValidOnceARangeIsFreedTwice) {
   set.put({base, 1024});
   set.put({base + 256, 256});

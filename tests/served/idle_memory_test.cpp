@@ -193,6 +193,22 @@ TEST(IdleMemoryByDefault, IsMappedAgainInNoMoreChunksThanTheDriversPoolTakes) {
   });
 }
 
+TEST(IdleMemoryByDefault, IsNotMappedAgainInLargeChunksForAFewSmallBlocks) {
+  with_the_small_allowance([](cudaStream_t stream) {
+    constexpr std::array sizes{1_MiB, 2_MiB, 8_MiB};
+    std::vector<char*> blocks;
+    for (const std::size_t size : sizes) {
+      for (std::size_t total = 0; total < 128_MiB; total += size)
+        blocks.push_back(cuda_malloc_async(size, stream));
+    }
+    for (char* block : blocks) ok(cudaFreeAsync(block, stream));
+    ok(QUARRY_RAW(cuCtxSynchronize, 2000)());
+    trim_pool(0);
+    for (const std::size_t size : sizes) cuda_malloc_async(size, stream);
+    EXPECT_LE(sim::bytes_in_use(0), 32_MiB);
+  });
+}
+
 TEST(IdleMemoryByDefault, SoonStaysForALoopThatHasComeToNeedLittle) {
   with_the_small_allowance([](cudaStream_t stream) {
     const auto chunks_for = [&](std::size_t count) {

@@ -345,6 +345,44 @@ TEST(PendingFrees, KeepOnlyTheChunksThatHaveMovedOfAnUnusedBlock) {
   });
 }
 
+TEST(PendingFrees, KeepNoChunkThatWasIdleWhenItMoved) {
+  under_quarry_run(KeepFreed::off, [] {
+    set_release_threshold(UINT64_MAX);
+    const RawStream stream = raw_stream();
+    std::vector<char*> blocks(32);
+    for (char*& block : blocks) block = cuda_malloc_async(64_MiB, stream.get());
+    for (std::size_t index = 0; index < blocks.size(); index += 2)
+      use_and_free(blocks[index], stream.get());
+    ok(QUARRY_RAW(cuCtxSynchronize, 2000)());
+    trim_pool(2_GiB);
+    const Busy busy(stream.get());
+    char* unused = cuda_malloc_async(9_GiB, stream.get());
+    ASSERT_GT(served_stats().moved_bytes, 0U);
+    ok(cudaFree(unused));
+    trim_pool(0);
+    EXPECT_LE(sim::bytes_in_use(0), 1_GiB + 64_MiB);
+  });
+}
+
+TEST(PendingFrees, GoToAnotherStreamInAShortageOnlyAsFarAsItsBlockNeeds) {
+  under_quarry_run(KeepFreed::off, [] {
+    const RawStream giver = raw_stream();
+    const RawStream taker = raw_stream();
+    std::vector<char*> blocks(16);
+    for (char*& block : blocks) block = cuda_malloc_async(512_MiB, giver.get());
+    sim::leave_free(0, 0);
+    for (std::size_t index = 0; index < blocks.size(); index += 2)
+      use_and_free(blocks[index], giver.get());
+    const Busy busy(taker.get());
+    cuda_malloc_async(600_MiB, taker.get());
+    ok(QUARRY_RAW(cuStreamSynchronize, 2000)(giver.get()));
+    EXPECT_LE(sim::bytes_in_use(0), 4_GiB + 600_MiB + 96_MiB);
+    write(0, giver.get(), {cuda_malloc_async(256_MiB, giver.get()), 256_MiB, 2});
+    ok(cudaStreamSynchronize(giver.get()));
+    EXPECT_TRUE(busy.still());
+  });
+}
+
 TEST(PendingFrees, ThatAStreamHasWaitedForInAShortageKeepNoneOfItsOtherBlocks) {
   // One range of the other stream is enough, or both must be joined.
   for (const std::size_t wanted : {1_GiB, 2_GiB}) {

@@ -98,8 +98,18 @@ std::size_t FreeSet::move_all_to(FreeSet& other) noexcept {
   return move_to(other, 0);
 }
 
-std::size_t FreeSet::move_beside(std::span<const Range> kept, FreeSet& other) {
-  sort_new_ranges();
+std::size_t FreeSet::move_neighbours_to(FreeSet& other) {
+  if (ranges_ <= other.ranges_) return move_to(other, 0);
+  const std::size_t before = ranges_;
+  for (const Range range : other.ranges()) {
+    if (Node* left = edges_.at(range.start).ends.find(range.start)) other.put(extract(left));
+    if (Node* right = edges_.at(range.end()).starts.find(range.end())) other.put(extract(right));
+  }
+  return before - ranges_;
+}
+
+std::size_t FreeSet::move_beside(std::span<const Range> kept, FreeSet& other, std::size_t least) {
+  sort_new_ranges(least);
   std::size_t moved = 0;
   std::uintptr_t kept_until = 0;
   for (const Range next : kept) {
@@ -110,8 +120,11 @@ std::size_t FreeSet::move_beside(std::span<const Range> kept, FreeSet& other) {
 }
 
 // A range that changes goes to the front of its bin.
-void FreeSet::sort_new_ranges() {
-  for (Node* head = bins_.first_from(0); head != nullptr; head = bins_.first_from(head->bin + 1)) {
+void FreeSet::sort_new_ranges(std::size_t least) {
+  if (sorted_starts_.size() > 2 * ranges_)
+    std::erase_if(sorted_starts_, [&](auto start) { return size_starting_at(start) == 0; });
+  for (Node* head = bins_.first_from(SizeBins::bin_of(least)); head != nullptr;
+       head = bins_.first_from(head->bin + 1)) {
     Node* end = head;
     for (; end != nullptr && !end->is_sorted; end = end->next_in_bin)
       sorted_starts_.insert(end->start);

@@ -64,9 +64,14 @@ class FreeSet {
   /// many it had to move one by one.
   std::size_t move_all_to(FreeSet& other) noexcept;
 
+  /// Moves at least the ranges that would join one of `other`'s, and at most twice as many as that
+  /// has. Returns how many it moved.
+  std::size_t move_neighbours_to(FreeSet& other);
+
   /// Moves all that lies outside `kept`, which are sorted by their starts, and returns how many
   /// ranges that made. One that an earlier call has left takes no time until it changes or moves.
-  std::size_t move_beside(std::span<const Range> kept, FreeSet& other);
+  /// It may pass over ranges of under `least` bytes.
+  std::size_t move_beside(std::span<const Range> kept, FreeSet& other, std::size_t least = 0);
 
   /// Calls `visit` with every range of about `least` bytes or more, from small to large.
   template <class Visit>
@@ -104,7 +109,7 @@ class FreeSet {
   Range extract(Node* node) noexcept;
   std::uintptr_t cut_front(Node* node, std::size_t size) noexcept;
   [[nodiscard]] Node* best_fit(std::size_t least, std::size_t tries) const noexcept;
-  void sort_new_ranges();
+  void sort_new_ranges(std::size_t least);
   std::size_t move_within(Range addresses, FreeSet& other);
   void add_spare_nodes() noexcept;
   void return_spare_nodes(std::size_t kept) noexcept;

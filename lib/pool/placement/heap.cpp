@@ -30,10 +30,12 @@ std::size_t Heap::move_all_to(Heap& other) noexcept {
   return moved;
 }
 
-std::size_t Heap::move_beside(std::span<const Range> kept, Heap& other) {
+std::size_t Heap::move_beside(std::span<const Range> kept, Gaps gaps, Heap& other) {
   std::size_t moved = 0;
-  for (unsigned each = 0; each < class_count; ++each)
-    moved += sets_[each].move_beside(kept, other.sets_[each]);
+  for (unsigned each = 0; each < class_count; ++each) {
+    const std::size_t least = each == 0 && gaps == Gaps::left ? addresses_.page() : 0;
+    moved += sets_[each].move_beside(kept, other.sets_[each], least);
+  }
   return moved;
 }
 

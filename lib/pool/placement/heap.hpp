@@ -11,6 +11,9 @@
 
 namespace quarry::detail {
 
+/// Whether to take the gaps between a stream's small blocks too.
+enum class Gaps : bool { left, taken };
+
 /// Free memory of one arena that is all equally safe to use: one stream's, say.
 ///
 /// It has a `FreeSet` for each size class. The smallest blocks are first kept on a short stack for
@@ -86,7 +89,7 @@ class Heap {
   std::size_t move_all_to(Heap& other) noexcept;
 
   /// As `FreeSet::move_beside`.
-  std::size_t move_beside(std::span<const Range> kept, Heap& other);
+  std::size_t move_beside(std::span<const Range> kept, Gaps gaps, Heap& other);
 
   /// The ranges of a class, of about `least` bytes or more, that a whole chunk lies in.
   [[nodiscard]] std::vector<Range> ranges_with_chunks(unsigned size_class, std::size_t least = 0);

@@ -268,6 +268,7 @@ std::size_t Growth::release_idle(PoolLock& lock, const Unwanted& unwanted) {
           chunks.push_back(chunk);
           set.carve(range.start, home);
           taken += home.size;
+          if (unwanted.may_regrow) arena.regrowth.at(size_class).note_release(home.size);
         }
       }
     }

@@ -69,6 +69,7 @@ class Growth {
     std::size_t larger_than = 0;            ///< Smaller chunks stay.
     const Arena* useless_to = nullptr;      ///< If set, the chunks that this arena can have stay.
     From from = From::all_arenas;
+    bool may_regrow = false;  ///< Whether they count towards the `Regrowth` of their class.
 
     [[nodiscard]] bool covers(const Arena& arena) const noexcept {
       if (useless_to != nullptr && arena.trades_with(*useless_to)) return false;

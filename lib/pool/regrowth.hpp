@@ -13,7 +13,7 @@ namespace quarry::detail {
 class Regrowth {
  public:
   void note_release(std::size_t bytes) noexcept {
-    if (bytes != 0 && regrown_bytes_ != 0) *this = {};
+    if (regrown_bytes_ != 0) *this = {};
     released_bytes_ += bytes;
   }
 

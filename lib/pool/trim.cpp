@@ -1,7 +1,6 @@
 // How the pool gives memory back.
 
 #include <algorithm>
-#include <array>
 #include <iterator>
 
 #include "pool/pool.hpp"
@@ -23,24 +22,15 @@ Pool::Trimmed Pool::trim_without_waiting(std::size_t most_bytes, std::size_t kep
   }
   const std::size_t idle = idle_bytes();
   if (idle <= kept_bytes) return trimmed;
-  const auto bytes_of = [&](unsigned size_class) {
-    return addresses_.bytes_of(arena.idle.owner_of(size_class));
-  };
-  std::array<std::size_t, class_count> before{};
   {
     const PoolLock lock(mutexes_);
     aliases_.retire_idle();
     search_.forget_demand();
-    for (unsigned each = 0; each < class_count; ++each) before.at(each) = bytes_of(each);
   }
   trimmed.released_bytes = release_idle({.bytes = std::min(most_bytes, idle - kept_bytes),
                                          .most_bytes = most_bytes,
-                                         .from = Growth::From::the_general_arena});
-  const PoolLock lock(mutexes_);
-  for (unsigned each = 0; each < class_count; ++each) {
-    arena.regrowth.at(each).note_release(before.at(each) -
-                                         std::min(before.at(each), bytes_of(each)));
-  }
+                                         .from = Growth::From::the_general_arena,
+                                         .may_regrow = true});
   return trimmed;
 }
 

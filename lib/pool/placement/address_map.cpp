@@ -51,13 +51,8 @@ void AddressMap::set_owner(Range chunks, Owner owner) noexcept {
 
 void AddressMap::write_owner(Range chunks, Owner owner) noexcept {
   owned_bytes_[owner] += chunks.size;
-  std::fill_n(entry_for(chunks.start), chunks.size / page(), static_cast<std::uint16_t>(owner));
-}
-
-AddressMap::Neighbours* AddressMap::neighbours_at(std::uintptr_t home_address) const noexcept {
-  const Region& region = *std::ranges::find_if(
-      regions(), [&](const Region& each) { return each.range.contains(home_address); });
-  return &region.neighbours_of_page[(home_address - region.range.start) >> page_shift_];
+  std::fill_n(entry_for(chunks.start, &Region::owner_of_page), chunks.size / page(),
+              static_cast<std::uint16_t>(owner));
 }
 
 Range AddressMap::chunks_around(Range homes) const noexcept {

@@ -60,7 +60,7 @@ class AddressMap {
 
   /// The owner of the chunk under a live block. It needs no lock.
   [[nodiscard]] Owner owner_at(std::uintptr_t address) const noexcept {
-    const std::uint16_t* entry = entry_for(address);
+    const std::uint16_t* entry = entry_for(address, &Region::owner_of_page);
     return entry != nullptr ? *entry : in_alias;
   }
 
@@ -137,15 +137,21 @@ class AddressMap {
   }
 
  private:
-  [[nodiscard]] std::uint16_t* entry_for(std::uintptr_t address) const noexcept {
+  /// A page's entry in one of its region's tables. Null if the address is in no region.
+  template <class Entry>
+  [[nodiscard]] Entry* entry_for(std::uintptr_t address,
+                                 std::unique_ptr<Entry[]> Region::* table) const noexcept {
     for (const Region& region : regions()) {
       if (region.range.contains(address))
-        return &region.owner_of_page[(address - region.range.start) >> page_shift_];
+        return &(region.*table)[(address - region.range.start) >> page_shift_];
     }
     return nullptr;
   }
 
-  [[nodiscard]] Neighbours* neighbours_at(std::uintptr_t home_address) const noexcept;
+  [[nodiscard]] Neighbours* neighbours_at(std::uintptr_t home_address) const noexcept {
+    return entry_for(home_address, &Region::neighbours_of_page);
+  }
+
   void write_owner(Range chunks, Owner owner) noexcept;
 
   const int page_shift_;

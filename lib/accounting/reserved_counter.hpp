@@ -7,6 +7,7 @@
 #include <limits>
 #include <optional>
 
+#include "support/arithmetic.hpp"
 #include "support/rollback.hpp"
 #include "support/thread_slot.hpp"
 
@@ -100,7 +101,7 @@ class alignas(thread_spacing) ReservedCounter {
 
   [[nodiscard]] std::size_t framework_bytes() const noexcept {
     const std::size_t held = framework_;
-    return held - std::min(held, away.in_segments.load());
+    return excess_of(held, away.in_segments.load());
   }
 
   [[nodiscard]] std::size_t limit_for_this_thread() const noexcept {
@@ -110,7 +111,7 @@ class alignas(thread_spacing) ReservedCounter {
 
   [[nodiscard]] std::size_t room_beside(std::size_t own) const noexcept {
     const std::size_t limit = limit_for_this_thread();
-    return limit - std::min(limit, own + framework_bytes());
+    return excess_of(limit, own + framework_bytes());
   }
 
   template <class Take>

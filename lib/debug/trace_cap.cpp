@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "support/arithmetic.hpp"
+
 namespace quarry::detail {
 namespace {
 
@@ -34,7 +36,7 @@ const char* TraceCap::make_room(int file, std::size_t bytes) noexcept {
   if (free < std::min(size, kib * mib)) return "is on a disk that is nearly full";
 
   const std::size_t cap = std::min(limit_ - unseen_growth, free / 4);
-  room_ = cap - std::min(cap, size);
+  room_ = excess_of(cap, size);
   must_thin_ = must_thin_ || size > std::min(limit_ / 2, free / 8);
   // The job's other processes, and the program's own files, use up the room too.
   bytes_until_look_ = std::clamp(room_ / 128, 4 * kib, 16 * mib);

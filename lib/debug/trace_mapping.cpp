@@ -66,7 +66,7 @@ MappedRows::Stretch add_stretch(int file, std::size_t bytes) {
   const auto end = static_cast<std::size_t>(lseek(file, 0, SEEK_CUR));
   const std::size_t start = end - bytes;
   // A row that did not fit into the last stretch may begin there.
-  const std::size_t offset = (start - std::min(start, sizeof(RowBuffer))) / page * page;
+  const std::size_t offset = excess_of(start, sizeof(RowBuffer)) / page * page;
   void* mapping = mmap(nullptr, end - offset, PROT_READ | PROT_WRITE, MAP_SHARED, file,
                        static_cast<off_t>(offset));
   if (mapping == MAP_FAILED) return {};

@@ -16,6 +16,7 @@
 #include "process/registry.hpp"
 #include "requests/allocator_core.hpp"
 #include "requests/out_of_memory_message.hpp"
+#include "support/arithmetic.hpp"
 #include "support/format.hpp"
 #include "support/rollback.hpp"
 
@@ -51,7 +52,7 @@ std::size_t live_beside_tensors(Allocator& allocator, std::size_t asked) {
   AllocatorCore& core = AllocatorCore::of(allocator);
   const std::size_t live = core.live.stats().live_bytes;
   const std::size_t separate = core.strategy.driver_blocks().live_bytes();
-  return live - std::min(live, separate + std::max(before, tensors.load()) - asked);
+  return excess_of(live, separate + std::max(before, tensors.load()) - asked);
 }
 
 /// Counts a tensor, and gets its block from `ask`. Null if tensors would have more than `allowed`.
@@ -62,7 +63,7 @@ template <class Ask>
   const std::size_t bytes = record.bytes;
   std::size_t before = tensors.load(std::memory_order_relaxed);
   do {
-    if (bytes > allowed - std::min(allowed, before)) return nullptr;
+    if (bytes > excess_of(allowed, before)) return nullptr;
   } while (!tensors.compare_exchange_weak(before, before + bytes));
   Rollback uncount([&] { tensors -= bytes; });
   void* const pointer = ask();
@@ -125,7 +126,7 @@ std::string refusal_as_pytorch(const RawRecord& record) {
       format_as_pytorch(memory.total_bytes), format_as_pytorch(memory.free_bytes),
       allowed != no_fraction ? format_as_pytorch(allowed) + " allowed; " : "",
       format_as_pytorch(totals.bytes),
-      format_as_pytorch(stats.reserved_bytes - std::min(stats.reserved_bytes, stats.live_bytes)));
+      format_as_pytorch(excess_of(stats.reserved_bytes, stats.live_bytes)));
 }
 
 }  // namespace

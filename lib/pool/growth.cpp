@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "support/arithmetic.hpp"
+
 namespace quarry::detail {
 namespace {
 
@@ -181,7 +183,7 @@ bool Growth::is_in_vain(const Request& request, std::size_t added) const {
 Range Growth::fill(Request& request, Holes& holes, const Site& site, ChunkList moved) {
   const std::size_t page = addresses_.page();
   const std::size_t moved_bytes = total_size(moved);
-  const std::size_t lacking = site.missing - std::min(site.missing, moved_bytes);
+  const std::size_t lacking = excess_of(site.missing, moved_bytes);
   if (site.gap.empty() || lacking > reserved_.room() || lacking >= request.refused_bytes) return {};
   const std::size_t chunk = chunk_size(request);
   const std::size_t room = std::min(reserved_.room() / page * page, site.gap.size - moved_bytes);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "support/arithmetic.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {
@@ -22,7 +23,7 @@ void PendingFrees::add(Range homes) noexcept {
     has_its_chunks = false;
   } else {
     const std::size_t page = addresses_.page();
-    added = {.pages = between(homes.start & ~(page - 1), (homes.end() + page - 1) & ~(page - 1)),
+    added = {.pages = between(homes.start & ~(page - 1), round_up(homes.end(), page)),
              .chunks = addresses_.chunks_around(homes)};
   }
   unfenced_.at(unfenced_count_++) = added;

@@ -1,6 +1,7 @@
 #include "pool/search.hpp"
 
 #include "requests/recovery.hpp"
+#include "support/arithmetic.hpp"
 
 namespace quarry::detail {
 
@@ -124,7 +125,7 @@ void Search::count_live_bytes(Request& request, std::size_t added) {
 std::size_t Search::live_on_device() const noexcept {
   const std::size_t live = parts_.caches.live_bytes();
   const AwayBytes& away = parts_.reserved.away;
-  return live - std::min(live, away.total() - away.in_segments);
+  return excess_of(live, away.total() - away.in_segments);
 }
 
 std::size_t Search::room_within(const Request& request, const Slack& slack) const noexcept {
@@ -183,7 +184,7 @@ std::uintptr_t Search::take_remapped(Request& request, std::size_t most_added) c
   }
   // An alias maps the whole block, but serves each round of a loop. A move maps only what is
   // missing, but serves once, as growth does.
-  const std::size_t lacking = site.missing - std::min(site.missing, total_size(moved));
+  const std::size_t lacking = excess_of(site.missing, total_size(moved));
   const bool has_room_for_alias = !moved.empty() && parts_.aliases.make_room();
   const bool is_quick_to_alias =
       moved.size() * request.size <= policy.chunks_in_request * total_size(moved);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "requests/allocator_core.hpp"
+#include "support/arithmetic.hpp"
 #include "support/format.hpp"
 #include "support/text.hpp"
 
@@ -57,11 +58,11 @@ std::string out_of_memory_message(Allocator& allocator, std::size_t requested,
     text += fmt::format(" Other processes still have {} of freed blocks open.", format_size(held));
   }
   if (auto* builtin = core.strategy.builtin()) text += builtin->describe_unusable_memory(requested);
-  if (limit && *limit - std::min(*limit, now.reserved_bytes) < device.free_bytes) {
+  if (limit && excess_of(*limit, now.reserved_bytes) < device.free_bytes) {
     return text + " Raise the limit, free buffers, or work on less at a time.";
   }
   const std::size_t of_others =
-      device.total_bytes - std::min(device.total_bytes, device.free_bytes + now.reserved_bytes);
+      excess_of(device.total_bytes, device.free_bytes + now.reserved_bytes);
   return fmt::format(
       "{} Free buffers, work on less at a time, or stop other users of the {}, which hold {}.",
       text, place, format_size(of_others));

@@ -6,6 +6,7 @@
 #include "platform/sharing_hooks.hpp"
 #include "process/registry.hpp"
 #include "requests/allocator_core.hpp"
+#include "support/arithmetic.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {
@@ -62,7 +63,7 @@ void* Recovery::retry_after_trimming(std::size_t bytes, const std::function<void
   // Waiting, or emptying the caches, for a request that can never fit would only slow the program.
   const auto could_fit = [&] {
     const std::size_t live = live_.stats().live_bytes;
-    const std::size_t needed = live - std::min(live, reserved_.away.total()) + bytes;
+    const std::size_t needed = excess_of(live, reserved_.away.total()) + bytes;
     return needed <= reserved_.limit().value_or(needed) &&
            bytes <= strategy_.memory_device().memory().total_bytes;
   };

@@ -120,7 +120,7 @@ CUresult free_plain(CUdeviceptr address) {
   if (pointer == nullptr || forked) return passed_on;
   if (pointer == shown_free) return CUDA_SUCCESS;
   const auto is_freeing = set_for_scope(is_in_programs_free, true);  // It may end an allocator.
-  std::optional<RawRecord> block = find_raw_record(pointer, RawKind::served);
+  const std::optional<RawRecord> block = find_raw_record(pointer, RawKind::served);
   if (!block) return refuse_free(address);
   const Epoch& epoch = block->requests->epoch();
   if (epoch.is_in_host_function()) return CUDA_ERROR_NOT_PERMITTED;

@@ -12,6 +12,7 @@
 #include "requests/out_of_memory_message.hpp"
 #include "served/idle_memory.hpp"
 #include "served/ordered_frees.hpp"
+#include "support/arithmetic.hpp"
 
 namespace quarry::detail::served {
 namespace {
@@ -67,7 +68,7 @@ bool could_fit(AllocatorCore& core, std::size_t bytes) {
     if (allocator->device() != device) continue;
     const Stats stats = allocator->stats();
     const std::size_t held = stats.reserved_bytes + stats.asleep_bytes + stats.host_bytes;
-    cached += held - std::min(held, stats.live_bytes);
+    cached += excess_of(held, stats.live_bytes);
   }
   core.strategy.flushes.wait();
   const auto paused = pause_watching(device);  // No memory is on its way back.

@@ -103,7 +103,7 @@ CUresult free_async(CUdeviceptr address, CUstream zero_or_handle) {
     if (status != CUDA_SUCCESS) return status;
   }
 
-  std::optional<RawRecord> block = take_raw_record(pointer, RawKind::served);
+  const std::optional<RawRecord> block = take_raw_record(pointer, RawKind::served);
   if (!block) return refuse_free(address);
   if (block->origin == RawOrigin::driver_block) {
     block->requests->deallocate_driver_block({pointer, block->bytes}, handle);

@@ -7,6 +7,7 @@
 #include "requests/allocator_core.hpp"
 #include "requests/idle_allowance.hpp"
 #include "served/idle_memory.hpp"
+#include "support/arithmetic.hpp"
 
 namespace quarry::detail::served {
 namespace {
@@ -17,10 +18,6 @@ constinit std::atomic<std::uint64_t> gpus_in_use{0};
 void raise_to(std::atomic<std::size_t>& peak, std::size_t value) noexcept {
   for (std::size_t known = peak; known < value && !peak.compare_exchange_weak(known, value);) {
   }
-}
-
-constexpr std::size_t excess_of(std::size_t bytes, std::size_t over) noexcept {
-  return bytes - std::min(bytes, over);
 }
 
 /// Keeps a GPU's context from ending.

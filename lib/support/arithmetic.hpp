@@ -14,6 +14,11 @@ constexpr std::size_t round_up(std::size_t value, std::size_t step) noexcept {
   return (value + step - 1) & ~(step - 1);
 }
 
+/// `value` minus `over`, or 0 if that is larger.
+constexpr std::size_t excess_of(std::size_t value, std::size_t over) noexcept {
+  return value > over ? value - over : 0;
+}
+
 /// std::has_single_bit, without the library call that g++ makes of it on baseline x86-64.
 constexpr bool is_power_of_two(std::size_t value) noexcept {
   return (value ^ (value - 1)) > value - 1;

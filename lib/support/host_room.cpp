@@ -36,7 +36,7 @@ std::size_t room_in_group(const std::string& root, const GroupFiles& files, std:
     for (const std::string key : {"active_file", "inactive_file"}) {
       used -= std::min(used, number_in(folder + "memory.stat", files.prefix + key).value_or(0));
     }
-    room = *limit - std::min(*limit, used);
+    room = excess_of(*limit, used);
   }
   const std::size_t slash = group.rfind('/');
   if (slash == std::string::npos) return room;

@@ -5,6 +5,8 @@
 #include <functional>
 #include <tuple>
 
+#include "support/arithmetic.hpp"
+
 namespace quarry::detail {
 
 void Holes::add(Heap& heap, const Foreign& foreign) {
@@ -84,7 +86,7 @@ Site Holes::best_site(std::size_t size, std::size_t small_gap,
     Site site{gap.start, gap, around(gap.start - 1), around(gap.end())};
     if (site.left.size + gap.size + site.right.size < size) return;
     const std::size_t present = std::max(site.left.size, site.right.size);
-    site.missing = std::clamp(round_up(size - std::min(size, present), page), page, gap.size);
+    site.missing = std::clamp(round_up(excess_of(size, present), page), page, gap.size);
     if (site.missing < gap.size) (site.left.size == present ? site.right : site.left) = {};
 
     const bool is_small = gap.size <= small_gap;

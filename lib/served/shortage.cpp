@@ -17,6 +17,9 @@
 namespace quarry::detail::served {
 namespace {
 
+/// Other threads may fill the caches again between two tries.
+constexpr int most_tries = 16;
+
 /// Whom the pool's idle chunks are of use to.
 enum class Asker : bool { pool, driver };
 
@@ -37,9 +40,9 @@ std::uint64_t releases_on(CUdevice device) {
   return count;
 }
 
-/// Null unless the block can be had with no trim and no wait.
-void* try_to_add(RawRecord& record) try {
-  const auto is_optional = set_for_scope(request_is_optional, true);
+/// Null if there is no memory. The `mode` is `request_is_optional` or `request_has_fallback`.
+void* try_to_add(RawRecord& record, bool& mode) try {
+  const auto is_in_mode = set_for_scope(mode, true);
   return add_raw_block(record, texture_alignment);
 } catch (const OutOfMemory&) {
   return nullptr;
@@ -77,14 +80,23 @@ bool could_fit(AllocatorCore& core, std::size_t bytes) {
 
 /// Null if idle memory does not make room for the block either.
 void* add_without_waiting(ServedGpu& gpu, AllocatorCore& core, RawRecord& record, Asker asker) {
-  constexpr int most_tries = 16;  // Other threads may fill the caches again in between.
   for (int tries = 1;; ++tries) {
     const std::uint64_t releases = core.reserved.releases;
-    if (void* pointer = try_to_add(record)) return pointer;
+    if (void* pointer = try_to_add(record, request_is_optional)) return pointer;
     if (tries == most_tries || (tries > 1 && !could_fit(core, record.bytes))) return nullptr;
     release_without_waiting(gpu, asker);
     if (!core.strategy.flushes.wait() && core.reserved.releases == releases) return nullptr;
   }
+}
+
+/// A refusal stands once no other thread has freed a block during a try.
+void* add_after_trimming(const Allocator& allocator, RawRecord& record) {
+  for (int tries = 1; tries < most_tries; ++tries) {
+    const std::uint64_t frees = allocator.stats().deallocations;
+    if (void* pointer = try_to_add(record, request_has_fallback)) return pointer;
+    if (allocator.stats().deallocations == frees) break;
+  }
+  return add_raw_block(record, texture_alignment);
 }
 
 void trim_allocators(CUdevice current, bool of_current) {
@@ -111,7 +123,7 @@ void* add_served_block(ServedGpu& gpu, RawRecord& record) {
   }
   do {
     if (void* pointer = add_without_waiting(gpu, core, record, asker)) return pointer;
-    if (could_fit(core, record.bytes)) return add_raw_block(record, texture_alignment);
+    if (could_fit(core, record.bytes)) return add_after_trimming(allocator, record);
   } while (wait_for_survivors() || core.recovery.ask_handler(record.bytes));
   core.requests.trace_refusal(record.bytes, record.stream.value_or(StreamRef(CU_STREAM_LEGACY)),
                               current_label());

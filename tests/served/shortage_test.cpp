@@ -196,6 +196,24 @@ TEST(NearlyFullGpu, ServesARequestThoughAnotherThreadFillsTheCacheBetweenItsTrie
   });
 }
 
+TEST(NearlyFullGpu, ServesARequestThoughAnotherThreadFreesInOrderDuringEachOfItsTrims) {
+  under_quarry_run([] {
+    const RawStream stream = raw_stream();
+    const auto fill_pool = [&] {
+      use_and_free(cuda_malloc_async(400_MiB, stream.get()), stream.get());
+    };
+    int rounds = 0;
+    std::function<void()> after_each_wait = [&] {
+      std::thread(fill_pool).join();
+      if (++rounds < 8) sim::around_next_call("cuEventSynchronize", [] {}, after_each_wait);
+    };
+    sim::leave_free(0, 1200_MiB);
+    after_each_wait();
+    EXPECT_EQ(ask_plainly(nullptr), cudaSuccess);
+    EXPECT_EQ(rounds, 8);
+  });
+}
+
 TEST(HopelessRequest, WaitsForNoOtherGpuIfItsOwnHadACache) {
   under_quarry_run(KeepFreed::on, [] {
     ok(cudaSetDevice(1));

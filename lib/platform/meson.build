@@ -15,5 +15,6 @@ lib_sources += files(
   'other_contexts.cpp',
   'sight.cpp',
   'stream.cpp',
+  'stream_order.cpp',
   'stream_state.cpp',
 )

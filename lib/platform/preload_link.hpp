@@ -29,6 +29,9 @@
   X(cuPointerGetAttribute) X(cuPointerGetAttributes) X(cuPointerSetAttribute)                \
   X(cuCtxSynchronize) X(cuCtxSynchronize_v2) X(cuEventSynchronize)                           \
   X(cuStreamSynchronize) X(cuStreamSynchronize_ptsz)                                         \
+  X(cuEventRecord) X(cuEventRecord_ptsz) X(cuEventDestroy_v2)                                \
+  X(cuEventRecordWithFlags) X(cuEventRecordWithFlags_ptsz)                                   \
+  X(cuStreamWaitEvent) X(cuStreamWaitEvent_ptsz)                                             \
   X(cuIpcGetMemHandle) X(cuIpcCloseMemHandle) X(cuMemRetainAllocationHandle)                 \
   X(cuStreamEndCapture) X(cuStreamEndCapture_ptsz) X(cuStreamDestroy) X(cuStreamDestroy_v2)  \
   X(cuDevicePrimaryCtxReset) X(cuDevicePrimaryCtxReset_v2)                                   \

@@ -101,8 +101,9 @@ bool StreamState::is_known_to_be_idle() noexcept {
 void StreamState::mark_as_programs() {
   unsigned flags = 0;
   check(driver.cuStreamGetFlags(handle_, &flags), "querying a stream");
-  is_programs_ = true;
-  is_blocking_ = (flags & CU_STREAM_NON_BLOCKING) == 0;
+  using enum OrderedStream::Kind;
+  programs_ = {.id = bare_stream_key(epoch_, handle_),
+               .kind = (flags & CU_STREAM_NON_BLOCKING) != 0 ? non_blocking : blocking};
 }
 
 void StreamState::end() noexcept {

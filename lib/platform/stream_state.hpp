@@ -8,6 +8,7 @@
 #include <quarry/stream.hpp>
 
 #include "platform/fence.hpp"
+#include "platform/stream_order.hpp"
 #include "support/mutex.hpp"
 
 namespace quarry::detail {
@@ -63,12 +64,16 @@ class StreamState : public std::enable_shared_from_this<StreamState> {
   /// Whether all its work has finished. It asks only while Quarry can hold off every capture.
   [[nodiscard]] bool is_known_to_be_idle() noexcept;
 
-  /// Whether it stands for a program's own stream, on which that calls `cudaFreeAsync`.
-  [[nodiscard]] bool is_programs() const noexcept { return is_programs_; }
+  /// Empty unless it stands for a program's own stream, on which that calls `cudaFreeAsync`.
+  [[nodiscard]] const std::optional<OrderedStream>& as_programs() const noexcept {
+    return programs_;
+  }
   void mark_as_programs();
 
   /// Whether it is such a stream, and `fence` would make it wait for the legacy one.
-  [[nodiscard]] bool is_blocking() const noexcept { return is_blocking_; }
+  [[nodiscard]] bool is_blocking() const noexcept {
+    return programs_ && programs_->kind == OrderedStream::Kind::blocking;
+  }
 
   /// Takes the last fence, after which the handle is not used. The last `Stream` does so.
   void end() noexcept;
@@ -109,8 +114,7 @@ class StreamState : public std::enable_shared_from_this<StreamState> {
   const std::optional<FrameworkStream> framework_;
   CUstream handle_;
   std::weak_ptr<StreamState> streams_;
-  bool is_programs_ = false;
-  bool is_blocking_ = false;
+  std::optional<OrderedStream> programs_;
 
   Mutex mutex_;
   bool ended_;  // The handle may not be used any more.

@@ -3,13 +3,6 @@
 #include "platform/barrier.hpp"
 
 namespace quarry::detail {
-namespace {
-
-Heap* sealed_heap_of(const StreamCache& cache) {
-  return cache.has_sealed() ? &cache.sealed->heap : nullptr;
-}
-
-}  // namespace
 
 std::uintptr_t Handover::take_safe(Request& request, std::size_t tries) {
   StreamCache& cache = request.cache;
@@ -17,7 +10,7 @@ std::uintptr_t Handover::take_safe(Request& request, std::size_t tries) {
   for (Arena& arena : arenas_) unseal_if_finished(arena.unfenced, arena);
   Heap* best = nullptr;
   std::size_t best_size = FreeSet::all;
-  for (Heap* heap : {&cache.heap, sealed_heap_of(cache), &cache.arena.idle}) {
+  for (Heap* heap : {&cache.heap, cache.sealed_heap(), &cache.arena.idle}) {
     if (heap == nullptr || (best != nullptr && !request.is_shared())) continue;
     const std::size_t size = heap->of_class(request.size_class).fit(request.size, tries);
     if (size == 0 || size >= best_size) continue;
@@ -71,7 +64,7 @@ bool Handover::collect_own_thread(const StreamCache& own) {
 std::uintptr_t Handover::take_from_any_class(Request& request) {
   for (unsigned size_class = 0; size_class < class_count; ++size_class) {
     for (Heap* heap :
-         {&request.cache.heap, sealed_heap_of(request.cache), &request.cache.arena.idle}) {
+         {&request.cache.heap, request.cache.sealed_heap(), &request.cache.arena.idle}) {
       if (heap == nullptr) continue;
       if (const auto start = heap->of_class(size_class).cut(request.size, request.size).start)
         return start;
@@ -88,7 +81,7 @@ Holes Handover::holes(Request& request, const Holes::Foreign& foreign,
   };
   request.cache.heap.empty_stacks();
   add(request.cache.heap);
-  if (Heap* sealed = sealed_heap_of(request.cache)) add(*sealed);
+  if (Heap* sealed = request.cache.sealed_heap()) add(*sealed);
   for (Arena& arena : arenas_) {
     unseal_if_finished(arena.unfenced, arena);
     const Arena& own = request.cache.arena;
@@ -369,7 +362,7 @@ bool Handover::collect_beside_frees(StreamCache& cache, Gaps gaps) {
   cache.last_search = cache.requests == 0 ? std::optional(gaps) : std::nullopt;
   const std::vector<Range> busy = cache.pending_frees->busy_ranges();
   const std::uint64_t ranges_before = ranges_moved;
-  for (Heap* heap : {&cache.heap, sealed_heap_of(cache)}) {
+  for (Heap* heap : {&cache.heap, cache.sealed_heap()}) {
     if (heap != nullptr && !busy.empty())
       ranges_moved += heap->move_beside(busy, gaps, cache.arena.idle);
   }
@@ -424,8 +417,7 @@ bool Handover::take_sealed(const Request& request, StreamCache& other, std::size
   for (unsigned each = 0; each < class_count; ++each) {
     for (const Range range : sealed.ranges_with_chunks(each)) {
       if (wanted == 0) return true;
-      const Range whole = addresses_.whole_chunks(range);
-      const Range part = addresses_.chunks_around({whole.start, std::min(whole.size, wanted)});
+      const Range part = addresses_.first_chunks(range, wanted);
       note_busy(part);
       sealed.of_class(each).carve(range.start, part);
       own.heap.put(part);

@@ -10,6 +10,7 @@ lib_sources += placement_sources + files(
   'aliases.cpp',
   'arena.cpp',
   'digest.cu',
+  'earlier_frees.cpp',
   'growth.cpp',
   'handover.cpp',
   'host_copies.cpp',

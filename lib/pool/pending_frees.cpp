@@ -7,6 +7,20 @@
 #include "support/log.hpp"
 
 namespace quarry::detail {
+namespace {
+
+/// The same addresses, in ranges that are sorted and apart.
+std::vector<Range> joined(std::vector<Range> ranges) {
+  std::ranges::sort(ranges, {}, &Range::start);
+  std::vector<Range> result;
+  for (const Range range : ranges) {
+    if (result.empty() || result.back().end() < range.start) result.push_back(range);
+    result.back() = between(result.back().start, std::max(result.back().end(), range.end()));
+  }
+  return result;
+}
+
+}  // namespace
 
 void PendingFrees::add(Range homes) noexcept {
   device_work.reset();
@@ -36,7 +50,7 @@ void PendingFrees::add(Range homes) noexcept {
 void PendingFrees::add_fenced(Range pages) {
   const auto after = split_at(pages.end());
   for (auto entry = split_at(pages.start); entry != after;) entry = erase(entry);
-  fenced_.emplace_hint(after, pages.start, Fenced{pages.end(), last_number_, last_});
+  fenced_.emplace_hint(after, pages.start, Fenced{pages.end(), last_number_, last_moment_, last_});
 }
 
 bool PendingFrees::try_to_delay() noexcept {
@@ -65,6 +79,7 @@ bool PendingFrees::has_unfenced_in(Range bytes) const noexcept {
 void PendingFrees::set_fence(std::shared_ptr<const Fence> fence) {
   last_ = std::move(fence);
   ++last_number_;
+  last_moment_ = StreamOrder::now();
   for (; has_unfenced(); --unfenced_count_) add_fenced(unfenced_.at(unfenced_count_ - 1).pages);
   all_delayed_bytes_ -= std::exchange(unfenced_bytes_, 0) - delayed_bytes_;
   if (delayed_bytes_ != 0) last_late_fence_ = last_;
@@ -106,6 +121,21 @@ std::vector<Range> PendingFrees::busy_ranges() {
 }
 
 bool PendingFrees::has_progressed() { return !oldest_ || has_passed(*oldest_); }
+
+PendingFrees::Split PendingFrees::split_at_moment(Moment moment) const {
+  std::vector<Range> later;
+  for (const Unfenced& each : unfenced()) later.push_back(each.pages);
+  const Fenced* last = nullptr;
+  for (const auto& [start, entry] : fenced_) {
+    if (entry.moment >= moment) {
+      later.push_back(between(start, entry.end));
+    } else if (last == nullptr || entry.number > last->number) {
+      last = &entry;
+    }
+  }
+  if (last == nullptr) return {};
+  return {.earlier = last->fence, .later = joined(std::move(later))};
+}
 
 PendingFrees::Map::iterator PendingFrees::first_ending_after(std::uintptr_t address) noexcept {
   const auto next = fenced_.upper_bound(address);

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "platform/fence.hpp"
+#include "platform/stream_order.hpp"
 #include "pool/placement/address_map.hpp"
 
 namespace quarry::detail {
@@ -28,8 +29,9 @@ class PendingFrees {
   /// A free that gets no fence at once gets a late one, which comes behind the stream's later work
   /// too. Its chunks cannot go back until then. All of a pool's streams add up the sizes of such
   /// chunks in `all_delayed_bytes`.
-  PendingFrees(const AddressMap& addresses, std::atomic<std::size_t>& all_delayed_bytes) noexcept
-      : addresses_(addresses), all_delayed_bytes_(all_delayed_bytes) {}
+  PendingFrees(const OrderedStream& stream, const AddressMap& addresses,
+               std::atomic<std::size_t>& all_delayed_bytes) noexcept
+      : stream(stream), addresses_(addresses), all_delayed_bytes_(all_delayed_bytes) {}
   ~PendingFrees() { all_delayed_bytes_ -= unfenced_bytes_ + late_bytes_; }
 
   PendingFrees(const PendingFrees&) = delete;
@@ -71,6 +73,14 @@ class PendingFrees {
   /// False if all that `busy_ranges` last found behind a fence is still busy.
   [[nodiscard]] bool has_progressed();
 
+  struct Split {
+    std::shared_ptr<const Fence> earlier;  ///< The last fence before the moment, or null.
+    std::vector<Range> later;              ///< The pages that it does not cover, sorted and apart.
+  };
+  [[nodiscard]] Split split_at_moment(Moment moment) const;
+
+  const OrderedStream stream;
+
   /// Covers the unfenced pages, if no fence could be had since the last `add`.
   std::optional<PendingWork> device_work;
 
@@ -86,6 +96,7 @@ class PendingFrees {
   struct Fenced {
     std::uintptr_t end;
     std::uint64_t number;  ///< Of its fence. They pass in this order.
+    Moment moment;         ///< When that was recorded, or later.
     std::shared_ptr<const Fence> fence;
   };
   using Map = std::map<std::uintptr_t, Fenced>;
@@ -109,6 +120,7 @@ class PendingFrees {
   Map fenced_;                    // By their starts. None overlap.
   std::optional<Fenced> oldest_;  // Of those that `busy_ranges` last found.
   std::uint64_t last_number_ = 0;
+  Moment last_moment_ = 0;
   std::uint64_t passed_number_ = 0;
   std::shared_ptr<const Fence> last_ = Fence::none();
   std::vector<std::shared_ptr<Fence>> spares_;

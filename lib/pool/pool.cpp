@@ -175,7 +175,7 @@ Request Pool::begin_request(StreamRef stream, std::size_t size, std::uintptr_t l
   key ^= std::uint64_t{arena->kind ^ arena_of(stream)} << 56U;  // No stream's key has these bits.
   key = arena->zone.mark(key);
   if (caches_.existing(key) == nullptr) handover_.sweep();
-  StreamCache& cache = caches_.of(key, *arena, state);
+  StreamCache& cache = caches_.of(key, *arena, stream, state);
   cache.last_request = slow_requests_;
   cache.last_search.reset();
   caches_.make_room_for_frees_of(cache);

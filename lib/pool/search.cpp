@@ -1,5 +1,6 @@
 #include "pool/search.hpp"
 
+#include "pool/earlier_frees.hpp"
 #include "requests/recovery.hpp"
 #include "support/arithmetic.hpp"
 
@@ -57,6 +58,8 @@ std::uintptr_t Search::take_by(Step::Way way, Request& request) const {
       if (const auto start = take_remapped(request, 0)) return start;
       look_for_pinned_chunks(request);
       return take_exchanged(request);
+    case Step::earlier_frees:
+      return take_earlier_frees(request);
     case Step::all_idle:
       // At the limit, the steps that wait find the idle memory too, and mostly with fewer fences.
       if (may_wait && !holds_a_page(parts_.reserved.room())) return 0;
@@ -225,6 +228,15 @@ std::uintptr_t Search::take_exchanged(Request& request) const {
   if (released == 0) return 0;
   request.refused_bytes = FreeSet::all;
   return growth.take(request, released);
+}
+
+std::uintptr_t Search::take_earlier_frees(Request& request) const {
+  if (request.cache.pending_frees == nullptr || !StreamOrder::follows_events()) return 0;
+  EarlierFrees frees(parts_.epoch, parts_.caches, parts_.table.addresses(), request);
+  if (frees.take_range()) return parts_.handover.take_safe(request, FreeSet::all);
+  if (!frees.take_chunks(parts_.growth.least_major_bytes(request))) return 0;
+  if (const auto start = take_joined(request)) return start;
+  return take_remapped(request, room_within(request, while_there_is_room));
 }
 
 std::uintptr_t Search::take_merged(Request& request, Waits waits) const {

@@ -61,6 +61,7 @@ class Search {
   std::uintptr_t take_remapped(Request& request, std::size_t most_added) const;
   std::uintptr_t take_aliased(Request& request, Holes& holes, std::size_t most_added) const;
   std::uintptr_t take_exchanged(Request& request) const;
+  std::uintptr_t take_earlier_frees(Request& request) const;
   std::uintptr_t take_merged(Request& request, Handover::Waits waits) const;
   std::uintptr_t take_behind_streams(Request& request) const;
 

@@ -63,6 +63,11 @@ struct alignas(thread_spacing) StreamCache {
     return sealed != nullptr && !sealed->heap.empty();
   }
 
+  /// Null if it has no sealed memory.
+  [[nodiscard]] Heap* sealed_heap() const noexcept {
+    return has_sealed() ? &sealed->heap : nullptr;
+  }
+
   /// A stream shares once its gaps have gone to the idle heap. The few ranges that it gets from
   /// then on are poor fits, so its small blocks go where they fit best in both heaps.
   void set_sharing(bool shares) noexcept {

@@ -4,6 +4,20 @@
 #include <bit>
 
 namespace quarry::detail {
+namespace {
+
+/// Empty unless `cudaFreeAsync` may free blocks on it. A bare stream may block, unknown to the
+/// pool.
+std::optional<OrderedStream> as_programs(std::uint64_t key, CUstream handle,
+                                         const StreamState* state) noexcept {
+  using enum OrderedStream::Kind;
+  if (state != nullptr) return state->as_programs();
+  if (!Sight::has_hooks()) return std::nullopt;
+  if (handle == CU_STREAM_LEGACY) return OrderedStream{key, legacy};
+  return OrderedStream{key, handle == CU_STREAM_PER_THREAD ? blocking : non_blocking};
+}
+
+}  // namespace
 
 StreamCaches::StreamCaches(const Epoch& epoch, const AddressMap& addresses, NodeStore& store,
                            Demand& demand)
@@ -17,15 +31,16 @@ void StreamCaches::add_table(std::size_t slots) {
   shift_ = std::countl_zero(slots) + 1;
 }
 
-StreamCache& StreamCaches::of(std::uint64_t key, Arena& arena, StreamState* state) {
+StreamCache& StreamCaches::of(std::uint64_t key, Arena& arena, CUstream handle,
+                              StreamState* state) {
   auto found = by_key_.find(key);
   if (found == by_key_.end()) {
     const std::size_t slots = tables_.back().size() - slots_per_key;
     if (active_.size() * slots_per_key > slots) add_table(4 * slots);
-    const bool follows_frees = arena.number == general_arena && !epoch_.is_host() &&
-                               (state != nullptr ? state->is_programs() : Sight::has_hooks());
-    auto pending_frees =
-        follows_frees ? std::make_unique<PendingFrees>(addresses_, delayed_bytes_) : nullptr;
+    const std::optional<OrderedStream> stream = as_programs(key, handle, state);
+    std::unique_ptr<PendingFrees> pending_frees;
+    if (stream && arena.number == general_arena && !epoch_.is_host())
+      pending_frees = std::make_unique<PendingFrees>(*stream, addresses_, delayed_bytes_);
     List& retired = retired_[arena.number];
     if (retired.empty()) retired.emplace_back(arena, addresses_, store_);
     found = by_key_.emplace(key, retired.begin()).first;

@@ -33,7 +33,8 @@ class StreamCaches {
   }
 
   /// The cache with that key, made if need be. `state` is null for a bare stream.
-  [[nodiscard]] StreamCache& of(std::uint64_t key, Arena& arena, StreamState* state);
+  [[nodiscard]] StreamCache& of(std::uint64_t key, Arena& arena, CUstream handle,
+                                StreamState* state);
 
   /// The caches, from the one that has gone longest without a slow request or a visit.
   [[nodiscard]] List& queue() noexcept { return active_; }

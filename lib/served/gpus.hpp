@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <shared_mutex>
 
 #include <quarry/detail/binding.hpp>
@@ -37,6 +38,9 @@ struct ServedGpu {
 
   /// CUDA's default memory pool, whose place Quarry takes. Null until it has been looked up.
   std::atomic<CUmemoryPool> default_pool{nullptr};
+
+  /// Whether the program has left that pool's rules of reuse on. Empty until they have been read.
+  std::atomic<std::optional<bool>> allows_all_reuse{};
 
   /// A call that may end the context holds it. Threads that the program has on other GPUs share it
   /// while they work on this one.

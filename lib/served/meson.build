@@ -1,4 +1,5 @@
 lib_sources += files(
+  'events.cpp',
   'gpus.cpp',
   'idle_memory.cpp',
   'ipc.cpp',

@@ -2,6 +2,7 @@
 // pool. A program's own pools, and requests that go into a graph, are left to the driver.
 
 #include <algorithm>
+#include <array>
 #include <span>
 
 #include "buffers/raw.hpp"
@@ -16,26 +17,6 @@
 namespace quarry::detail::served {
 namespace {
 
-/// What stream 0 means. The driver has a function for each meaning.
-enum class StreamZero : bool { legacy, per_thread };
-
-CUstream named(CUstream handle, StreamZero zero) {
-  if (handle != nullptr) return handle;
-  return zero == StreamZero::legacy ? CU_STREAM_LEGACY : CU_STREAM_PER_THREAD;
-}
-
-/// Whether the stream takes work now. The driver is asked even where no capture is open, since the
-/// program's call must fail after a kernel's fault and in a host function.
-bool is_running(CUstream handle) {
-  unsigned long long id = 0;
-  const CUresult of_context = driver.cuCtxGetId(nullptr, &id);
-  if (of_context == CUDA_SUCCESS && Sight::sees_no_capture()) return true;
-  CUstreamCaptureStatus status{};
-  return of_context != CUDA_ERROR_NOT_PERMITTED &&
-         driver.cuStreamIsCapturing(handle, &status) == CUDA_SUCCESS &&
-         status == CU_STREAM_CAPTURE_STATUS_NONE;
-}
-
 /// Null if the GPU has no memory pools.
 CUmemoryPool default_pool_of(ServedGpu& gpu) {
   CUmemoryPool pool = gpu.default_pool;
@@ -44,6 +25,24 @@ CUmemoryPool default_pool_of(ServedGpu& gpu) {
     gpu.default_pool = pool;
   }
   return pool;
+}
+
+constexpr std::array reuse_rules{CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES,
+                                 CU_MEMPOOL_ATTR_REUSE_ALLOW_OPPORTUNISTIC,
+                                 CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES};
+
+/// A program that turns a rule off counts on the driver's choice of blocks, or on its never making
+/// one stream wait for another.
+bool allows_all_reuse(ServedGpu& gpu) {
+  if (const std::optional<bool> known = gpu.allows_all_reuse) return *known;
+  const RelaxedCapture relaxed(Epoch::current(gpu.device()));
+  const bool allows = std::ranges::all_of(reuse_rules, [&](CUmemPool_attribute rule) {
+    int is_on = 1;
+    check(driver.cuMemPoolGetAttribute(gpu.default_pool, rule, &is_on), "querying a memory pool");
+    return is_on != 0;
+  });
+  gpu.allows_all_reuse = allows;
+  return allows;
 }
 
 /// With no `pool`, the request is for the current one of the stream's GPU.
@@ -55,7 +54,7 @@ CUresult allocate_on(CUstream handle, CUdeviceptr* address, std::size_t bytes, C
   const auto [gpu, stream] = find_stream(handle);
   if (gpu == nullptr) return passed_on;
   if (pool == nullptr) driver.cuDeviceGetMemPool(&pool, gpu->device().ordinal());
-  if (pool == nullptr || pool != default_pool_of(*gpu)) return passed_on;
+  if (pool == nullptr || pool != default_pool_of(*gpu) || !allows_all_reuse(*gpu)) return passed_on;
   RawRecord record{.bytes = bytes, .binding = gpu->binding(), .stream = stream};
   if (const CUresult status = status_beside_captures(*record.binding->allocator)) return status;
   gpu->open_to_peers(*record.binding->allocator);
@@ -140,6 +139,10 @@ CUresult get_pool_attribute(CUmemoryPool pool, CUmemPool_attribute attribute, vo
 
 CUresult set_pool_attribute(CUmemoryPool pool, CUmemPool_attribute attribute, void* value) {
   const CUresult status = Hook("cuMemPoolSetAttribute").original(pool, attribute, value);
+  if (std::ranges::count(reuse_rules, attribute) != 0) {
+    for (int ordinal = 0; ordinal < max_gpus; ++ordinal)
+      ServedGpu::of(ordinal).allows_all_reuse = std::nullopt;
+  }
   ServedGpu* gpu = status == CUDA_SUCCESS ? gpu_that_used(pool) : nullptr;
   if (gpu == nullptr) return status;
   Surplus& surplus = gpu->surplus;

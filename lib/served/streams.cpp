@@ -4,7 +4,6 @@
 #include <span>
 #include <unordered_map>
 
-#include "platform/sight.hpp"
 #include "platform/stream_state.hpp"
 #include "support/arithmetic.hpp"
 #include "support/lazy.hpp"

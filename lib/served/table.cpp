@@ -15,6 +15,7 @@ constinit ServedCalls served_calls;
 
 [[gnu::constructor]] void take_hooked_calls() {
   if (&quarry_preload_link == nullptr) return;
+  serve_events(served_calls);
   serve_ipc(served_calls);
   serve_lifetimes(served_calls);
   serve_plain_blocks(served_calls);

@@ -49,6 +49,7 @@ void serve(ServedCalls& calls, Hook hook) {
 }
 
 // Each adds the handlers of its file.
+void serve_events(ServedCalls& calls);
 void serve_ipc(ServedCalls& calls);
 void serve_lifetimes(ServedCalls& calls);
 void serve_plain_blocks(ServedCalls& calls);

@@ -325,7 +325,7 @@ TEST_F(PoolPolicy, JoinsTheLastFreeChunksToTheLastOfItsRoom) {
   const Stream pytorchs =
       framework_stream(detail::Framework::pytorch, 0, nullptr, detail::StreamLifetime::unknown);
   pool->set_limit(1_GiB);
-  std::vector<void*> small(100);  // Their class is too small to be asked before step 5.
+  std::vector<void*> small(100);  // Their class is too small to be asked before step 6.
   for (void*& block : small) block = pool->allocate(1_MiB, pytorchs);
   void* kept = pool->allocate(880_MiB, pytorchs);
   for (void* block : small) pool->deallocate(block, 1_MiB, pytorchs);

@@ -163,6 +163,25 @@ TEST(CudaMallocAsync, CountsEachThreadsGrowthOnceAndNoneOfQuarrysOwnApi) {
   });
 }
 
+TEST(CudaMallocAsync, IsTheDriversWhileTheProgramHasARuleOfReuseOff) {
+  for (const CUmemPool_attribute rule :
+       {CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES, CU_MEMPOOL_ATTR_REUSE_ALLOW_OPPORTUNISTIC,
+        CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES}) {
+    under_quarry_run([=] {
+      std::vector<char*> blocks;
+      for (int is_on : {0, 1, 0}) {
+        ok(QUARRY_RAW(cuMemPoolSetAttribute, 11020)(default_pool(), rule, &is_on));
+        const std::size_t before = served_stats().live_bytes;
+        blocks.push_back(cuda_malloc_async(8_MiB, nullptr));
+        EXPECT_EQ(served_stats().live_bytes - before, is_on * 8_MiB);
+      }
+      EXPECT_EQ(pool_attribute(cudaMemPoolAttrUsedMemCurrent), 24_MiB);
+      for (char* block : blocks) use_and_free(block, nullptr);
+      EXPECT_EQ(served_stats().live_bytes, 0U);
+    });
+  }
+}
+
 TEST(CudaMallocAsync, NoLongerCountsWhatAShortageOrAResetHasTaken) {
   under_quarry_run([] {
     set_release_threshold(UINT64_MAX);

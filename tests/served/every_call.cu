@@ -16,6 +16,7 @@
 #include <iostream>
 #include <map>
 #include <random>
+#include <set>
 #include <string>
 #include <thread>
 #include <tuple>
@@ -600,6 +601,68 @@ void lagging_streams() {
   SHOW(failures);
 }
 
+// A producer that runs far ahead of the GPU reuses what its consumer has freed, since events or
+// the legacy stream keep the two in order.
+void pipelines() {
+  load_kernels();
+  int* mismatches = reinterpret_cast<int*>(plain(sizeof(int)));
+  cudaMemset(mismatches, 0, sizeof(int));
+  write_or_check<<<1, 256>>>(nullptr, 0, 0, nullptr);
+  cudaStream_t blocking = nullptr;
+  cudaStreamCreate(&blocking);
+  std::array<cudaEvent_t, 3> events{};
+  for (cudaEvent_t& event : events) cudaEventCreate(&event);
+  for (const auto& [producer, consumer, has_events] : {std::tuple{new_stream(), new_stream(), true},
+                                                       {cudaStreamPerThread, blocking, true},
+                                                       {blocking, cudaStreamLegacy, false},
+                                                       {cudaStreamLegacy, blocking, false}}) {
+    cudaDeviceSynchronize();
+    const std::size_t at_first = free_bytes();
+    write_late<<<1, 1, 0, consumer>>>(nullptr, 0);
+    std::set<char*> places;
+    for (int round = 0; round < 100; ++round) {
+      cudaEvent_t consumed = events.at(round % 2);
+      if (has_events) cudaStreamWaitEvent(producer, consumed);
+      char* block = nullptr;
+      cudaMallocAsync(&block, 256 * mib, producer);
+      places.insert(block);
+      write_or_check<<<1, 256, 0, producer>>>(block, 256 * mib, static_cast<char>(round), nullptr);
+      if (has_events) cudaEventRecord(events[2], producer);
+      if (has_events) cudaStreamWaitEvent(consumer, events[2]);
+      write_or_check<<<1, 256, 0, consumer>>>(block, 256 * mib, static_cast<char>(round),
+                                              mismatches);
+      cudaFreeAsync(block, consumer);
+      if (has_events) cudaEventRecord(consumed, consumer);
+    }
+    SHOW(is_busy(consumer));
+    SHOW(places.size() <= 4);
+    SHOW(free_bytes() + gib > at_first);
+  }
+  SHOW(first_byte(reinterpret_cast<char*>(mismatches)));
+}
+
+// What a request orders when it may reuse a pending free through the legacy stream.
+void legacy_order() {
+  load_kernels();
+  std::array<cudaStream_t, 2> blocking{};
+  for (cudaStream_t& stream : blocking) cudaStreamCreate(&stream);
+  char* flag = plain(1);
+  for (const auto& [giver, taker] :
+       {std::pair{cudaStreamLegacy, blocking[0]}, {blocking[0], cudaStreamLegacy}}) {
+    char* freed = ordered(256 * mib, giver);
+    write_late<<<1, 1, 0, giver>>>(freed, 1);
+    SHOW(cudaFreeAsync(freed, giver));
+    char* block = ordered(256 * mib, taker);
+    SHOW(block == freed);
+    if (taker == cudaStreamLegacy) write_now<<<1, 1, 0, blocking[1]>>>(flag, 1);
+    const auto start = std::chrono::steady_clock::now();
+    SHOW(cudaStreamSynchronize(taker == cudaStreamLegacy ? blocking[1] : taker));
+    SHOW(std::chrono::steady_clock::now() - start > std::chrono::milliseconds(100));
+    SHOW(cudaFreeAsync(block, taker));
+    SHOW(cudaDeviceSynchronize());
+  }
+}
+
 // A cache that is given back meanwhile must not ruin a capture, nor stop a program whose kernel
 // waits for a later one.
 void idle_caches() {
@@ -669,6 +732,8 @@ int main(int argc, char** argv) {
       {"full_device", full_device},
       {"full_device_beside_work", full_device_beside_work},
       {"lagging_streams", lagging_streams},
+      {"pipelines", pipelines},
+      {"legacy_order", legacy_order},
       {"idle_caches", idle_caches},
   };
   if (argc == 1) {

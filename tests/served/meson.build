@@ -1,5 +1,6 @@
 tests_on_simulator += files(
   'default_pool_test.cpp',
+  'earlier_frees_test.cpp',
   'idle_memory_test.cpp',
   'ipc_test.cpp',
   'ordered_cuda_free_test.cpp',

@@ -13,7 +13,8 @@
 namespace quarry::test {
 namespace {
 
-/// Streams that allocate, free and trim at random, while the GPU gets through their work in bursts.
+/// Streams that allocate, free, trim and wait for each other at random, while the GPU gets through
+/// their work in bursts.
 class RandomStreams {
  public:
   RandomStreams(std::uint32_t seed, std::size_t largest) : random_(seed), largest_(largest) {}
@@ -21,13 +22,14 @@ class RandomStreams {
   void step() {
     const std::size_t index = random_() % streams_.size();
     cudaStream_t stream = streams_.at(index);
-    const auto choice = random_() % 64;
+    const auto choice = random_() % 72;
     if (choice < 24) return allocate(stream, live_.at(index));
     if (choice < 48) return free(stream, live_.at(index));
     if (choice < 56) return allocate_and_drop(stream);
     if (choice < 59) return trim_pool(0);
-    if (choice < 62) return events_.push_back(recorded_event(stream));
+    if (choice < 62 || choice >= 69) return events_.push_back(recorded_event(stream));
     if (events_.empty()) return;
+    if (choice >= 64) return wait_for_event(stream, events_[random_() % events_.size()]);
     // An early event, so that later work is left.
     ok(QUARRY_RAW(cuEventSynchronize, 2000)(events_.front()));
     ok(QUARRY_RAW(cuEventDestroy, 4000)(events_.front()));

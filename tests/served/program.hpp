@@ -76,6 +76,11 @@ inline CUevent recorded_event(cudaStream_t stream) {
   return event;
 }
 
+/// As a program's call, which the hooks see.
+inline void wait_for_event(cudaStream_t stream, CUevent event) {
+  ok(QUARRY_RAW(cuStreamWaitEvent, 3020)(stream, event, 0));
+}
+
 inline void use_and_free(char* block, cudaStream_t stream) {
   write(0, stream, {block, 1_KiB, 1});
   ok(cudaFreeAsync(block, stream));

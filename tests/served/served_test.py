@@ -19,7 +19,13 @@ from frameworks import has_gpu, needs
 
 PROGRAM = os.environ["QUARRY_EVERY_CALL"]
 PARTS = subprocess.check_output([f"{PROGRAM}-static"], text=True).split()
-WATCH_FREE_MEMORY = {"full_device", "full_device_beside_work", "lagging_streams", "resets"}
+WATCH_FREE_MEMORY = {
+    "full_device",
+    "full_device_beside_work",
+    "lagging_streams",
+    "pipelines",
+    "resets",
+}
 
 pytestmark = pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
 

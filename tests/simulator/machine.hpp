@@ -114,6 +114,11 @@ struct MemoryPool {
   DeviceSet open_to;
   std::size_t max_bytes = device_bytes;
   std::uint64_t release_threshold = 0;
+  /// They can be read and set, and have no effect.
+  std::map<CUmemPool_attribute, int> reuse_rules{
+      {CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES, 1},
+      {CU_MEMPOOL_ATTR_REUSE_ALLOW_OPPORTUNISTIC, 1},
+      {CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 1}};
   std::uint64_t used = 0;
   /// The frees that the host has not waited for through their streams, with their sizes.
   std::vector<std::pair<WorkId, std::size_t>> unseen_frees;

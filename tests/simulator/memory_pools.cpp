@@ -73,6 +73,10 @@ void pool_get_default(CUmemoryPool* handle, CUdevice device) {
 void pool_get_attribute(CUmemoryPool handle, CUmemPool_attribute attribute, void* value) {
   forbid_during_capture();
   const MemoryPool& pool = *machine().memory_pools.at(handle);
+  if (pool.reuse_rules.contains(attribute)) {
+    *static_cast<int*>(value) = pool.reuse_rules.at(attribute);
+    return;
+  }
   const std::map<CUmemPool_attribute, cuuint64_t> attributes{
       {CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, pool.release_threshold},
       {CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, pool.reserved.bytes()},
@@ -91,6 +95,8 @@ void pool_set_attribute(CUmemoryPool handle, CUmemPool_attribute attribute, void
   MemoryPool& pool = *machine().memory_pools.at(handle);
   if (attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) {
     pool.release_threshold = *static_cast<const cuuint64_t*>(value);
+  } else if (pool.reuse_rules.contains(attribute)) {
+    pool.reuse_rules.at(attribute) = *static_cast<const int*>(value);
   } else if (attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH) {
     pool.peak_reserved = pool.reserved.bytes();
   } else if (attribute == CU_MEMPOOL_ATTR_USED_MEM_HIGH) {

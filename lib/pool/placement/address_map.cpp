@@ -70,4 +70,10 @@ Range AddressMap::whole_chunks(Range range) const noexcept {
                  last.end() == range.end() ? last.end() : last.start);
 }
 
+Range AddressMap::first_chunks(Range range, std::size_t bytes) const noexcept {
+  const Range whole = whole_chunks(range);
+  const Range wanted{whole.start, std::min(whole.size, bytes)};
+  return wanted.empty() ? wanted : chunks_around(wanted);
+}
+
 }  // namespace quarry::detail

@@ -128,6 +128,9 @@ class AddressMap {
   /// The homes of the chunks that lie wholly in `range`.
   [[nodiscard]] Range whole_chunks(Range range) const noexcept;
 
+  /// As many of those as hold `bytes`, or else all.
+  [[nodiscard]] Range first_chunks(Range range, std::size_t bytes) const noexcept;
+
   /// Calls `visit` with each chunk under a part of `range`.
   template <class Visit>
   void for_each_chunk(Range range, const Visit& visit) const {

@@ -176,6 +176,7 @@ struct Step {
     other_threads,
     join,
     remap,
+    earlier_frees,
     all_idle,
     any_class,
     one_stream,
@@ -193,7 +194,7 @@ inline constexpr Slack while_there_is_room{std::numeric_limits<double>::infinity
 
 /// Each costs more time than the one before.
 // clang-format off
-inline constexpr std::array<Step, 9> steps{{
+inline constexpr std::array<Step, 10> steps{{
     {Step::own_thread,    policy.slack_for(Effort::handover),
      "Collect what this thread's other streams have finished with"},
     {Step::other_threads, policy.slack_for(Effort::interruption),
@@ -202,6 +203,8 @@ inline constexpr std::array<Step, 9> steps{{
      "Join free ranges and chunks of any class, or use an alias again"},
     {Step::remap,         policy.slack_for(Effort::remapping),
      "Remap free chunks, or exchange them for new ones"},
+    {Step::earlier_frees, Slack{0},
+     "Take the pending frees that the stream already runs behind"},
     {Step::all_idle,      Slack{policy.hole_slack},
      "Join all idle memory"},
     {Step::any_class,     Slack{policy.most_slack},

@@ -11,6 +11,7 @@
 #include <thrust/sort.h>
 #include <thrust/tabulate.h>
 
+#include <array>
 #include <chrono>
 #include <cstdio>
 #include <random>
@@ -278,6 +279,43 @@ void ordered_rounds() {
   check(cudaStreamDestroy(stream));
 }
 
+/// One stream fills blocks and another frees them. Events keep it at most two blocks ahead.
+void pipeline_rows() {
+  std::array<cudaStream_t, 2> streams{};
+  std::array<cudaEvent_t, 3> events{};
+  for (cudaStream_t& stream : streams)
+    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  for (cudaEvent_t& event : events) check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+  const auto hand_over = [&] {
+    check(cudaEventRecord(events[2], streams[0]));
+    check(cudaStreamWaitEvent(streams[1], events[2]));
+  };
+  const auto pipeline = [&](const std::string& name, const auto& next_size) {
+    constexpr int blocks = 200;
+    const auto all_blocks = [&] {
+      for (int index = 0; index < blocks; ++index) {
+        const std::size_t bytes = next_size();
+        void* block = nullptr;
+        check(cudaStreamWaitEvent(streams[0], events.at(index % 2)));
+        check(cudaMallocAsync(&block, bytes, streams[0]));
+        check(cudaMemsetAsync(block, 1, bytes, streams[0]));
+        hand_over();
+        check(cudaMemsetAsync(block, 2, bytes, streams[1]));
+        check(cudaFreeAsync(block, streams[1]));
+        check(cudaEventRecord(events.at(index % 2), streams[1]));
+      }
+    };
+    row("a pipeline of " + name, all_blocks, blocks);
+  };
+  pipeline("256 KiB", [] { return mib / 4; });
+  pipeline("256 MiB", [] { return 256 * mib; });
+  std::mt19937 random(3);  // NOLINT(cert-msc*)
+  pipeline("random sizes", [&] { return 1 + (random() % (256 * mib >> (random() % 8))); });
+  row("an event and a wait for it", hand_over);
+  for (cudaEvent_t event : events) check(cudaEventDestroy(event));
+  for (cudaStream_t stream : streams) check(cudaStreamDestroy(stream));
+}
+
 }  // namespace
 
 int main(int argc, char** /*argv*/) try {
@@ -290,6 +328,7 @@ int main(int argc, char** /*argv*/) try {
   sparse_rows();
   call_rows();
   ordered_rounds();
+  pipeline_rows();
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

@@ -1,0 +1,73 @@
+#pragma once
+
+// Which other streams' work a program's stream runs behind. The hooks show the events that the
+// program records and waits for, and CUDA orders the legacy stream and the blocking ones itself.
+//
+// An event can also be recorded unseen, as by a graph. So this only tells that waiting for a fence
+// costs a stream nothing. It never stands in for that wait.
+
+#include <atomic>
+#include <cstdint>
+#include <vector>
+
+#include "platform/driver.hpp"
+
+namespace quarry::detail {
+
+/// How many events the program had recorded at some time. 0 is before all.
+using Moment = std::uint64_t;
+
+struct OrderedStream {
+  enum class Kind : std::uint8_t { non_blocking, blocking, legacy };
+
+  std::uint64_t id = 0;  ///< CUDA's, or the key of the legacy stream's state.
+  Kind kind = Kind::non_blocking;
+};
+
+/// The work of other streams that a stream or an event comes behind.
+class EarlierWork {
+ public:
+  /// It covers what `stream` was given at the moments before the result.
+  [[nodiscard]] Moment end_on(std::uint64_t stream) const noexcept;
+
+  void add(std::uint64_t stream, Moment end);
+  void add(const EarlierWork& other);
+
+ private:
+  struct Part {
+    std::uint64_t stream;
+    Moment end;
+  };
+
+  std::vector<Part> parts_;  // By their streams.
+};
+
+/// Thread-safe. What it has forgotten only costs memory.
+class StreamOrder {
+ public:
+  /// Call it after recording a fence. Events are followed from the first call on.
+  [[nodiscard]] static Moment now() noexcept;
+
+  [[nodiscard]] static bool follows_events() noexcept {
+    return clock.load(std::memory_order_relaxed) != 0;
+  }
+
+  // Call these before the driver hears of the call.
+  static void note_record(CUevent event, std::uint64_t stream);
+  static void note_wait(std::uint64_t stream, CUevent event);
+  static void forget(CUevent event) noexcept;
+
+  /// Takes what is known of `stream` now.
+  explicit StreamOrder(const OrderedStream& stream);
+
+  /// The stream's next work runs behind what `other` was given at the moments before the result.
+  [[nodiscard]] Moment end_on(const OrderedStream& other) const noexcept;
+
+ private:
+  [[gnu::visibility("hidden")]] static inline std::atomic<Moment> clock{0};
+
+  OrderedStream::Kind kind_;
+  EarlierWork awaited_;
+};
+
+}  // namespace quarry::detail

@@ -1,0 +1,183 @@
+// A stream reuses the pending frees that it already runs behind, and no others.
+
+#include <array>
+#include <deque>
+#include <functional>
+#include <random>
+#include <vector>
+
+#include "served/program.hpp"
+
+namespace quarry::test {
+namespace {
+
+void join(cudaStream_t waiting, cudaStream_t working) {
+  CUevent event = recorded_event(working);
+  wait_for_event(waiting, event);
+  ok(QUARRY_RAW(cuEventDestroy, 4000)(event));
+}
+
+/// The producer stays at most two blocks ahead of the consumer. No work finishes meanwhile.
+void run_pipeline(cudaStream_t producer, cudaStream_t consumer,
+                  const std::function<std::size_t()>& next_size) {
+  std::deque<CUevent> consumed;
+  for (std::uint32_t round = 0; round < 400; ++round) {
+    if (round >= 2) wait_for_event(producer, consumed.at(round - 2));
+    const std::size_t bytes = next_size();
+    const Pattern block{cuda_malloc_async(bytes, producer), bytes, round};
+    write(0, producer, block);
+    join(consumer, producer);
+    check(0, consumer, block);
+    ok(cudaFreeAsync(block.pointer, consumer));
+    consumed.push_back(recorded_event(consumer));
+  }
+}
+
+/// Whether the taker's block of 1 GiB needs no new memory, after `order` and a free by the giver.
+bool is_reused(cudaStream_t giver, cudaStream_t taker, const std::function<void()>& order) {
+  use_and_free(cuda_malloc_async(1_GiB, giver), giver);
+  order();
+  write(0, taker, {cuda_malloc_async(1_GiB, taker), 1_GiB, 2});
+  return sim::bytes_in_use(0) < 2_GiB;
+}
+
+TEST(EarlierFrees, KeepAPipelineInTheMemoryOfItsBlocksInFlight) {
+  for (const std::size_t size : {256_KiB, 3_MiB, 10_MiB, 256_MiB}) {
+    for (const unsigned flags : {cudaStreamNonBlocking, cudaStreamDefault}) {
+      under_quarry_run([=] {
+        const std::array streams{raw_stream(flags), raw_stream(flags)};
+        run_pipeline(streams[0].get(), streams[1].get(), [=] { return size; });
+        EXPECT_LE(sim::bytes_in_use(0), (3 * size) + 48_MiB) << size;
+        EXPECT_EQ(mismatches(0), 0U);
+      });
+    }
+  }
+}
+
+TEST(EarlierFrees, ServeAPipelineWhoseSizesNeverRepeat) {
+  under_quarry_run([] {
+    const std::array streams{raw_stream(), raw_stream()};
+    std::mt19937 random(1);  // NOLINT(cert-msc*)
+    run_pipeline(streams[0].get(), streams[1].get(),
+                 [&] { return 4 * (1 + (random() % (64_MiB >> (random() % 8)))); });
+    EXPECT_LE(sim::bytes_in_use(0), 3 * 256_MiB);
+    EXPECT_EQ(mismatches(0), 0U);
+  });
+}
+
+TEST(EarlierFrees, AreFollowedThroughAThirdStreamAndFromEachKindOfStream) {
+  for (std::size_t first = 0; first < 4; ++first) {
+    under_quarry_run([=] {
+      const std::array created{raw_stream(), raw_stream(cudaStreamDefault), raw_stream()};
+      const std::array kinds{created[0].get(), created[1].get(), cudaStreamPerThread,
+                             cudaStreamLegacy};
+      cudaStream_t giver = kinds.at(first);
+      cudaStream_t taker = kinds.at((first + 1) % kinds.size());
+      EXPECT_TRUE(is_reused(giver, taker, [&] {
+        join(created[2].get(), giver);
+        join(taker, created[2].get());
+      })) << first;
+    });
+  }
+}
+
+TEST(EarlierFrees, PassBetweenTheLegacyStreamAndBlockingOnesAlone) {
+  for (const unsigned flags : {cudaStreamNonBlocking, cudaStreamDefault}) {
+    for (const bool legacy_gives : {false, true}) {
+      under_quarry_run([=] {
+        const RawStream created = raw_stream(flags);
+        std::array streams{created.get(), cudaStreamLegacy};
+        if (legacy_gives) std::swap(streams[0], streams[1]);
+        EXPECT_EQ(is_reused(streams[0], streams[1], [] {}), flags == cudaStreamDefault);
+      });
+    }
+  }
+}
+
+TEST(EarlierFrees, AreJoinedFromManyStreamsForOneLargeBlock) {
+  for (const std::size_t size : {1_MiB, 256_MiB}) {
+    under_quarry_run([=] {
+      const std::array workers{raw_stream(), raw_stream(), raw_stream(), raw_stream()};
+      std::vector<char*> blocks(1_GiB / size);
+      const auto worker_of = [&](std::size_t index) {
+        return workers.at(index * workers.size() / blocks.size()).get();
+      };
+      for (std::size_t index = 0; index < blocks.size(); ++index)
+        blocks[index] = cuda_malloc_async(size, worker_of(index));
+      for (std::size_t index = 0; index < blocks.size(); ++index)
+        use_and_free(blocks[index], worker_of(index));
+      const RawStream taker = raw_stream();
+      for (const RawStream& worker : workers) join(taker.get(), worker.get());
+      write(0, taker.get(), {cuda_malloc_async(1_GiB, taker.get()), 1_GiB, 2});
+      EXPECT_LE(sim::bytes_in_use(0), 1_GiB + 192_MiB) << size;
+    });
+  }
+}
+
+TEST(EarlierFrees, LeaveOutWhatWasFreedAfterTheEvent) {
+  under_quarry_run([] {
+    const RawStream giver = raw_stream();
+    const RawStream taker = raw_stream();
+    char* first = cuda_malloc_async(1_GiB, giver.get());
+    char* second = cuda_malloc_async(1_GiB, giver.get());
+    use_and_free(first, giver.get());
+    join(taker.get(), giver.get());
+    const Busy busy(giver.get());
+    use_and_free(second, giver.get());
+    write(0, taker.get(), {cuda_malloc_async(2_GiB, taker.get()), 2_GiB, 2});
+    EXPECT_LT(sim::bytes_in_use(0), 4_GiB);
+    ok(cudaStreamSynchronize(taker.get()));
+    EXPECT_TRUE(busy.still());
+  });
+}
+
+TEST(EarlierFrees, FollowOnlyAnEventsLatestRecord) {
+  under_quarry_run([] {
+    const std::array streams{raw_stream(), raw_stream(), raw_stream()};
+    EXPECT_FALSE(is_reused(streams[0].get(), streams[1].get(), [&] {
+      CUevent event = recorded_event(streams[0].get());
+      ok(QUARRY_RAW(cuEventRecord, 2000)(event, streams[2].get()));
+      wait_for_event(streams[1].get(), event);
+    }));
+  });
+}
+
+// The simulator fails the test if the taker's write could come before the giver's.
+TEST(EarlierFrees, StaySafeIfTheEventWasRecordedAgainUnseen) {
+  under_quarry_run([] {
+    const std::array streams{raw_stream(), raw_stream(), raw_stream()};
+    EXPECT_TRUE(is_reused(streams[0].get(), streams[1].get(), [&] {
+      CUevent event = recorded_event(streams[0].get());
+      ok(cudaEventRecord(event, streams[2].get()));  // The simulated runtime passes no hook.
+      wait_for_event(streams[1].get(), event);
+    }));
+  });
+}
+
+TEST(EarlierFrees, AreNotOrderedByEventsInACapture) {
+  under_quarry_run([] {
+    const RawStream giver = raw_stream();
+    const RawStream taker = raw_stream();
+    EXPECT_FALSE(is_reused(giver.get(), taker.get(), [&] {
+      CUevent event = recorded_event(giver.get());
+      Capture capture(giver.get(), cudaStreamCaptureModeGlobal);
+      ok(QUARRY_RAW(cuEventRecord, 2000)(event, giver.get()));
+      wait_for_event(taker.get(), event);
+      join(giver.get(), taker.get());
+      capture.end();
+    }));
+  });
+}
+
+TEST(EarlierFrees, CostEventsNothingInAProgramThatFreesNoneInOrder) {
+  under_quarry_run([] {
+    const std::array streams{raw_stream(), raw_stream()};
+    ok(cudaFree(cuda_malloc(1_GiB)));
+    const std::size_t before = sim::calls("cuStreamGetId");
+    join(streams[0].get(), streams[1].get());
+    EXPECT_EQ(sim::calls("cuStreamGetId"), before);
+  });
+}
+
+}  // namespace
+}  // namespace quarry::test

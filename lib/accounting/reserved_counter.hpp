@@ -81,7 +81,7 @@ class alignas(thread_spacing) ReservedCounter {
 
   void set_foreign_bytes(std::size_t bytes) noexcept {
     framework_ = bytes;
-    raise_peak(bytes_ + foreign_bytes());
+    raise_to(peak_, bytes_ + foreign_bytes());
   }
 
   void reset_peak() noexcept {
@@ -127,7 +127,7 @@ class alignas(thread_spacing) ReservedCounter {
     const auto result = take();
     if (!result) return result;
     rollback.commit();
-    raise_peak(total);
+    raise_to(peak_, total);
     bytes_obtained += bytes;
     bytes_obtained_by_thread += bytes;
     ++growths;
@@ -137,12 +137,6 @@ class alignas(thread_spacing) ReservedCounter {
   void unreserve_in(std::atomic<std::size_t>& count, std::size_t bytes) noexcept {
     count -= bytes;
     if (bytes != 0) ++releases;
-  }
-
-  void raise_peak(std::size_t total) noexcept {
-    std::size_t peak = peak_;
-    while (peak < total && !peak_.compare_exchange_weak(peak, total)) {
-    }
   }
 
   std::atomic<std::size_t> bytes_{0};

@@ -15,6 +15,7 @@
 #include "platform/capture.hpp"
 #include "platform/fence.hpp"
 #include "platform/host_functions.hpp"
+#include "support/arithmetic.hpp"
 #include "support/mutex.hpp"
 #include "support/rollback.hpp"
 
@@ -87,9 +88,7 @@ void wait_for_device(const Epoch& epoch) {
     const ContextGuard guard(epoch);
     finish_work(epoch);
   }  // Otherwise a reset has ended all work, and nothing has used the GPU since.
-  std::uint64_t highest = waits.highest_finished;
-  while (highest < number && !waits.highest_finished.compare_exchange_weak(highest, number)) {
-  }
+  raise_to(waits.highest_finished, number);
 }
 
 PendingWork::PendingWork(const Epoch& epoch, std::shared_ptr<const Fence> fence) noexcept

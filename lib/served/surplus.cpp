@@ -15,11 +15,6 @@ namespace {
 /// A bit for each GPU whose pool has grown for such blocks.
 constinit std::atomic<std::uint64_t> gpus_in_use{0};
 
-void raise_to(std::atomic<std::size_t>& peak, std::size_t value) noexcept {
-  for (std::size_t known = peak; known < value && !peak.compare_exchange_weak(known, value);) {
-  }
-}
-
 /// Keeps a GPU's context from ending.
 struct Running {
   explicit Running(ServedGpu& gpu)

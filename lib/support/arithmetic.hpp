@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 
@@ -17,6 +18,13 @@ constexpr std::size_t round_up(std::size_t value, std::size_t step) noexcept {
 /// `value` minus `over`, or 0 if that is larger.
 constexpr std::size_t excess_of(std::size_t value, std::size_t over) noexcept {
   return value > over ? value - over : 0;
+}
+
+/// Sets `peak` to `value` if that is larger.
+template <class T>
+void raise_to(std::atomic<T>& peak, T value) noexcept {
+  for (T known = peak; known < value && !peak.compare_exchange_weak(known, value);) {
+  }
 }
 
 /// std::has_single_bit, without the library call that g++ makes of it on baseline x86-64.

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "support/arithmetic.hpp"
+
 namespace quarry::detail {
 namespace {
 
@@ -33,9 +35,7 @@ ThreadSlot* ThreadSlot::claim() noexcept {
     if (slot.taken.load(std::memory_order_relaxed) || slot.taken.exchange(true)) continue;
     slot.index = index;
     ++slots_taken;
-    std::size_t used = slots_used;
-    while (used <= index && !slots_used.compare_exchange_weak(used, index + 1)) {
-    }
+    raise_to(slots_used, index + 1);
     pthread_setspecific(*on_exit, &slot);
     return current = &slot;
   }

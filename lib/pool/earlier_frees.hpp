@@ -9,8 +9,8 @@
 namespace quarry::detail {
 
 /// The pending frees of other streams that a request's stream already runs behind, as after a wait
-/// for an event. Taking them holds that stream up no further, and the driver's pool does so too.
-/// Without it, a producer that runs ahead of the GPU would need new memory for every block.
+/// for an event. Taking them holds that stream up no further. Without it, a producer that runs
+/// ahead of the GPU would need new memory for every block.
 ///
 /// The `take` methods move memory into the request's heap, and return whether they found any. They
 /// need the pool's mutex.

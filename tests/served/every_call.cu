@@ -16,7 +16,6 @@
 #include <iostream>
 #include <map>
 #include <random>
-#include <set>
 #include <string>
 #include <thread>
 #include <tuple>
@@ -601,8 +600,7 @@ void lagging_streams() {
   SHOW(failures);
 }
 
-// A producer that runs far ahead of the GPU reuses what its consumer has freed, since events or
-// the legacy stream keep the two in order.
+// A producer runs far ahead of the GPU. Events or the legacy stream keep it near its consumer.
 void pipelines() {
   load_kernels();
   int* mismatches = reinterpret_cast<int*>(plain(sizeof(int)));
@@ -617,15 +615,12 @@ void pipelines() {
                                                        {blocking, cudaStreamLegacy, false},
                                                        {cudaStreamLegacy, blocking, false}}) {
     cudaDeviceSynchronize();
-    const std::size_t at_first = free_bytes();
     write_late<<<1, 1, 0, consumer>>>(nullptr, 0);
-    std::set<char*> places;
     for (int round = 0; round < 100; ++round) {
       cudaEvent_t consumed = events.at(round % 2);
       if (has_events) cudaStreamWaitEvent(producer, consumed);
       char* block = nullptr;
       cudaMallocAsync(&block, 256 * mib, producer);
-      places.insert(block);
       write_or_check<<<1, 256, 0, producer>>>(block, 256 * mib, static_cast<char>(round), nullptr);
       if (has_events) cudaEventRecord(events[2], producer);
       if (has_events) cudaStreamWaitEvent(consumer, events[2]);
@@ -635,8 +630,6 @@ void pipelines() {
       if (has_events) cudaEventRecord(consumed, consumer);
     }
     SHOW(is_busy(consumer));
-    SHOW(places.size() <= 4);
-    SHOW(free_bytes() + gib > at_first);
   }
   SHOW(first_byte(reinterpret_cast<char*>(mismatches)));
 }

@@ -19,13 +19,7 @@ from frameworks import has_gpu, needs
 
 PROGRAM = os.environ["QUARRY_EVERY_CALL"]
 PARTS = subprocess.check_output([f"{PROGRAM}-static"], text=True).split()
-WATCH_FREE_MEMORY = {
-    "full_device",
-    "full_device_beside_work",
-    "lagging_streams",
-    "pipelines",
-    "resets",
-}
+WATCH_FREE_MEMORY = {"full_device", "full_device_beside_work", "lagging_streams", "resets"}
 
 pytestmark = pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
 
@@ -38,8 +32,8 @@ def quarry_run(*command):
     return run(sys.executable, "-m", "quarry", "run", *command)
 
 
-def peak_of_live(summary):
-    number, unit = re.search(r"device 0 peaked at (\S+) (\w+) live", summary).groups()
+def peak_of(kind, summary):
+    number, unit = re.search(rf"device 0 peaked at.* (\S+) (\w+) {kind}", summary).groups()
     return float(number) * 1024 ** ["B", "KiB", "MiB", "GiB"].index(unit)
 
 
@@ -54,7 +48,12 @@ def test_every_call_answers_as_it_does_natively(part):
     for result in served:
         assert result.stdout.splitlines() == plain.stdout.splitlines()
         assert result.returncode == 0
-        assert peak_of_live(result.stderr) > 0
+        assert peak_of("live", result.stderr) > 0
+
+
+def test_a_pipeline_needs_memory_only_for_its_blocks_in_flight():
+    result = quarry_run("--summary", f"{PROGRAM}-static", "pipelines")
+    assert 256 << 20 <= peak_of("reserved", result.stderr) <= 1 << 30
 
 
 @contextlib.contextmanager
@@ -178,4 +177,4 @@ def test_jax_draws_on_the_pool_and_takes_nothing_up_front():
     served = quarry_run("--summary", sys.executable, "-c", JAX)
     assert plain.stdout.split()[1:] == ["False"], plain.stderr
     assert served.stdout.split() == [plain.stdout.split()[0], "True"], served.stderr
-    assert 2**29 <= peak_of_live(served.stderr) < 2**32
+    assert 2**29 <= peak_of("live", served.stderr) < 2**32

@@ -1,6 +1,8 @@
 #include "platform/stream_order.hpp"
 
 #include <algorithm>
+#include <array>
+#include <functional>
 #include <limits>
 #include <unordered_map>
 
@@ -35,19 +37,27 @@ Moment EarlierWork::end_on(std::uint64_t stream) const noexcept {
   return part != parts_.end() && part->stream == stream ? part->end : 0;
 }
 
-void EarlierWork::add(std::uint64_t stream, Moment end) {
-  constexpr std::size_t most_streams = 64;  // Each record and each wait looks at them all.
-  const auto part = std::ranges::lower_bound(parts_, stream, {}, &Part::stream);
-  if (part != parts_.end() && part->stream == stream) {
-    part->end = std::max(part->end, end);
-    return;
-  }
-  parts_.insert(part, {stream, end});
-  if (parts_.size() > most_streams) parts_.erase(std::ranges::min_element(parts_, {}, &Part::end));
-}
+void EarlierWork::add(std::uint64_t stream, Moment end) { add(std::array{Part{stream, end}}); }
 
-void EarlierWork::add(const EarlierWork& other) {
-  for (const Part& part : other.parts_) add(part.stream, part.end);
+// Each record and each wait looks at all the parts, so only the latest are kept.
+void EarlierWork::add(std::span<const Part> parts) {
+  constexpr std::size_t most_streams = 256;
+  const auto known = std::ssize(parts_);
+  auto own = std::ptrdiff_t{0};
+  parts_.reserve(parts_.size() + parts.size());
+  for (const Part& part : parts) {
+    while (own < known && parts_[own].stream < part.stream) ++own;
+    if (own < known && parts_[own].stream == part.stream) {
+      parts_[own].end = std::max(parts_[own].end, part.end);
+    } else {
+      parts_.push_back(part);
+    }
+  }
+  std::ranges::inplace_merge(parts_, parts_.begin() + known, {}, &Part::stream);
+  if (parts_.size() <= most_streams + (most_streams / 4)) return;
+  std::ranges::nth_element(parts_, parts_.begin() + most_streams, std::greater(), &Part::end);
+  parts_.resize(most_streams);
+  std::ranges::sort(parts_, {}, &Part::stream);
 }
 
 Moment StreamOrder::now() noexcept {
@@ -58,9 +68,9 @@ Moment StreamOrder::now() noexcept {
 void StreamOrder::note_record(CUevent event, std::uint64_t stream) {
   Known& known = Known::get();
   const std::scoped_lock lock(known.mutex);
-  EarlierWork& work = entry_of(known.before_event, event);
-  work = entry_of(known.before_stream, stream);
+  EarlierWork& work = entry_of(known.before_stream, stream);
   work.add(stream, ++clock);
+  entry_of(known.before_event, event) = work;
 }
 
 void StreamOrder::note_wait(std::uint64_t stream, CUevent event) {
@@ -76,18 +86,26 @@ void StreamOrder::forget(CUevent event) noexcept {
   known.before_event.erase(event);
 }
 
-StreamOrder::StreamOrder(const OrderedStream& stream) : kind_(stream.kind) {
+// Work on the legacy stream comes behind that of all blocking streams, and before their next.
+
+StreamOrder::StreamOrder(const OrderedStream& stream, std::uint64_t legacy_id)
+    : kind_(stream.kind), legacy_id_(legacy_id) {
   Known& known = Known::get();
   const std::scoped_lock lock(known.mutex);
-  if (const auto found = known.before_stream.find(stream.id); found != known.before_stream.end())
-    awaited_ = found->second;
+  const auto come_behind = [&](std::uint64_t id) {
+    if (const auto found = known.before_stream.find(id); found != known.before_stream.end())
+      awaited_.add(found->second);
+  };
+  come_behind(stream.id);
+  if (kind_ == OrderedStream::Kind::blocking) come_behind(legacy_id);
 }
 
 Moment StreamOrder::end_on(const OrderedStream& other) const noexcept {
   using enum OrderedStream::Kind;
-  const bool is_behind_all =
-      (kind_ == legacy && other.kind == blocking) || (kind_ == blocking && other.kind == legacy);
-  return is_behind_all ? std::numeric_limits<Moment>::max() : awaited_.end_on(other.id);
+  if ((kind_ == legacy && other.kind == blocking) || (kind_ == blocking && other.kind == legacy))
+    return std::numeric_limits<Moment>::max();
+  return std::max(awaited_.end_on(other.id),
+                  other.kind == blocking ? awaited_.end_on(legacy_id_) : 0);
 }
 
 }  // namespace quarry::detail

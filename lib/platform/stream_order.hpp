@@ -8,6 +8,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "platform/driver.hpp"
@@ -20,7 +21,7 @@ using Moment = std::uint64_t;
 struct OrderedStream {
   enum class Kind : std::uint8_t { non_blocking, blocking, legacy };
 
-  std::uint64_t id = 0;  ///< CUDA's, or the key of the legacy stream's state.
+  std::uint64_t id = 0;  ///< CUDA's, or the `legacy_stream_key`.
   Kind kind = Kind::non_blocking;
 };
 
@@ -31,13 +32,15 @@ class EarlierWork {
   [[nodiscard]] Moment end_on(std::uint64_t stream) const noexcept;
 
   void add(std::uint64_t stream, Moment end);
-  void add(const EarlierWork& other);
+  void add(const EarlierWork& other) { add(other.parts_); }
 
  private:
   struct Part {
     std::uint64_t stream;
     Moment end;
   };
+
+  void add(std::span<const Part> parts);
 
   std::vector<Part> parts_;  // By their streams.
 };
@@ -57,8 +60,8 @@ class StreamOrder {
   static void note_wait(std::uint64_t stream, CUevent event);
   static void forget(CUevent event) noexcept;
 
-  /// Takes what is known of `stream` now.
-  explicit StreamOrder(const OrderedStream& stream);
+  /// Takes what is known of `stream` now. Its GPU's legacy stream has `legacy_id`.
+  StreamOrder(const OrderedStream& stream, std::uint64_t legacy_id);
 
   /// The stream's next work runs behind what `other` was given at the moments before the result.
   [[nodiscard]] Moment end_on(const OrderedStream& other) const noexcept;
@@ -67,6 +70,7 @@ class StreamOrder {
   [[gnu::visibility("hidden")]] static inline std::atomic<Moment> clock{0};
 
   OrderedStream::Kind kind_;
+  std::uint64_t legacy_id_;
   EarlierWork awaited_;
 };
 

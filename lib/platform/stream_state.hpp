@@ -65,7 +65,7 @@ class StreamState : public std::enable_shared_from_this<StreamState> {
   [[nodiscard]] bool is_known_to_be_idle() noexcept;
 
   /// Empty unless it stands for a program's own stream, on which that calls `cudaFreeAsync`.
-  [[nodiscard]] const std::optional<OrderedStream>& as_programs() const noexcept {
+  [[nodiscard]] const std::optional<OrderedStream>& program_stream() const noexcept {
     return programs_;
   }
   void mark_as_programs();
@@ -143,6 +143,11 @@ struct StreamAccess {
   /// Null for a bare stream, and for `cudaStreamPerThread`, which other threads cannot reach.
   static StreamState* state(StreamRef stream) noexcept { return stream.state_; }
 };
+
+/// That of the state of a device's legacy stream.
+[[nodiscard]] inline std::uint64_t legacy_stream_key(Device device) {
+  return StreamAccess::state(Stream::legacy(device))->key();
+}
 
 /// Null unless `stream` is a framework's.
 [[nodiscard]] inline const FrameworkStream* framework_of(StreamRef stream) noexcept {

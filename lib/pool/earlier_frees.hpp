@@ -23,23 +23,17 @@ class EarlierFrees {
   /// Room for the block, from one range.
   [[nodiscard]] bool take_range();
 
-  /// Whole chunks, up to the block's size: those of its class, and of a class of smaller blocks
-  /// that holds `least_class_bytes`.
-  [[nodiscard]] bool take_chunks(std::size_t least_class_bytes);
+  /// Whole chunks up to the block's size, and on the way all the free parts of its class's other
+  /// chunks. Those would never join again if each stream kept its own. A class of smaller blocks
+  /// gives chunks too if it holds `least_class_bytes`.
+  [[nodiscard]] bool take_chunks(Gaps gaps, std::size_t least_class_bytes);
 
  private:
-  /// A part of one of another stream's free ranges.
-  struct Piece {
-    FreeSet* set;
-    unsigned size_class;
-    std::uintptr_t range_start;
-    Range part;
-  };
-  using Pieces = std::vector<Piece>;
-
   template <class Choose>
   bool take(const Choose& choose);
-  [[nodiscard]] Pieces pieces_of(StreamCache& other, std::span<const Range> later) const;
+  template <class Visit>
+  void for_each_piece(StreamCache& other, unsigned size_class, std::size_t least,
+                      const Visit& visit) const;
 
   const Epoch& epoch_;
   StreamCaches& caches_;
@@ -47,6 +41,7 @@ class EarlierFrees {
   Request& request_;
   const StreamOrder order_;
   std::size_t missing_bytes_;
+  std::vector<Range> later_;  // The later frees of the stream that is being looked at.
 };
 
 }  // namespace quarry::detail

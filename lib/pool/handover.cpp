@@ -153,10 +153,11 @@ std::uintptr_t Handover::take_one_range(Request& request, Threads threads, Waits
         const PendingWork work = is_sealed ? cache.sealed->work : cache.pending_work(epoch_);
         Heap& source = is_sealed ? cache.sealed->heap : cache.heap;
         const bool is_idle = work.is_finished();
-        if (!is_idle && (waits == Waits::never || !wait_for(request, cache, work)))
-          return std::nullopt;
+        if (!is_idle && (waits == Waits::never || work.fence() == nullptr)) return std::nullopt;
         ++ranges_moved;
         if (is_idle) return cut_block(request, source);
+        ++stream_waits;
+        work.fence()->hold_back(epoch_, request.stream);
         // Any more than the block would make whoever needs it next wait for this stream as well.
         const Range block =
             source.of_class(request.size_class).cut(request.size, request.size, usual_tries);
@@ -361,10 +362,10 @@ bool Handover::collect_beside_frees(StreamCache& cache, Gaps gaps) {
   if (cache.last_search >= gaps && !cache.pending_frees->has_progressed()) return false;
   cache.last_search = cache.requests == 0 ? std::optional(gaps) : std::nullopt;
   const std::vector<Range> busy = cache.pending_frees->busy_ranges();
+  if (cache.pending_frees->are_known_to_be_over()) return false;  // It can all move at once.
   const std::uint64_t ranges_before = ranges_moved;
   for (Heap* heap : {&cache.heap, cache.sealed_heap()}) {
-    if (heap != nullptr && !busy.empty())
-      ranges_moved += heap->move_beside(busy, gaps, cache.arena.idle);
+    if (heap != nullptr) ranges_moved += heap->move_beside(busy, gaps, cache.arena.idle);
   }
   return ranges_moved != ranges_before;
 }
@@ -390,41 +391,33 @@ std::uintptr_t Handover::cut_block(Request& request, Heap& source, std::size_t t
   return range.start;
 }
 
-// False if that would be of no use or cannot be done: only idle chunks can change their arena, and
-// only a fence can hold a stream back.
-bool Handover::wait_for(const Request& request, const StreamCache& other, const PendingWork& work) {
-  if (&other.arena != &request.cache.arena || work.fence() == nullptr) return false;
-  ++stream_waits;
-  work.fence()->hold_back(epoch_, request.stream);
-  return true;
-}
-
-// Makes the request's stream wait for another's sealed memory, and gives it that. What a program's
-// stream takes cannot go back before its own earlier work is over, so it takes only the `wanted`
-// bytes if whole chunks have those.
+// Makes the request's stream wait for another's sealed memory, and gives it that. A program's
+// stream takes only the `wanted` bytes if whole chunks have those, so that the other keeps the
+// rest. False if it is another arena's, since only idle chunks can change theirs.
 bool Handover::take_sealed(const Request& request, StreamCache& other, std::size_t wanted) {
-  if (!wait_for(request, other, other.sealed->work)) return false;
   StreamCache& own = request.cache;
-  Heap& sealed = other.sealed->heap;
-  const auto note_busy = [&](Range range) { own.note_busy(epoch_, request.stream, range); };
-  const AtScopeEnd note_use([&] { own.note_use(epoch_, request.stream); });
+  auto& [sealed, work] = *other.sealed;
+  if (&other.arena != &own.arena || work.fence() == nullptr) return false;
+  ++stream_waits;
+  std::vector<Range> homes;
   if (own.pending_frees == nullptr || wanted > sealed.chunk_bytes()) {
     for (unsigned each = 0; own.pending_frees != nullptr && each < class_count; ++each)
-      sealed.of_class(each).for_each(0, note_busy);
+      sealed.of_class(each).for_each(0, [&](Range range) { homes.push_back(range); });
+    own.wait_to_take(epoch_, request.stream, work, std::move(homes));
     ranges_moved += sealed.move_all_to(own.heap);
     return true;
   }
+  Pieces pieces;
   for (unsigned each = 0; each < class_count; ++each) {
     for (const Range range : sealed.ranges_with_chunks(each)) {
-      if (wanted == 0) return true;
-      const Range part = addresses_.first_chunks(range, wanted);
-      note_busy(part);
-      sealed.of_class(each).carve(range.start, part);
-      own.heap.put(part);
-      wanted -= std::min(wanted, part.size);
-      ++ranges_moved;
+      if (wanted == 0) break;
+      pieces.push_back(
+          {&sealed.of_class(each), range.start, addresses_.first_chunks(range, wanted)});
+      wanted -= std::min(wanted, pieces.back().part.size);
     }
   }
+  request.take(epoch_, pieces, work);
+  ranges_moved += pieces.size();
   return true;
 }
 

@@ -115,7 +115,6 @@ class Handover {
                               const Visit& visit);
   static std::uintptr_t cut_block(Request& request, Heap& source, std::size_t tries = usual_tries);
   bool take_sealed(const Request& request, StreamCache& other, std::size_t wanted);
-  bool wait_for(const Request& request, const StreamCache& other, const PendingWork& work);
 
   const Epoch epoch_;
   Arenas& arenas_;

@@ -3,24 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#include "pool/placement/ranges.hpp"
 #include "support/arithmetic.hpp"
 #include "support/log.hpp"
 
 namespace quarry::detail {
-namespace {
-
-/// The same addresses, in ranges that are sorted and apart.
-std::vector<Range> joined(std::vector<Range> ranges) {
-  std::ranges::sort(ranges, {}, &Range::start);
-  std::vector<Range> result;
-  for (const Range range : ranges) {
-    if (result.empty() || result.back().end() < range.start) result.push_back(range);
-    result.back() = between(result.back().start, std::max(result.back().end(), range.end()));
-  }
-  return result;
-}
-
-}  // namespace
 
 void PendingFrees::add(Range homes) noexcept {
   device_work.reset();
@@ -36,9 +23,7 @@ void PendingFrees::add(Range homes) noexcept {
     unfenced_count_ = 0;
     has_its_chunks = false;
   } else {
-    const std::size_t page = addresses_.page();
-    added = {.pages = between(homes.start & ~(page - 1), round_up(homes.end(), page)),
-             .chunks = addresses_.chunks_around(homes)};
+    added = {.pages = pages_under(homes), .chunks = addresses_.chunks_around(homes)};
   }
   unfenced_.at(unfenced_count_++) = added;
   if (has_its_chunks) return;
@@ -51,6 +36,40 @@ void PendingFrees::add_fenced(Range pages) {
   const auto after = split_at(pages.end());
   for (auto entry = split_at(pages.start); entry != after;) entry = erase(entry);
   fenced_.emplace_hint(after, pages.start, Fenced{pages.end(), last_number_, last_moment_, last_});
+}
+
+void PendingFrees::add_taken(std::vector<Range> homes, const PendingWork& work,
+                             std::shared_ptr<const Fence> fence) {
+  constexpr std::size_t most_takes = 8;  // Each costs a query whenever a page is looked at.
+  for (Range& range : homes) range = pages_under(range);
+  const std::vector<Range> pages = joined(std::move(homes));
+  const std::vector<Range> own = joined(busy_ranges());
+  set_fence(std::move(fence));
+  Taken taken{.work = work, .number = last_number_, .pages = {}};
+  for (const Range range : pages) {
+    add_fenced(range);
+    for_each_part_outside(range, own, [&](Range part) { taken.pages.push_back(part); });
+  }
+  if (taken.pages.empty()) return;
+  if (takes_.size() == most_takes) takes_.erase(takes_.begin());
+  takes_.push_back(std::move(taken));
+}
+
+// A page that this stream has freed since has a later fence, or is unfenced, and so stays.
+void PendingFrees::drop_finished_takes() {
+  for (auto taken = takes_.begin(); taken != takes_.end();) {
+    if (!taken->work.is_finished()) {
+      ++taken;
+      continue;
+    }
+    for (const Range pages : taken->pages) {
+      const auto after = split_at(pages.end());
+      for (auto entry = split_at(pages.start); entry != after;)
+        entry = entry->second.number == taken->number ? erase(entry) : std::next(entry);
+    }
+    taken = takes_.erase(taken);
+    oldest_.reset();
+  }
 }
 
 bool PendingFrees::try_to_delay() noexcept {
@@ -94,6 +113,7 @@ std::shared_ptr<Fence> PendingFrees::take_spare() noexcept {
 }
 
 bool PendingFrees::is_busy(Range bytes) {
+  drop_finished_takes();
   for (auto entry = first_ending_after(bytes.start);
        entry != fenced_.end() && entry->first < bytes.end(); entry = erase(entry)) {
     if (!has_passed(entry->second)) return true;
@@ -102,6 +122,7 @@ bool PendingFrees::is_busy(Range bytes) {
 }
 
 std::vector<Range> PendingFrees::busy_ranges() {
+  drop_finished_takes();
   std::vector<Range> busy;
   for (const Unfenced& each : unfenced()) busy.push_back(each.pages);
   oldest_.reset();
@@ -120,7 +141,10 @@ std::vector<Range> PendingFrees::busy_ranges() {
   return busy;
 }
 
-bool PendingFrees::has_progressed() { return !oldest_ || has_passed(*oldest_); }
+bool PendingFrees::has_progressed() {
+  drop_finished_takes();
+  return !oldest_ || has_passed(*oldest_);
+}
 
 PendingFrees::Split PendingFrees::split_at_moment(Moment moment) const {
   std::vector<Range> later;
@@ -135,6 +159,11 @@ PendingFrees::Split PendingFrees::split_at_moment(Moment moment) const {
   }
   if (last == nullptr) return {};
   return {.earlier = last->fence, .later = joined(std::move(later))};
+}
+
+Range PendingFrees::pages_under(Range homes) const noexcept {
+  const std::size_t page = addresses_.page();
+  return between(homes.start & ~(page - 1), round_up(homes.end(), page));
 }
 
 PendingFrees::Map::iterator PendingFrees::first_ending_after(std::uintptr_t address) noexcept {

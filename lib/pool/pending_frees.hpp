@@ -43,6 +43,11 @@ class PendingFrees {
   /// Adds pages on which `last_fence` is behind all the work already.
   void add_fenced(Range pages);
 
+  /// Adds what another stream has freed. This one has been made to wait for that one's `work`, and
+  /// `fence` comes behind that wait. The pages are idle once the `work` alone has finished.
+  void add_taken(std::vector<Range> homes, const PendingWork& work,
+                 std::shared_ptr<const Fence> fence);
+
   /// Whether one more `add` would have to stand for all addresses.
   [[nodiscard]] bool is_full() const noexcept { return unfenced_count_ == unfenced_.size(); }
 
@@ -70,12 +75,17 @@ class PendingFrees {
   /// The pages that work may still use, by their starts. They may overlap.
   [[nodiscard]] std::vector<Range> busy_ranges();
 
+  /// Whether no page is unfenced, and a look has found that the last fence has passed.
+  [[nodiscard]] bool are_known_to_be_over() const noexcept {
+    return !has_unfenced() && passed_number_ == last_number_;
+  }
+
   /// False if all that `busy_ranges` last found behind a fence is still busy.
   [[nodiscard]] bool has_progressed();
 
   struct Split {
     std::shared_ptr<const Fence> earlier;  ///< The last fence before the moment, or null.
-    std::vector<Range> later;              ///< The pages that it does not cover, sorted and apart.
+    std::vector<Range> later;              ///< The pages of the frees after that, `joined`.
   };
   [[nodiscard]] Split split_at_moment(Moment moment) const;
 
@@ -99,11 +109,20 @@ class PendingFrees {
     Moment moment;         ///< When that was recorded, or later.
     std::shared_ptr<const Fence> fence;
   };
+
+  struct Taken {
+    PendingWork work;
+    std::uint64_t number;      ///< Of the fence that they got.
+    std::vector<Range> pages;  ///< Those in which this stream had no pending free of its own.
+  };
+
   using Map = std::map<std::uintptr_t, Fenced>;
 
   [[nodiscard]] std::span<const Unfenced> unfenced() const noexcept {
     return std::span(unfenced_).first(unfenced_count_);
   }
+  [[nodiscard]] Range pages_under(Range homes) const noexcept;
+  void drop_finished_takes();
   [[nodiscard]] Map::iterator first_ending_after(std::uintptr_t address) noexcept;
   Map::iterator split_at(std::uintptr_t address);
   Map::iterator erase(Map::iterator entry);
@@ -119,6 +138,7 @@ class PendingFrees {
   std::shared_ptr<const Fence> last_late_fence_;
   Map fenced_;                    // By their starts. None overlap.
   std::optional<Fenced> oldest_;  // Of those that `busy_ranges` last found.
+  std::vector<Taken> takes_;
   std::uint64_t last_number_ = 0;
   Moment last_moment_ = 0;
   std::uint64_t passed_number_ = 0;

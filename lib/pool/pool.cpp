@@ -21,7 +21,7 @@ Pool::Pool(Device device, std::optional<std::size_t> limit, bool lasting_streams
                         .queues_only_waits = true,
                         .aligns_for_textures = true,
                         .has_driver_blocks = !device.is_host()}),
-      legacy_key_(StreamAccess::state(Stream::legacy(device))->key()),
+      legacy_key_(legacy_stream_key(device)),
       lasting_streams_(lasting_streams),
       table_(device, limit, reserved_counter(), store_) {
   set_limit(limit);

@@ -4,6 +4,7 @@
 #include <cassert>
 #include <mutex>
 #include <optional>
+#include <vector>
 
 #include "pool/stream_cache.hpp"
 #include "support/fair_mutex.hpp"
@@ -69,6 +70,16 @@ class PoolLock {
   std::unique_lock<BiasedLock> cache_lock_;
 };
 
+/// A part of one of another stream's free ranges.
+struct Piece {
+  FreeSet* set;
+  std::uintptr_t range_start;
+  Range part;
+};
+
+/// Those of one range are in the order of their addresses.
+using Pieces = std::vector<Piece>;
+
 /// An allocation, a free or a change of size on the slow path. It holds its stream's cache.
 class Request : public PoolLock {
  public:
@@ -107,6 +118,18 @@ class Request : public PoolLock {
   /// that a busy stream soon has memory of its own, and a quiet one does not.
   [[nodiscard]] std::size_t run() const noexcept {
     return is_shared() ? size : std::max(size, cache.taken_bytes);
+  }
+
+  /// Moves `pieces` into the stream's heap, and makes it wait for the `work` on them.
+  void take(const Epoch& epoch, const Pieces& pieces, const PendingWork& work) const {
+    std::vector<Range> homes(pieces.size());
+    std::ranges::transform(pieces, homes.begin(), &Piece::part);
+    cache.wait_to_take(epoch, stream, work, std::move(homes));
+    // From the back, so that each range keeps its start.
+    for (auto piece = pieces.rbegin(); piece != pieces.rend(); ++piece) {
+      piece->set->carve(piece->range_start, piece->part);
+      cache.heap.put(piece->part);
+    }
   }
 
   StreamCache& cache;

@@ -233,8 +233,12 @@ std::uintptr_t Search::take_exchanged(Request& request) const {
 std::uintptr_t Search::take_earlier_frees(Request& request) const {
   if (request.cache.pending_frees == nullptr || !StreamOrder::follows_events()) return 0;
   EarlierFrees frees(parts_.epoch, parts_.caches, parts_.table.addresses(), request);
-  if (frees.take_range()) return parts_.handover.take_safe(request, FreeSet::all);
-  if (!frees.take_chunks(parts_.growth.least_major_bytes(request))) return 0;
+  // Small blocks would each have to come here for theirs.
+  const bool has_found =
+      (request.size_class != 0 && frees.take_range()) ||
+      frees.take_chunks(gaps_for(request), parts_.growth.least_major_bytes(request));
+  if (!has_found) return 0;
+  if (const auto start = parts_.handover.take_safe(request, FreeSet::all)) return start;
   if (const auto start = take_joined(request)) return start;
   return take_remapped(request, room_within(request, while_there_is_room));
 }

@@ -10,6 +10,16 @@ void StreamCache::note_use(const Epoch& epoch, CUstream stream) noexcept {
   fence_if_needed(epoch);
 }
 
+void StreamCache::wait_to_take(const Epoch& epoch, CUstream stream, const PendingWork& work,
+                               std::vector<Range> homes) {
+  work.fence()->hold_back(epoch, stream);
+  note_use(epoch, stream);
+  if (pending_frees == nullptr) return;
+  if (auto fence = new_fence(epoch))
+    return pending_frees->add_taken(std::move(homes), work, std::move(fence));
+  for (const Range range : homes) pending_frees->add(range);
+}
+
 void StreamCache::note_move(const Epoch& epoch, Range homes, const PendingWork& last_use) noexcept {
   if (pending_frees == nullptr) return;
   // A new fence would come behind the stream's later work too.

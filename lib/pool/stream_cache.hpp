@@ -94,6 +94,11 @@ struct alignas(thread_spacing) StreamCache {
   /// Covers the work that `stream` has on that memory so far.
   void note_use(const Epoch& epoch, CUstream stream) noexcept;
 
+  /// Makes `stream` wait for another's `work`, which has a fence. The `homes` that this covers may
+  /// then enter the heap.
+  void wait_to_take(const Epoch& epoch, CUstream stream, const PendingWork& work,
+                    std::vector<Range> homes);
+
   /// Call it for chunks that have new `homes`. Their `last_use`, which is from `pending_work`, may
   /// still be at their old addresses.
   void note_move(const Epoch& epoch, Range homes, const PendingWork& last_use) noexcept;

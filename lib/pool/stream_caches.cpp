@@ -8,10 +8,10 @@ namespace {
 
 /// Empty unless `cudaFreeAsync` may free blocks on it. A bare stream may block, unknown to the
 /// pool.
-std::optional<OrderedStream> as_programs(std::uint64_t key, CUstream handle,
-                                         const StreamState* state) noexcept {
+std::optional<OrderedStream> program_stream(std::uint64_t key, CUstream handle,
+                                            const StreamState* state) noexcept {
   using enum OrderedStream::Kind;
-  if (state != nullptr) return state->as_programs();
+  if (state != nullptr) return state->program_stream();
   if (!Sight::has_hooks()) return std::nullopt;
   if (handle == CU_STREAM_LEGACY) return OrderedStream{key, legacy};
   return OrderedStream{key, handle == CU_STREAM_PER_THREAD ? blocking : non_blocking};
@@ -37,7 +37,7 @@ StreamCache& StreamCaches::of(std::uint64_t key, Arena& arena, CUstream handle,
   if (found == by_key_.end()) {
     const std::size_t slots = tables_.back().size() - slots_per_key;
     if (active_.size() * slots_per_key > slots) add_table(4 * slots);
-    const std::optional<OrderedStream> stream = as_programs(key, handle, state);
+    const std::optional<OrderedStream> stream = program_stream(key, handle, state);
     std::unique_ptr<PendingFrees> pending_frees;
     if (stream && arena.number == general_arena && !epoch_.is_host())
       pending_frees = std::make_unique<PendingFrees>(*stream, addresses_, delayed_bytes_);

@@ -6,6 +6,7 @@
 #include "platform/stream_state.hpp"
 #include "served/streams.hpp"
 #include "served/table.hpp"
+#include "support/log.hpp"
 
 namespace quarry::detail::served {
 namespace {
@@ -16,7 +17,7 @@ std::optional<std::uint64_t> id_of(CUstream handle) {
   if (handle == CU_STREAM_LEGACY) {
     const ServedGpu* gpu = current_gpu();
     if (gpu == nullptr) return std::nullopt;
-    return StreamAccess::state(Stream::legacy(gpu->device()))->key();
+    return legacy_stream_key(gpu->device());
   }
   unsigned long long id = 0;
   if (driver.cuStreamGetId(handle, &id) != CUDA_SUCCESS) return std::nullopt;
@@ -28,15 +29,21 @@ bool is_followed() noexcept { return StreamOrder::follows_events() && !forked; }
 template <StreamZero Zero, class... Flags>
 CUresult record_event(CUevent event, CUstream handle, Flags... /*flags*/) {
   if (!is_followed()) return passed_on;
-  const std::optional<std::uint64_t> stream = id_of(named(handle, Zero));
-  stream ? StreamOrder::note_record(event, *stream) : StreamOrder::forget(event);
+  std::optional<std::uint64_t> stream;
+  const bool is_noted = attempt("follow an event", [&] {
+    stream = id_of(named(handle, Zero));
+    if (stream) StreamOrder::note_record(event, *stream);
+  });
+  if (!is_noted || !stream) StreamOrder::forget(event);
   return passed_on;
 }
 
 template <StreamZero Zero>
 CUresult wait_for_event(CUstream handle, CUevent event, unsigned /*flags*/) {
   if (!is_followed()) return passed_on;
-  if (const auto stream = id_of(named(handle, Zero))) StreamOrder::note_wait(*stream, event);
+  attempt("follow an event", [&] {
+    if (const auto stream = id_of(named(handle, Zero))) StreamOrder::note_wait(*stream, event);
+  });
   return passed_on;
 }
 

@@ -39,8 +39,8 @@ struct ServedGpu {
   /// CUDA's default memory pool, whose place Quarry takes. Null until it has been looked up.
   std::atomic<CUmemoryPool> default_pool{nullptr};
 
-  /// Whether the program has left that pool's rules of reuse on. Empty until they have been read.
-  std::atomic<std::optional<bool>> allows_all_reuse{};
+  /// Whether the program counts on that pool's own rules of reuse. Empty until they have been read.
+  std::atomic<std::optional<bool>> needs_drivers_pool{};
 
   /// A call that may end the context holds it. Threads that the program has on other GPUs share it
   /// while they work on this one.

@@ -7,6 +7,7 @@
 
 #include "buffers/raw.hpp"
 #include "platform/capture.hpp"
+#include "process/environment_spec.hpp"
 #include "requests/allocator_core.hpp"
 #include "served/ordered_frees.hpp"
 #include "served/pointers.hpp"
@@ -31,18 +32,24 @@ constexpr std::array reuse_rules{CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES
                                  CU_MEMPOOL_ATTR_REUSE_ALLOW_OPPORTUNISTIC,
                                  CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES};
 
+/// Held while they are read, and after one has changed.
+constinit Mutex reuse_rules_mutex;
+
 /// A program that turns a rule off counts on the driver's choice of blocks, or on its never making
-/// one stream wait for another.
-bool allows_all_reuse(ServedGpu& gpu) {
-  if (const std::optional<bool> known = gpu.allows_all_reuse) return *known;
+/// one stream wait for another. A user who names an allocator has chosen otherwise.
+bool needs_drivers_pool(ServedGpu& gpu) {
+  if (const std::optional<bool> known = gpu.needs_drivers_pool) return *known;
+  const bool has_a_choice = environment_spec().empty();
   const RelaxedCapture relaxed(Epoch::current(gpu.device()));
-  const bool allows = std::ranges::all_of(reuse_rules, [&](CUmemPool_attribute rule) {
+  const auto is_off = [&](CUmemPool_attribute rule) {
     int is_on = 1;
     check(driver.cuMemPoolGetAttribute(gpu.default_pool, rule, &is_on), "querying a memory pool");
-    return is_on != 0;
-  });
-  gpu.allows_all_reuse = allows;
-  return allows;
+    return is_on == 0;
+  };
+  const std::scoped_lock lock(reuse_rules_mutex);
+  const bool needs_it = has_a_choice && std::ranges::any_of(reuse_rules, is_off);
+  gpu.needs_drivers_pool = needs_it;
+  return needs_it;
 }
 
 /// With no `pool`, the request is for the current one of the stream's GPU.
@@ -54,7 +61,8 @@ CUresult allocate_on(CUstream handle, CUdeviceptr* address, std::size_t bytes, C
   const auto [gpu, stream] = find_stream(handle);
   if (gpu == nullptr) return passed_on;
   if (pool == nullptr) driver.cuDeviceGetMemPool(&pool, gpu->device().ordinal());
-  if (pool == nullptr || pool != default_pool_of(*gpu) || !allows_all_reuse(*gpu)) return passed_on;
+  if (pool == nullptr || pool != default_pool_of(*gpu) || needs_drivers_pool(*gpu))
+    return passed_on;
   RawRecord record{.bytes = bytes, .binding = gpu->binding(), .stream = stream};
   if (const CUresult status = status_beside_captures(*record.binding->allocator)) return status;
   gpu->open_to_peers(*record.binding->allocator);
@@ -140,8 +148,9 @@ CUresult get_pool_attribute(CUmemoryPool pool, CUmemPool_attribute attribute, vo
 CUresult set_pool_attribute(CUmemoryPool pool, CUmemPool_attribute attribute, void* value) {
   const CUresult status = Hook("cuMemPoolSetAttribute").original(pool, attribute, value);
   if (std::ranges::count(reuse_rules, attribute) != 0) {
+    const std::scoped_lock lock(reuse_rules_mutex);
     for (int ordinal = 0; ordinal < max_gpus; ++ordinal)
-      ServedGpu::of(ordinal).allows_all_reuse = std::nullopt;
+      ServedGpu::of(ordinal).needs_drivers_pool = std::nullopt;
   }
   ServedGpu* gpu = status == CUDA_SUCCESS ? gpu_that_used(pool) : nullptr;
   if (gpu == nullptr) return status;

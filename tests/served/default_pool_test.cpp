@@ -182,6 +182,18 @@ TEST(CudaMallocAsync, IsTheDriversWhileTheProgramHasARuleOfReuseOff) {
   }
 }
 
+TEST(CudaMallocAsync, StaysUnderALimitThoughARuleOfReuseIsOff) {
+  under_quarry_run(
+      [] {
+        int is_on = 0;
+        ok(QUARRY_RAW(cuMemPoolSetAttribute, 11020)(
+            default_pool(), CU_MEMPOOL_ATTR_REUSE_ALLOW_OPPORTUNISTIC, &is_on));
+        void* block = nullptr;
+        EXPECT_EQ(cudaMallocAsync(&block, 2_GiB, nullptr), cudaErrorMemoryAllocation);
+      },
+      "pool:limit=1GiB");
+}
+
 TEST(CudaMallocAsync, NoLongerCountsWhatAShortageOrAResetHasTaken) {
   under_quarry_run([] {
     set_release_threshold(UINT64_MAX);

@@ -6,6 +6,7 @@
 #include <random>
 #include <vector>
 
+#include "harness/host_heap.hpp"
 #include "served/program.hpp"
 
 namespace quarry::test {
@@ -42,7 +43,7 @@ bool is_reused(cudaStream_t giver, cudaStream_t taker, const std::function<void(
 }
 
 TEST(EarlierFrees, KeepAPipelineInTheMemoryOfItsBlocksInFlight) {
-  for (const std::size_t size : {256_KiB, 3_MiB, 10_MiB, 256_MiB}) {
+  for (const std::size_t size : {100'000UL, 256_KiB, 1'000'000UL, 3_MiB, 10_MiB, 256_MiB}) {
     for (const unsigned flags : {cudaStreamNonBlocking, cudaStreamDefault}) {
       under_quarry_run([=] {
         const std::array streams{raw_stream(flags), raw_stream(flags)};
@@ -55,13 +56,57 @@ TEST(EarlierFrees, KeepAPipelineInTheMemoryOfItsBlocksInFlight) {
 }
 
 TEST(EarlierFrees, ServeAPipelineWhoseSizesNeverRepeat) {
+  for (const std::size_t largest : {1_MiB, 256_MiB}) {
+    under_quarry_run([=] {
+      const std::array streams{raw_stream(), raw_stream()};
+      std::mt19937 random(1);  // NOLINT(cert-msc*)
+      run_pipeline(streams[0].get(), streams[1].get(),
+                   [&] { return 4 * (1 + (random() % ((largest / 4) >> (random() % 8)))); });
+      EXPECT_LE(sim::bytes_in_use(0), (3 * largest) + 24_MiB);
+      EXPECT_EQ(mismatches(0), 0U);
+    });
+  }
+}
+
+TEST(EarlierFrees, ServeAStreamThatHandsItsBlocksToManyWorkers) {
+  for (const std::size_t size : {300_KiB, 8_MiB}) {
+    under_quarry_run(KeepFreed::off, [=] {
+      std::vector<RawStream> workers(128);
+      for (RawStream& worker : workers) worker = raw_stream();
+      const RawStream leader = raw_stream();
+      for (int round = 0; round < 12; ++round) {
+        for (const RawStream& worker : workers) {
+          char* block = cuda_malloc_async(size, leader.get());
+          join(worker.get(), leader.get());
+          use_and_free(block, worker.get());
+        }
+        for (const RawStream& worker : workers) join(leader.get(), worker.get());
+      }
+      EXPECT_LE(sim::bytes_in_use(0), (2 * workers.size() * size) + 32_MiB);
+    });
+  }
+}
+
+TEST(EarlierFrees, OfBlockingStreamsComeBeforeAnEventOnTheLegacyOne) {
+  for (const unsigned flags : {cudaStreamNonBlocking, cudaStreamDefault}) {
+    under_quarry_run([=] {
+      const RawStream giver = raw_stream(cudaStreamDefault);
+      const RawStream taker = raw_stream(flags);
+      EXPECT_TRUE(is_reused(giver.get(), taker.get(), [&] {
+        flags == cudaStreamDefault ? void(recorded_event(nullptr)) : join(taker.get(), nullptr);
+      }));
+    });
+  }
+}
+
+TEST(EarlierFrees, OfLargeBlocksAreLeftToThoseBySmallOnes) {
   under_quarry_run([] {
-    const std::array streams{raw_stream(), raw_stream()};
-    std::mt19937 random(1);  // NOLINT(cert-msc*)
-    run_pipeline(streams[0].get(), streams[1].get(),
-                 [&] { return 4 * (1 + (random() % (64_MiB >> (random() % 8)))); });
-    EXPECT_LE(sim::bytes_in_use(0), 3 * 256_MiB);
-    EXPECT_EQ(mismatches(0), 0U);
+    const std::array streams{raw_stream(), raw_stream(), raw_stream()};
+    EXPECT_TRUE(is_reused(streams[0].get(), streams[1].get(), [&] {
+      join(streams[1].get(), streams[0].get());
+      join(streams[2].get(), streams[0].get());
+      for (int count = 0; count < 600; ++count) cuda_malloc_async(1_MiB, streams[2].get());
+    }));
   });
 }
 
@@ -142,15 +187,35 @@ TEST(EarlierFrees, FollowOnlyAnEventsLatestRecord) {
   });
 }
 
-// The simulator fails the test if the taker's write could come before the giver's.
+// The simulator fails the test if the taker's write could come before one of the giver's.
 TEST(EarlierFrees, StaySafeIfTheEventWasRecordedAgainUnseen) {
   under_quarry_run([] {
     const std::array streams{raw_stream(), raw_stream(), raw_stream()};
-    EXPECT_TRUE(is_reused(streams[0].get(), streams[1].get(), [&] {
-      CUevent event = recorded_event(streams[0].get());
-      ok(cudaEventRecord(event, streams[2].get()));  // The simulated runtime passes no hook.
-      wait_for_event(streams[1].get(), event);
-    }));
+    cudaStream_t giver = streams[0].get();
+    cudaStream_t taker = streams[1].get();
+    for (char* block : {cuda_malloc_async(1_GiB, giver), cuda_malloc_async(1_GiB, giver)})
+      use_and_free(block, giver);
+    CUevent event = recorded_event(giver);
+    ok(cudaEventRecord(event, streams[2].get()));  // The simulated runtime passes no hook.
+    wait_for_event(taker, event);
+    write(0, taker, {cuda_malloc_async(2_GiB, taker), 2_GiB, 2});
+    EXPECT_LT(sim::bytes_in_use(0), 3_GiB);
+  });
+}
+
+TEST(EarlierFrees, LetNoEventCallFailForWantOfHostMemory) {
+  under_quarry_run([] {
+    const std::array streams{raw_stream(), raw_stream()};
+    use_and_free(cuda_malloc_async(1_GiB, streams[0].get()), streams[0].get());
+    CUevent event = recorded_event(streams[0].get());
+    const auto record = QUARRY_RAW(cuEventRecord, 2000);
+    const auto wait = QUARRY_RAW(cuStreamWaitEvent, 3020);
+    std::array<CUresult, 2> answers{};
+    {
+      const FailingHostAllocation failing(1, FailingHostAllocation::Afterwards::stays_exhausted);
+      answers = {wait(streams[1].get(), event, 0), record(event, streams[1].get())};
+    }
+    EXPECT_THAT(answers, ::testing::Each(CUDA_SUCCESS));
   });
 }
 

@@ -385,6 +385,31 @@ TEST(PendingFrees, GoToAnotherStreamInAShortageOnlyAsFarAsItsBlockNeeds) {
   });
 }
 
+TEST(PendingFrees, ThatAnotherStreamHasTakenAndNotUsedGoBackWithTheirOwnWork) {
+  for (const bool is_short : {false, true}) {
+    under_quarry_run(KeepFreed::off, [=] {
+      const RawStream giver = raw_stream();
+      const RawStream taker = raw_stream();
+      std::vector<char*> blocks(64);
+      // Each chunk gets two blocks, and the taker's needs the last chunk and one gap.
+      ok(cudaFreeAsync(cuda_malloc_async(2_GiB, giver.get()), giver.get()));
+      for (char*& block : blocks) block = cuda_malloc_async(32_MiB, giver.get());
+      const Busy busy(taker.get());
+      for (std::size_t index = 0; index < blocks.size(); index += 2)
+        use_and_free(blocks[index], giver.get());
+      use_and_free(blocks.back(), giver.get());
+      blocks.pop_back();
+      is_short ? sim::leave_free(0, 0) : wait_for_event(taker.get(), recorded_event(giver.get()));
+      cuda_malloc_async(80_MiB, taker.get());
+      for (std::size_t index = 1; index < blocks.size(); index += 2)
+        use_and_free(blocks[index], giver.get());
+      ok(QUARRY_RAW(cuStreamSynchronize, 2000)(giver.get()));
+      EXPECT_LE(sim::bytes_in_use(0), 192_MiB) << is_short;
+      EXPECT_TRUE(busy.still());
+    });
+  }
+}
+
 TEST(PendingFrees, ThatAStreamHasWaitedForInAShortageKeepNoneOfItsOtherBlocks) {
   // One range of the other stream is enough, or both must be joined.
   for (const std::size_t wanted : {1_GiB, 2_GiB}) {

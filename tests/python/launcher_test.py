@@ -104,6 +104,21 @@ def test_a_script_and_its_workers_are_on_quarry_with_their_own_arguments_and_sta
     assert result.returncode == 3
 
 
+def test_a_script_that_is_only_on_the_path_runs_as_a_command(tmp_path, monkeypatch):
+    tool = tmp_path / "bin" / "tool.py"
+    tool.parent.mkdir()
+    tool.write_text("#!/bin/sh\necho found\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tool.parent), prepend=os.pathsep)
+    assert quarry_run("tool.py").stdout == "found\n"
+
+
+def test_pytorchs_async_backend_is_served_under_a_limit(tmp_path):
+    (tmp_path / "torch.py").write_text(FAKE_TORCH.replace('"native"', '"cudaMallocAsync"'))
+    result = quarry_run("-a", "pool:limit=1GiB", sys.executable, "-c", "import torch")
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
 def test_any_command_can_start_them():
     assert (
         quarry_run("--", "sh", "-c", f"{sys.executable} script.py").stdout == "True None []\n" * 2

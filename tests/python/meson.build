@@ -4,7 +4,7 @@ if is_variable('python_package_parent')
   python_package_env.set('QUARRY_TORCH_DIRS', get_option('torch_dir'), get_option('other_torch_dirs'))
   # These would delay each other's held kernels, or watch the GPU's free memory.
   run_alone = ['stream_parity', 'exit', 'promises', 'sleep']
-  foreach name : ['python', 'frameworks', 'launcher', 'ucx', 'ipc', 'jobs', 'torch_extension', 'pytorch', 'torch_parity', 'sent_tensors', 'cupy', 'numba'] + run_alone
+  foreach name : ['python', 'frameworks', 'launcher', 'ucx', 'ipc', 'jobs', 'torch_extension', 'pytorch', 'torch_parity', 'sent_tensors', 'cupy', 'numba', 'jax'] + run_alone
     test(
       name,
       python,

@@ -165,6 +165,8 @@ values = jax.random.normal(jax.random.key(0), (8192, 8192))
 for _ in range(5):
     values = jnp.sin(values) + values.T
 print(hashlib.sha256(numpy.asarray(values)).hexdigest())
+stats = jax.devices()[0].memory_stats()
+print(",".join(sorted(stats)), round(stats["bytes_limit"] / 2**30))
 free, total = torch.cuda.mem_get_info()
 print(free > total / 2)
 """
@@ -175,6 +177,24 @@ print(free > total / 2)
 def test_jax_draws_on_the_pool_and_takes_nothing_up_front():
     plain = run(sys.executable, "-c", JAX)
     served = quarry_run("--summary", sys.executable, "-c", JAX)
-    assert plain.stdout.split()[1:] == ["False"], plain.stderr
-    assert served.stdout.split() == [plain.stdout.split()[0], "True"], served.stderr
+    assert plain.stdout.split()[3:] == ["False"], plain.stderr
+    assert served.stdout.split() == [*plain.stdout.split()[:3], "True"], served.stderr
     assert 2**29 <= peak_of("live", served.stderr) < 2**32
+
+
+ASYNC_BACKEND = """
+import os
+os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "backend:cudaMallocAsync"
+import torch
+kept = torch.ones(1 << 29, dtype=torch.uint8, device="cuda")
+try:
+    torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+except torch.OutOfMemoryError:
+    print(torch.cuda.get_allocator_backend(), kept[-1].item())
+"""
+
+
+@needs("torch")
+def test_a_limit_covers_pytorchs_async_backend():
+    result = quarry_run("-a", "pool:limit=1GiB", sys.executable, "-c", ASYNC_BACKEND)
+    assert result.stdout == "cudaMallocAsync 1\n", result.stderr

@@ -5,6 +5,7 @@ import ctypes
 import errno
 import os
 import resource
+import shutil
 import signal
 import sys
 import tempfile
@@ -48,7 +49,7 @@ def run(arguments: list[str]) -> NoReturn:
         parser.error("name a module" if options.is_module else "name a script or a program to run")
     if options.is_module:
         command = [sys.executable, "-m", *command]
-    elif command[0].endswith(".py"):
+    elif command[0].endswith(".py") and (Path(command[0]).exists() or not shutil.which(command[0])):
         command = [sys.executable, *command]
 
     if options.allocator and options.allocator.strip():
@@ -94,14 +95,6 @@ def _reach_every_process() -> None:
         others = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
         kept = [each for each in others if Path(each).name != Path(preload).name]
         os.environ["LD_PRELOAD"] = ":".join([*kept, preload])
-        _put_jax_on_the_pool()
-
-
-def _put_jax_on_the_pool() -> None:
-    """JAX's usual allocator takes most of the GPU at once. This one calls `cuMemAllocAsync`."""
-    if "XLA_PYTHON_CLIENT_ALLOCATOR" not in os.environ:
-        os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def _extend(variable: str, before: Iterable[object] = (), after: Iterable[object] = ()) -> None:

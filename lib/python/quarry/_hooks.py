@@ -22,6 +22,7 @@ _FRAMEWORKS = {
     "cupy": ("CuPy", "use_in_cupy", "quarry._cupy"),
     "numba.cuda": ("Numba", "use_in_numba", "quarry._numba"),
 }
+_JAX = "jaxlib.xla_client"  # The preloaded library serves it.
 
 
 class _AfterImport:
@@ -29,8 +30,8 @@ class _AfterImport:
 
     is_of_quarry_run = True
 
-    def __init__(self) -> None:
-        self.watched = set(_FRAMEWORKS)
+    def __init__(self, is_preloaded: bool) -> None:
+        self.watched = {*_FRAMEWORKS, _JAX} if is_preloaded else set(_FRAMEWORKS)
 
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         if name not in self.watched:
@@ -57,17 +58,20 @@ class _SwitchingLoader:
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)  # type: ignore[union-attr]
-        _switch(self._spec.name)
-        if "QUARRY_SUMMARY" in os.environ:
+        _switch(self._spec.name, module)
+        if "QUARRY_SUMMARY" in os.environ and self._spec.name in _FRAMEWORKS:
             _note_framework(self._spec.name)
             # The program may yet give the framework another allocator.
             atexit.register(_note_framework, self._spec.name)
 
 
-def _switch(name: str) -> None:
+def _switch(name: str, module: ModuleType) -> None:
     # This Python may be too old for Quarry, or have another module of that name.
     try:
-        getattr(importlib.import_module("quarry"), _FRAMEWORKS[name][1])()
+        if name == _JAX:
+            _run_alone("_jax").install(module)
+        else:
+            getattr(importlib.import_module("quarry"), _FRAMEWORKS[name][1])()
     except Exception as error:
         if getattr(error, "ends_the_program", False):
             raise
@@ -142,11 +146,12 @@ def install() -> None:
     # Each `quarry run` inside another brings its own start-up file.
     if any(hasattr(finder, "is_of_quarry_run") for finder in sys.meta_path):
         return
-    _run_alone("_variables").set_missing()
+    variables = _run_alone("_variables")
+    variables.set_missing()
     # The program may reach CUDA through any library, and never import the package.
     if "trace" in os.environ.get("QUARRY_ALLOCATOR", "").lower() and sys.version_info >= (3, 11):
         with contextlib.suppress(ImportError, ValueError):  # It lacks ctypes, or the hooks.
             _run_alone("_frames").show_preloaded_library()
     if "QUARRY_SUMMARY" in os.environ:
         _note_forks_and_exit()
-    sys.meta_path[:0] = [_AfterImport(), _Launcher()]
+    sys.meta_path[:0] = [_AfterImport(variables.IS_PRELOADED), _Launcher()]

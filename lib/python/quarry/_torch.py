@@ -42,7 +42,10 @@ def _install() -> None:
             "PyTorch has already started its own allocator: "
             "call quarry.use_in_torch() before the first use of a GPU"
         )
-    if (backend := torch.cuda.get_allocator_backend()) != "native":
+    backend = torch.cuda.get_allocator_backend()
+    if backend == "cudaMallocAsync" and _variables.IS_PRELOADED:
+        return None  # The hooks serve its calls.
+    if backend != "native":
         return _stay_off_quarry(f"the program has chosen its backend {backend}")
     if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
         return _stay_off_quarry("PYTORCH_NO_CUDA_MEMORY_CACHING is set")

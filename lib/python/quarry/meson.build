@@ -13,6 +13,7 @@ foreach file : [
   '_fallback.py',
   '_frames.py',
   '_hooks.py',
+  '_jax.py',
   '_labels.py',
   '_lines.py',
   '_numba.py',

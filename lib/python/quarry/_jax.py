@@ -1,0 +1,90 @@
+"""Has JAX call `cuMemAllocAsync`, which `quarry run` serves, in place of taking most of the GPU.
+
+That is decided when JAX opens its GPUs, since scripts set its variables themselves. This file
+imports nothing of Quarry's, so that `quarry run` can run it in every Python.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jax import Device
+
+_USUAL_FRACTION = 0.75  # Of the GPU. It is what JAX's own allocator takes.
+_RELEASE_THRESHOLD = 4  # CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+
+
+def install(xla_client: ModuleType) -> None:
+    make_client = xla_client.make_c_api_client
+
+    @functools.wraps(make_client)
+    def make_on_pool(
+        plugin_name: str, options: dict[str, Any] | None = None, *others: object, **named: object
+    ) -> object:
+        if plugin_name != "cuda" or _needs_its_own_allocator(options or {}):
+            return make_client(plugin_name, options, *others, **named)
+        options = {"preallocate": False, **(options or {}), "allocator": "cuda_async"}
+        client = make_client(plugin_name, options, *others, **named)
+        fraction = options.get("memory_fraction", _USUAL_FRACTION)
+        shares = {}
+        for device in client.local_devices():
+            share = int(fraction * _total_bytes(device.local_hardware_id))
+            _keep_freed_memory(device.local_hardware_id, share)
+            shares[device.platform, device.id] = share
+        _complete_memory_stats(xla_client.Device, shares)
+        return client
+
+    xla_client.make_c_api_client = make_on_pool  # type: ignore[attr-defined]
+
+
+def _needs_its_own_allocator(options: dict[str, Any]) -> bool:
+    """No other can use more memory than the GPU has, or keep JAX to a small share of it."""
+    return (
+        "XLA_PYTHON_CLIENT_ALLOCATOR" in os.environ
+        or options.get("allocator", "default") != "default"
+        or os.environ.get("TF_FORCE_UNIFIED_MEMORY", "").lower() in ("1", "true")
+        or options.get("memory_fraction", _USUAL_FRACTION) < _USUAL_FRACTION
+    )
+
+
+def _call_driver(function: str, *arguments: object) -> None:
+    if status := getattr(ctypes.CDLL("libcuda.so.1"), function)(*arguments):
+        raise RuntimeError(f"{function} failed with CUDA error {status}")
+
+
+def _total_bytes(ordinal: int) -> int:
+    """As a program sees them, so no more than Quarry's limit."""
+    context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
+    _call_driver("cuDevicePrimaryCtxRetain", ctypes.byref(context), ordinal)
+    _call_driver("cuCtxPushCurrent_v2", context)
+    _call_driver("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+    _call_driver("cuCtxPopCurrent_v2", ctypes.byref(context))
+    _call_driver("cuDevicePrimaryCtxRelease_v2", ordinal)
+    return total.value
+
+
+def _keep_freed_memory(ordinal: int, most_bytes: int) -> None:
+    """JAX's own allocator keeps its share too. Otherwise each step would map its memory again."""
+    pool, threshold = ctypes.c_void_p(), ctypes.c_uint64(most_bytes)
+    _call_driver("cuDeviceGetDefaultMemPool", ctypes.byref(pool), ordinal)
+    _call_driver("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, ctypes.byref(threshold))
+
+
+def _complete_memory_stats(device_class: type[Device], shares: dict[tuple[str, int], int]) -> None:
+    """Programs divide by the limit, which would be 0, and size their batches by it."""
+    incomplete_stats = device_class.memory_stats
+
+    def memory_stats(device: Device) -> object:
+        stats = incomplete_stats(device)
+        if stats and (device.platform, device.id) in shares:
+            stats["bytes_limit"] = shares[device.platform, device.id]
+            stats.setdefault("pool_bytes", stats["bytes_in_use"])
+            stats.setdefault("peak_pool_bytes", stats["peak_bytes_in_use"])
+        return stats
+
+    device_class.memory_stats = memory_stats

@@ -32,7 +32,7 @@ thresholds = []
 
 class Driver:
     def __getattr__(self, name):
-        return lambda *arguments: 0
+        return lambda *arguments: 801 if name == os.environ.get("FAILING") else 0
 
     def cuMemGetInfo_v2(self, free, total):
         total._obj.value = 1000
@@ -77,6 +77,16 @@ def test_a_larger_share_and_a_wish_to_preallocate_are_kept():
     options, _, stats = open_gpus(USUAL | wishes)
     assert options == {"allocator": "cuda_async"} | wishes
     assert stats["bytes_limit"] == 900
+
+
+def test_the_share_is_at_most_the_gpu():
+    assert open_gpus(USUAL | {"memory_fraction": 4.0})[2]["bytes_limit"] == 1000
+
+
+def test_jax_starts_though_it_can_get_no_share(capfd):
+    options, thresholds, _ = open_gpus(variables={"FAILING": "cuDeviceGetDefaultMemPool"})
+    assert (options["allocator"], thresholds) == ("cuda_async", [])
+    assert "cuDeviceGetDefaultMemPool failed with CUDA error 801" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

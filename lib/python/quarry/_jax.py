@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -30,13 +31,12 @@ def install(xla_client: ModuleType) -> None:
             return make_client(plugin_name, options, *others, **named)
         options = {"preallocate": False, **(options or {}), "allocator": "cuda_async"}
         client = make_client(plugin_name, options, *others, **named)
-        fraction = options.get("memory_fraction", _USUAL_FRACTION)
-        shares = {}
-        for device in client.local_devices():
-            share = int(fraction * _total_bytes(device.local_hardware_id))
-            _keep_freed_memory(device.local_hardware_id, share)
-            shares[device.platform, device.id] = share
-        _complete_memory_stats(xla_client.Device, shares)
+        try:
+            _give_shares(client.local_devices(), options.get("memory_fraction", _USUAL_FRACTION))
+        except RuntimeError as error:  # JAX works without them.
+            print(
+                f"quarry: JAX has no share of the GPU to keep or report: {error}", file=sys.stderr
+            )
         return client
 
     xla_client.make_c_api_client = make_on_pool  # type: ignore[attr-defined]
@@ -52,6 +52,16 @@ def _needs_its_own_allocator(options: dict[str, Any]) -> bool:
     )
 
 
+def _give_shares(devices: list[Device], fraction: float) -> None:
+    shares = {}
+    for device in devices:
+        share = int(min(fraction, 1) * _total_bytes(device.local_hardware_id))
+        _keep_freed_memory(device.local_hardware_id, share)
+        shares[device.platform, device.id] = share
+    for device_class in set(map(type, devices)):
+        _complete_memory_stats(device_class, shares)
+
+
 def _call_driver(function: str, *arguments: object) -> None:
     if status := getattr(ctypes.CDLL("libcuda.so.1"), function)(*arguments):
         raise RuntimeError(f"{function} failed with CUDA error {status}")
@@ -62,9 +72,11 @@ def _total_bytes(ordinal: int) -> int:
     context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
     _call_driver("cuDevicePrimaryCtxRetain", ctypes.byref(context), ordinal)
     _call_driver("cuCtxPushCurrent_v2", context)
-    _call_driver("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
-    _call_driver("cuCtxPopCurrent_v2", ctypes.byref(context))
-    _call_driver("cuDevicePrimaryCtxRelease_v2", ordinal)
+    try:
+        _call_driver("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+    finally:
+        _call_driver("cuCtxPopCurrent_v2", ctypes.byref(context))
+        _call_driver("cuDevicePrimaryCtxRelease_v2", ordinal)
     return total.value
 
 
@@ -79,6 +91,7 @@ def _complete_memory_stats(device_class: type[Device], shares: dict[tuple[str, i
     """Programs divide by the limit, which would be 0, and size their batches by it."""
     incomplete_stats = device_class.memory_stats
 
+    @functools.wraps(incomplete_stats)
     def memory_stats(device: Device) -> object:
         stats = incomplete_stats(device)
         if stats and (device.platform, device.id) in shares:

@@ -159,6 +159,7 @@ std::uintptr_t Handover::take_one_range(Request& request, Threads threads, Waits
         ++stream_waits;
         work.fence()->hold_back(epoch_, request.stream);
         // Any more than the block would make whoever needs it next wait for this stream as well.
+        // So nothing is left unused, and it counts as this stream's own pending free.
         const Range block =
             source.of_class(request.size_class).cut(request.size, request.size, usual_tries);
         request.cache.note_busy(epoch_, request.stream, block);
@@ -399,11 +400,11 @@ bool Handover::take_sealed(const Request& request, StreamCache& other, std::size
   auto& [sealed, work] = *other.sealed;
   if (&other.arena != &own.arena || work.fence() == nullptr) return false;
   ++stream_waits;
-  std::vector<Range> homes;
   if (own.pending_frees == nullptr || wanted > sealed.chunk_bytes()) {
-    for (unsigned each = 0; own.pending_frees != nullptr && each < class_count; ++each)
-      sealed.of_class(each).for_each(0, [&](Range range) { homes.push_back(range); });
-    own.wait_to_take(epoch_, request.stream, work, std::move(homes));
+    // Listing them would take longer than moving them, so it is done only where they are followed.
+    std::vector<Range> homes =
+        own.pending_frees != nullptr ? sealed.ranges() : std::vector<Range>();
+    own.wait_to_take(epoch_, request.stream, work, std::move(homes), request.size);
     ranges_moved += sealed.move_all_to(own.heap);
     return true;
   }

@@ -32,27 +32,31 @@ void PendingFrees::add(Range homes) noexcept {
   all_delayed_bytes_ += bytes;
 }
 
+// All that may throw comes first, so that no page is left without an entry.
 void PendingFrees::add_fenced(Range pages) {
+  Map added{{pages.start, Fenced{pages.end(), last_number_, last_moment_, last_}}};
   const auto after = split_at(pages.end());
   for (auto entry = split_at(pages.start); entry != after;) entry = erase(entry);
-  fenced_.emplace_hint(after, pages.start, Fenced{pages.end(), last_number_, last_moment_, last_});
+  fenced_.insert(after, added.extract(added.begin()));
 }
 
-void PendingFrees::add_taken(std::vector<Range> homes, const PendingWork& work,
-                             std::shared_ptr<const Fence> fence) {
+void PendingFrees::add_taken(std::vector<Range> homes, std::size_t needed_bytes,
+                             const PendingWork& work, std::shared_ptr<const Fence> fence) {
   constexpr std::size_t most_takes = 8;  // Each costs a query whenever a page is looked at.
-  for (Range& range : homes) range = pages_under(range);
+  std::size_t bytes = 0;
+  for (Range& range : homes) bytes += std::exchange(range, pages_under(range)).size;
   const std::vector<Range> pages = joined(std::move(homes));
   const std::vector<Range> own = joined(busy_ranges());
   set_fence(std::move(fence));
-  Taken taken{.work = work, .number = last_number_, .pages = {}};
+  Taken taken{work, last_number_, excess_of(bytes, needed_bytes), {}};
   for (const Range range : pages) {
     add_fenced(range);
     for_each_part_outside(range, own, [&](Range part) { taken.pages.push_back(part); });
   }
   if (taken.pages.empty()) return;
-  if (takes_.size() == most_takes) takes_.erase(takes_.begin());
   takes_.push_back(std::move(taken));
+  if (takes_.size() > most_takes)
+    takes_.erase(std::ranges::min_element(takes_, {}, &Taken::unused_bytes));
 }
 
 // A page that this stream has freed since has a later fence, or is unfenced, and so stays.
@@ -180,9 +184,10 @@ PendingFrees::Map::iterator PendingFrees::split_at(std::uintptr_t address) {
   return second_part;
 }
 
-PendingFrees::Map::iterator PendingFrees::erase(Map::iterator entry) {
+PendingFrees::Map::iterator PendingFrees::erase(Map::iterator entry) noexcept {
   const std::shared_ptr<const Fence>& fence = entry->second.fence;
-  if (fence.use_count() == 1) spares_.push_back(std::const_pointer_cast<Fence>(fence));
+  if (fence.use_count() == 1)
+    attempt("keep an event", [&] { spares_.push_back(std::const_pointer_cast<Fence>(fence)); });
   return fenced_.erase(entry);
 }
 

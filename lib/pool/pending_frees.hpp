@@ -19,6 +19,8 @@ namespace quarry::detail {
 /// last free. The rest of its free memory is idle, whatever the stream has been given since, as it
 /// is in the driver's pool.
 ///
+/// Pages that it has taken from another stream are in it too, until that one's work is over.
+///
 /// It lies beside the stream's heap and moves no memory, so it has no effect on where blocks go. A
 /// page stays in it when a new block gets that page.
 class PendingFrees {
@@ -43,9 +45,10 @@ class PendingFrees {
   /// Adds pages on which `last_fence` is behind all the work already.
   void add_fenced(Range pages);
 
-  /// Adds what another stream has freed. This one has been made to wait for that one's `work`, and
-  /// `fence` comes behind that wait. The pages are idle once the `work` alone has finished.
-  void add_taken(std::vector<Range> homes, const PendingWork& work,
+  /// Adds what another stream has freed, for a block of `needed_bytes`. This one has been made to
+  /// wait for that one's `work`, and `fence` comes behind that wait. The pages are idle once the
+  /// `work` alone has finished, unless many other takes have left more unused.
+  void add_taken(std::vector<Range> homes, std::size_t needed_bytes, const PendingWork& work,
                  std::shared_ptr<const Fence> fence);
 
   /// Whether one more `add` would have to stand for all addresses.
@@ -112,7 +115,8 @@ class PendingFrees {
 
   struct Taken {
     PendingWork work;
-    std::uint64_t number;      ///< Of the fence that they got.
+    std::uint64_t number;  ///< Of this stream's fence behind the take.
+    std::size_t unused_bytes;
     std::vector<Range> pages;  ///< Those in which this stream had no pending free of its own.
   };
 
@@ -125,7 +129,7 @@ class PendingFrees {
   void drop_finished_takes();
   [[nodiscard]] Map::iterator first_ending_after(std::uintptr_t address) noexcept;
   Map::iterator split_at(std::uintptr_t address);
-  Map::iterator erase(Map::iterator entry);
+  Map::iterator erase(Map::iterator entry) noexcept;
   bool has_passed(const Fenced& entry);
 
   const AddressMap& addresses_;

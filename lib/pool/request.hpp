@@ -124,7 +124,7 @@ class Request : public PoolLock {
   void take(const Epoch& epoch, const Pieces& pieces, const PendingWork& work) const {
     std::vector<Range> homes(pieces.size());
     std::ranges::transform(pieces, homes.begin(), &Piece::part);
-    cache.wait_to_take(epoch, stream, work, std::move(homes));
+    cache.wait_to_take(epoch, stream, work, std::move(homes), size);
     // From the back, so that each range keeps its start.
     for (auto piece = pieces.rbegin(); piece != pieces.rend(); ++piece) {
       piece->set->carve(piece->range_start, piece->part);

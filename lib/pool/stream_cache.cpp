@@ -11,12 +11,12 @@ void StreamCache::note_use(const Epoch& epoch, CUstream stream) noexcept {
 }
 
 void StreamCache::wait_to_take(const Epoch& epoch, CUstream stream, const PendingWork& work,
-                               std::vector<Range> homes) {
+                               std::vector<Range> homes, std::size_t needed_bytes) {
   work.fence()->hold_back(epoch, stream);
   note_use(epoch, stream);
   if (pending_frees == nullptr) return;
   if (auto fence = new_fence(epoch))
-    return pending_frees->add_taken(std::move(homes), work, std::move(fence));
+    return pending_frees->add_taken(std::move(homes), needed_bytes, work, std::move(fence));
   for (const Range range : homes) pending_frees->add(range);
 }
 

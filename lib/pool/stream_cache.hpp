@@ -95,9 +95,9 @@ struct alignas(thread_spacing) StreamCache {
   void note_use(const Epoch& epoch, CUstream stream) noexcept;
 
   /// Makes `stream` wait for another's `work`, which has a fence. The `homes` that this covers may
-  /// then enter the heap.
+  /// then enter the heap, for a block of `needed_bytes`.
   void wait_to_take(const Epoch& epoch, CUstream stream, const PendingWork& work,
-                    std::vector<Range> homes);
+                    std::vector<Range> homes, std::size_t needed_bytes);
 
   /// Call it for chunks that have new `homes`. Their `last_use`, which is from `pending_work`, may
   /// still be at their old addresses.

@@ -39,7 +39,7 @@ constinit Mutex reuse_rules_mutex;
 /// one stream wait for another. A user who names an allocator has chosen otherwise.
 bool needs_drivers_pool(ServedGpu& gpu) {
   if (const std::optional<bool> known = gpu.needs_drivers_pool) return *known;
-  const bool has_a_choice = environment_spec().empty();
+  const bool user_has_chosen = !environment_spec().empty();
   const RelaxedCapture relaxed(Epoch::current(gpu.device()));
   const auto is_off = [&](CUmemPool_attribute rule) {
     int is_on = 1;
@@ -47,7 +47,7 @@ bool needs_drivers_pool(ServedGpu& gpu) {
     return is_on == 0;
   };
   const std::scoped_lock lock(reuse_rules_mutex);
-  const bool needs_it = has_a_choice && std::ranges::any_of(reuse_rules, is_off);
+  const bool needs_it = !user_has_chosen && std::ranges::any_of(reuse_rules, is_off);
   gpu.needs_drivers_pool = needs_it;
   return needs_it;
 }

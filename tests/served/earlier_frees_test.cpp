@@ -203,6 +203,51 @@ TEST(EarlierFrees, StaySafeIfTheEventWasRecordedAgainUnseen) {
   });
 }
 
+TEST(EarlierFrees, LeaveTheTakersOwnFreeInASharedPageBusyWhicheverHostAllocationFails) {
+  for (int nth = 1; nth <= 60; ++nth) {
+    under_quarry_run(KeepFreed::off, [=] {
+      const std::array streams{raw_stream(), raw_stream(), raw_stream()};
+      cudaStream_t giver = streams[0].get();
+      cudaStream_t taker = streams[1].get();
+      ok(cudaFreeAsync(cuda_malloc_async(256_MiB, giver), giver));
+      char* own = cuda_malloc_async(33_MiB, giver);
+      char* given = cuda_malloc_async(223_MiB, giver);
+      ASSERT_EQ(given, own + 33_MiB);
+      join(taker, giver);
+      write(0, taker, {own, 33_MiB, 1});
+      ok(cudaFreeAsync(own, taker));
+      use_and_free(given, giver);
+      join(taker, giver);
+      void* block = nullptr;
+      {
+        const FailingHostAllocation failing(nth);
+        std::ignore = cudaMallocAsync(&block, 100_MiB, taker);
+      }
+      std::ignore = cudaGetLastError();
+      ok(cudaFree(block));
+      ok(cudaStreamSynchronize(giver));
+      const Pattern next{cuda_malloc_async(224_MiB, streams[2].get()), 224_MiB, 2};
+      write(0, streams[2].get(), next);
+      EXPECT_TRUE(holds(0, streams[2].get(), next));
+    });
+  }
+}
+
+TEST(EarlierFrees, ThatCudaFreeIsGivenUnusedGoBackOnceTheGiverHasFinished) {
+  under_quarry_run(KeepFreed::off, [] {
+    const RawStream giver = raw_stream();
+    const RawStream taker = raw_stream();
+    const Busy busy(taker.get());
+    use_and_free(cuda_malloc_async(1_GiB, giver.get()), giver.get());
+    join(taker.get(), giver.get());
+    char* block = cuda_malloc_async(1_GiB, taker.get());
+    ok(QUARRY_RAW(cuStreamSynchronize, 2000)(giver.get()));
+    ok(cudaFree(block));
+    EXPECT_LE(sim::bytes_in_use(0), 64_MiB);
+    EXPECT_TRUE(busy.still());
+  });
+}
+
 TEST(EarlierFrees, LetNoEventCallFailForWantOfHostMemory) {
   under_quarry_run([] {
     const std::array streams{raw_stream(), raw_stream()};

@@ -386,25 +386,32 @@ TEST(PendingFrees, GoToAnotherStreamInAShortageOnlyAsFarAsItsBlockNeeds) {
 }
 
 TEST(PendingFrees, ThatAnotherStreamHasTakenAndNotUsedGoBackWithTheirOwnWork) {
-  for (const bool is_short : {false, true}) {
+  for (const std::size_t later_takes : {0, 12}) {
     under_quarry_run(KeepFreed::off, [=] {
-      const RawStream giver = raw_stream();
-      const RawStream taker = raw_stream();
-      std::vector<char*> blocks(64);
+      const std::array streams{raw_stream(), raw_stream(), raw_stream()};
+      cudaStream_t giver = streams[0].get();
+      cudaStream_t taker = streams[1].get();
+      cudaStream_t other = streams[2].get();
+      std::vector<char*> of_other(later_takes);
+      for (char*& block : of_other) block = cuda_malloc_async(128_MiB, other);
       // Each chunk gets two blocks, and the taker's needs the last chunk and one gap.
-      ok(cudaFreeAsync(cuda_malloc_async(2_GiB, giver.get()), giver.get()));
-      for (char*& block : blocks) block = cuda_malloc_async(32_MiB, giver.get());
-      const Busy busy(taker.get());
-      for (std::size_t index = 0; index < blocks.size(); index += 2)
-        use_and_free(blocks[index], giver.get());
-      use_and_free(blocks.back(), giver.get());
-      blocks.pop_back();
-      is_short ? sim::leave_free(0, 0) : wait_for_event(taker.get(), recorded_event(giver.get()));
-      cuda_malloc_async(80_MiB, taker.get());
-      for (std::size_t index = 1; index < blocks.size(); index += 2)
-        use_and_free(blocks[index], giver.get());
-      ok(QUARRY_RAW(cuStreamSynchronize, 2000)(giver.get()));
-      EXPECT_LE(sim::bytes_in_use(0), 192_MiB) << is_short;
+      ok(cudaFreeAsync(cuda_malloc_async(2_GiB, giver), giver));
+      std::vector<char*> blocks(64);
+      for (char*& block : blocks) block = cuda_malloc_async(32_MiB, giver);
+      const Busy busy(taker);
+      for (std::size_t index = 0; index < 64; index += 2) use_and_free(blocks[index], giver);
+      use_and_free(blocks[63], giver);
+      sim::leave_free(0, 0);
+      cuda_malloc_async(80_MiB, taker);
+      for (char* block : of_other) {
+        use_and_free(block, other);
+        wait_for_event(taker, recorded_event(other));
+        cuda_malloc_async(128_MiB, taker);
+      }
+      trim_pool(0);  // It finds all of them still busy.
+      for (std::size_t index = 1; index < 63; index += 2) use_and_free(blocks[index], giver);
+      ok(QUARRY_RAW(cuStreamSynchronize, 2000)(giver));
+      EXPECT_LE(sim::bytes_in_use(0), 192_MiB + (later_takes * 128_MiB));
       EXPECT_TRUE(busy.still());
     });
   }

@@ -39,6 +39,12 @@ std::size_t Heap::move_beside(std::span<const Range> kept, Gaps gaps, Heap& othe
   return moved;
 }
 
+std::vector<Range> Heap::ranges() const {
+  std::vector<Range> all;
+  for (const FreeSet& set : sets_) set.for_each(0, [&](Range range) { all.push_back(range); });
+  return all;
+}
+
 std::vector<Range> Heap::ranges_with_chunks(unsigned size_class, std::size_t least) {
   const auto have_a_chunk = [&](Range range) { return !addresses_.whole_chunks(range).empty(); };
   return sets_[size_class].ranges_that(have_a_chunk, std::max(least, addresses_.page()));

@@ -91,6 +91,9 @@ class Heap {
   /// As `FreeSet::move_beside`.
   std::size_t move_beside(std::span<const Range> kept, Gaps gaps, Heap& other);
 
+  /// Those of all classes.
+  [[nodiscard]] std::vector<Range> ranges() const;
+
   /// The ranges of a class, of about `least` bytes or more, that a whole chunk lies in.
   [[nodiscard]] std::vector<Range> ranges_with_chunks(unsigned size_class, std::size_t least = 0);
 

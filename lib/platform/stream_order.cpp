@@ -42,18 +42,12 @@ void EarlierWork::add(std::uint64_t stream, Moment end) { add(std::array{Part{st
 // Each record and each wait looks at all the parts, so only the latest are kept.
 void EarlierWork::add(std::span<const Part> parts) {
   constexpr std::size_t most_streams = 256;
-  const auto known = std::ssize(parts_);
-  auto own = std::ptrdiff_t{0};
-  parts_.reserve(parts_.size() + parts.size());
+  auto own = parts_.begin();
   for (const Part& part : parts) {
-    while (own < known && parts_[own].stream < part.stream) ++own;
-    if (own < known && parts_[own].stream == part.stream) {
-      parts_[own].end = std::max(parts_[own].end, part.end);
-    } else {
-      parts_.push_back(part);
-    }
+    while (own != parts_.end() && own->stream < part.stream) ++own;
+    if (own == parts_.end() || own->stream != part.stream) own = parts_.insert(own, part);
+    own->end = std::max(own->end, part.end);
   }
-  std::ranges::inplace_merge(parts_, parts_.begin() + known, {}, &Part::stream);
   if (parts_.size() <= most_streams + (most_streams / 4)) return;
   std::ranges::nth_element(parts_, parts_.begin() + most_streams, std::greater(), &Part::end);
   parts_.resize(most_streams);

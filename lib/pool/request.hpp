@@ -4,6 +4,7 @@
 #include <cassert>
 #include <mutex>
 #include <optional>
+#include <ranges>
 #include <vector>
 
 #include "pool/stream_cache.hpp"
@@ -126,9 +127,9 @@ class Request : public PoolLock {
     std::ranges::transform(pieces, homes.begin(), &Piece::part);
     cache.wait_to_take(epoch, stream, work, std::move(homes), size);
     // From the back, so that each range keeps its start.
-    for (auto piece = pieces.rbegin(); piece != pieces.rend(); ++piece) {
-      piece->set->carve(piece->range_start, piece->part);
-      cache.heap.put(piece->part);
+    for (const Piece& piece : std::views::reverse(pieces)) {
+      piece.set->carve(piece.range_start, piece.part);
+      cache.heap.put(piece.part);
     }
   }
 

@@ -610,10 +610,10 @@ void pipelines() {
   cudaStreamCreate(&blocking);
   std::array<cudaEvent_t, 3> events{};
   for (cudaEvent_t& event : events) cudaEventCreate(&event);
-  for (const auto& [producer, consumer, has_events] : {std::tuple{new_stream(), new_stream(), true},
-                                                       {cudaStreamPerThread, blocking, true},
-                                                       {blocking, cudaStreamLegacy, false},
-                                                       {cudaStreamLegacy, blocking, false}}) {
+  const std::array kinds{
+      std::tuple{new_stream(), new_stream(), true}, std::tuple{cudaStreamPerThread, blocking, true},
+      std::tuple{blocking, cudaStreamLegacy, false}, std::tuple{cudaStreamLegacy, blocking, false}};
+  for (const auto& [producer, consumer, has_events] : kinds) {
     cudaDeviceSynchronize();
     write_late<<<1, 1, 0, consumer>>>(nullptr, 0);
     for (int round = 0; round < 100; ++round) {
@@ -641,7 +641,7 @@ void legacy_order() {
   for (cudaStream_t& stream : blocking) cudaStreamCreate(&stream);
   char* flag = plain(1);
   for (const auto& [giver, taker] :
-       {std::pair{cudaStreamLegacy, blocking[0]}, {blocking[0], cudaStreamLegacy}}) {
+       {std::pair{cudaStreamLegacy, blocking[0]}, std::pair{blocking[0], cudaStreamLegacy}}) {
     char* freed = ordered(256 * mib, giver);
     write_late<<<1, 1, 0, giver>>>(freed, 1);
     SHOW(cudaFreeAsync(freed, giver));

@@ -100,18 +100,18 @@ def test_it_is_the_same_on_both(results, scenario):
 
 
 @pytest.mark.parametrize(
-    ("variable", "value", "backend"),
+    ("variable", "value", "backend", "warnings"),
     [
-        ("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync", "cudaMallocAsync"),
-        ("PYTORCH_NO_CUDA_MEMORY_CACHING", "1", "native"),
+        ("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync", "cudaMallocAsync", 0),
+        ("PYTORCH_NO_CUDA_MEMORY_CACHING", "1", "native", 1),
     ],
 )
-def test_another_choice_in_pytorchs_settings_stays_with_a_warning(
-    monkeypatch, variable, value, backend
+def test_another_choice_in_pytorchs_settings_stays_with_a_warning_unless_it_is_served(
+    monkeypatch, variable, value, backend, warnings
 ):
     monkeypatch.setenv(variable, value)
     program = "import torch; x = torch.ones(128).cuda(); print(torch.cuda.get_allocator_backend())"
     command = [sys.executable, "-m", "quarry", "run", sys.executable, "-c", program]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.stdout == f"{backend}\n", result.stderr
-    assert result.stderr.count("stays on its own allocator") == 1
+    assert result.stderr.count("stays on its own allocator") == warnings

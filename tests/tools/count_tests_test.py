@@ -37,4 +37,5 @@ def test_each_case_is_counted_and_a_broken_program_is_a_failure(source, counts):
     subprocess.run(["meson", "test", "-C", "build"], stdout=subprocess.DEVNULL)
     result = subprocess.run([sys.executable, SCRIPT, "build"], capture_output=True, text=True)
     assert result.stdout == "{} passed, {} failed, {} skipped\n".format(*counts)
+    assert result.stderr.count("failed: cases") == counts[1]
     assert result.returncode == (1 if counts[1] else 0)

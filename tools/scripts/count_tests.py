@@ -18,20 +18,23 @@ def outcome(case: ElementTree.Element) -> str:
     return "passed"
 
 
-def outcomes(program: dict[str, Any], build: Path) -> list[str]:
-    """GoogleTest and pytest list their cases in NAME.xml. Any other program is one case."""
+def outcomes(program: dict[str, Any], build: Path) -> list[tuple[str, str]]:
+    """Names each case beside its outcome.
+
+    GoogleTest and pytest list their cases in NAME.xml. Any other program is one case.
+    """
     name = re.split(":| / ", program["name"])[-1]  # Meson puts the suite and the project first.
     try:
-        cases = [
-            outcome(case) for case in ElementTree.parse(build / f"{name}.xml").iter("testcase")
-        ]
+        listed = ElementTree.parse(build / f"{name}.xml").iter("testcase")
+        cases = [(f"{name}: {case.get('name')}", outcome(case)) for case in listed]
     except FileNotFoundError:
-        cases = [{"OK": "passed", "SKIP": "skipped"}.get(program["result"], "failed")]
+        cases = [(name, {"OK": "passed", "SKIP": "skipped"}.get(program["result"], "failed"))]
     except ElementTree.ParseError:
         cases = []
     # A program may run no case at all, or crash after its cases have passed.
-    if not cases or (program["result"] not in ("OK", "SKIP") and "failed" not in cases):
-        cases.append("failed")
+    has_failure = any(kind == "failed" for _, kind in cases)
+    if not cases or (program["result"] not in ("OK", "SKIP") and not has_failure):
+        cases.append((name, "failed"))
     return cases
 
 
@@ -40,7 +43,10 @@ def main() -> int:
     parser.add_argument("build", type=Path, help="the build folder")
     build = parser.parse_args().build
     programs = map(json.loads, (build / "meson-logs/testlog.json").read_text().splitlines())
-    counts = Counter(case for program in programs for case in outcomes(program, build))
+    cases = [case for program in programs for case in outcomes(program, build)]
+    # Meson shows only the end of a program's output, which may not name them.
+    sys.stderr.writelines(f"failed: {name}\n" for name, kind in cases if kind == "failed")
+    counts = Counter(kind for _, kind in cases)
     print(", ".join(f"{counts[kind]} {kind}" for kind in ("passed", "failed", "skipped")))
     return 1 if counts["failed"] or not counts else 0
 

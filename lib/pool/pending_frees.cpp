@@ -46,7 +46,7 @@ void PendingFrees::add_taken(std::vector<Range> homes, std::size_t needed_bytes,
   std::size_t bytes = 0;
   for (Range& range : homes) bytes += std::exchange(range, pages_under(range)).size;
   const std::vector<Range> pages = joined(std::move(homes));
-  const std::vector<Range> own = joined(busy_ranges());
+  const std::vector<Range> own = busy_ranges();
   set_fence(std::move(fence));
   Taken taken{work, last_number_, excess_of(bytes, needed_bytes), {}};
   for (const Range range : pages) {
@@ -141,8 +141,7 @@ std::vector<Range> PendingFrees::busy_ranges() {
     busy.push_back(between(entry->first, entry->second.end));
     ++entry;
   }
-  std::ranges::sort(busy, {}, &Range::start);
-  return busy;
+  return joined(std::move(busy));
 }
 
 bool PendingFrees::has_progressed() {

@@ -75,7 +75,7 @@ class PendingFrees {
   /// Whether work may still use any of `bytes`.
   [[nodiscard]] bool is_busy(Range bytes);
 
-  /// The pages that work may still use, by their starts. They may overlap.
+  /// The pages that work may still use, `joined`.
   [[nodiscard]] std::vector<Range> busy_ranges();
 
   /// Whether no page is unfenced, and a look has found that the last fence has passed.

@@ -29,12 +29,14 @@ bool is_followed() noexcept { return StreamOrder::follows_events() && !forked; }
 template <StreamZero Zero, class... Flags>
 CUresult record_event(CUevent event, CUstream handle, Flags... /*flags*/) {
   if (!is_followed()) return passed_on;
-  std::optional<std::uint64_t> stream;
-  const bool is_noted = attempt("follow an event", [&] {
-    stream = id_of(named(handle, Zero));
-    if (stream) StreamOrder::note_record(event, *stream);
+  bool is_noted = false;
+  attempt("follow an event", [&] {
+    if (const auto stream = id_of(named(handle, Zero))) {
+      StreamOrder::note_record(event, *stream);
+      is_noted = true;
+    }
   });
-  if (!is_noted || !stream) StreamOrder::forget(event);
+  if (!is_noted) StreamOrder::forget(event);
   return passed_on;
 }
 

@@ -17,6 +17,7 @@
   X(cuMemAllocFromPoolAsync) X(cuMemAllocFromPoolAsync_ptsz)                                 \
   X(cuCtxEnablePeerAccess) X(cuMemPoolSetAccess)                                             \
   X(cuIpcOpenMemHandle) X(cuIpcOpenMemHandle_v2)                                             \
+  X(cuIpcGetEventHandle) X(cuIpcOpenEventHandle)                                             \
   X(cuStreamBeginCapture) X(cuStreamBeginCapture_ptsz)                                       \
   X(cuStreamBeginCapture_v2) X(cuStreamBeginCapture_v2_ptsz)                                 \
   X(cuStreamBeginCaptureToGraph) X(cuStreamBeginCaptureToGraph_ptsz)
@@ -31,6 +32,7 @@
   X(cuStreamSynchronize) X(cuStreamSynchronize_ptsz)                                         \
   X(cuEventRecord) X(cuEventRecord_ptsz) X(cuEventDestroy_v2)                                \
   X(cuEventRecordWithFlags) X(cuEventRecordWithFlags_ptsz)                                   \
+  X(cuCtxRecordEvent) X(cuGreenCtxRecordEvent)                                               \
   X(cuStreamWaitEvent) X(cuStreamWaitEvent_ptsz)                                             \
   X(cuIpcGetMemHandle) X(cuIpcCloseMemHandle) X(cuMemRetainAllocationHandle)                 \
   X(cuStreamEndCapture) X(cuStreamEndCapture_ptsz) X(cuStreamDestroy) X(cuStreamDestroy_v2)  \

@@ -80,6 +80,12 @@ void StreamOrder::forget(CUevent event) noexcept {
   known.before_event.erase(event);
 }
 
+void StreamOrder::forget_all_events() noexcept {
+  Known& known = Known::get();
+  const std::scoped_lock lock(known.mutex);
+  if (!known.before_event.empty()) known.before_event.clear();  // That looks at every bucket.
+}
+
 // Work on the legacy stream comes behind that of all blocking streams, and before their next.
 
 StreamOrder::StreamOrder(const OrderedStream& stream, std::uint64_t legacy_id)

@@ -3,8 +3,8 @@
 // Which other streams' work a program's stream runs behind. The hooks show the events that the
 // program records and waits for, and CUDA orders the legacy stream and the blocking ones itself.
 //
-// An event can also be recorded unseen, as by a graph. So this only tells that waiting for a fence
-// costs a stream nothing. It never stands in for that wait.
+// This only tells that waiting for a fence costs a stream nothing. It never stands in for that
+// wait.
 
 #include <atomic>
 #include <cstdint>
@@ -59,6 +59,7 @@ class StreamOrder {
   static void note_record(CUevent event, std::uint64_t stream);
   static void note_wait(std::uint64_t stream, CUevent event);
   static void forget(CUevent event) noexcept;
+  static void forget_all_events() noexcept;
 
   /// Takes what is known of `stream` now. Its GPU's legacy stream has `legacy_id`.
   StreamOrder(const OrderedStream& stream, std::uint64_t legacy_id);

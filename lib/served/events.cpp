@@ -1,6 +1,11 @@
 // Follows the events by which a program orders its streams. Each call then goes on to the driver.
+//
+// An event that is recorded in any other way is forgotten. What was known of its last record would
+// make a stream wait for work that it does not run behind.
 
+#include <atomic>
 #include <optional>
+#include <span>
 
 #include "platform/stream_order.hpp"
 #include "platform/stream_state.hpp"
@@ -24,7 +29,12 @@ std::optional<std::uint64_t> id_of(CUstream handle) {
   return id;
 }
 
-bool is_followed() noexcept { return StreamOrder::follows_events() && !forked; }
+/// Whether another process may record one of this one's events.
+constinit std::atomic<bool> shares_events{false};
+
+bool is_followed() noexcept {
+  return StreamOrder::follows_events() && !forked && !shares_events && Sight::is_complete();
+}
 
 template <StreamZero Zero, class... Flags>
 CUresult record_event(CUevent event, CUstream handle, Flags... /*flags*/) {
@@ -49,9 +59,37 @@ CUresult wait_for_event(CUstream handle, CUevent event, unsigned /*flags*/) {
   return passed_on;
 }
 
-// A new event may get the same handle.
-CUresult destroy_event(CUevent event) {
+CUresult forget_event(CUevent event) {
   if (is_followed()) StreamOrder::forget(event);
+  return passed_on;
+}
+
+template <class Context>
+CUresult record_for_context(Context /*context*/, CUevent event) {
+  return forget_event(event);
+}
+
+CUresult launch_kernel(const CUlaunchConfig* config, CUfunction /*kernel*/, void** /*arguments*/,
+                       void** /*extra*/) {
+  if (!is_followed() || config == nullptr || config->attrs == nullptr) return passed_on;
+  for (const CUlaunchAttribute& each : std::span(config->attrs, config->numAttrs)) {
+    if (each.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_EVENT)
+      StreamOrder::forget(each.value.programmaticEvent.event);
+    if (each.id == CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT)
+      StreamOrder::forget(each.value.launchCompletionEvent.event);
+  }
+  return passed_on;
+}
+
+// Its nodes may record any event.
+CUresult launch_graph(CUgraphExec /*graph*/, CUstream /*handle*/) {
+  if (is_followed()) StreamOrder::forget_all_events();
+  return passed_on;
+}
+
+template <class... Arguments>
+CUresult share_event(Arguments... /*arguments*/) {
+  shares_events = true;
   return passed_on;
 }
 
@@ -65,7 +103,15 @@ void serve_events(ServedCalls& calls) {
   serve<record_event<per_thread, unsigned>>(calls, "cuEventRecordWithFlags_ptsz");
   serve<wait_for_event<legacy>>(calls, "cuStreamWaitEvent");
   serve<wait_for_event<per_thread>>(calls, "cuStreamWaitEvent_ptsz");
-  serve<destroy_event>(calls, "cuEventDestroy_v2");
+  serve<forget_event>(calls, "cuEventDestroy_v2");  // A new event may get the same handle.
+  serve<record_for_context<CUcontext>>(calls, "cuCtxRecordEvent");
+  serve<record_for_context<CUgreenCtx>>(calls, "cuGreenCtxRecordEvent");
+  serve<launch_kernel>(calls, "cuLaunchKernelEx");
+  serve<launch_kernel>(calls, "cuLaunchKernelEx_ptsz");
+  serve<launch_graph>(calls, "cuGraphLaunch");
+  serve<launch_graph>(calls, "cuGraphLaunch_ptsz");
+  serve<share_event<CUipcEventHandle*, CUevent>>(calls, "cuIpcGetEventHandle");
+  serve<share_event<CUevent*, CUipcEventHandle>>(calls, "cuIpcOpenEventHandle");
 }
 
 }  // namespace quarry::detail::served

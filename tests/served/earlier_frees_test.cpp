@@ -4,9 +4,11 @@
 #include <deque>
 #include <functional>
 #include <random>
+#include <string_view>
 #include <vector>
 
 #include "harness/host_heap.hpp"
+#include "platform/preload_link.hpp"
 #include "served/program.hpp"
 
 namespace quarry::test {
@@ -185,6 +187,56 @@ TEST(EarlierFrees, FollowOnlyAnEventsLatestRecord) {
       wait_for_event(streams[1].get(), event);
     }));
   });
+}
+
+/// Tells Quarry of a program's call that the simulator does not have.
+template <class... Arguments>
+void show_call(std::string_view name, Arguments... arguments) {
+  void* handler = quarry_preload_link.served.load()->handlers.at(detail::hook_of(name));
+  ASSERT_NE(handler, nullptr) << name;
+  EXPECT_EQ(static_cast<int>(reinterpret_cast<CUresult (*)(Arguments...)>(handler)(arguments...)),
+            detail::ServedCalls::passed_on);
+}
+
+void show_launch(CUlaunchAttribute attribute) {
+  CUlaunchConfig config{};
+  config.attrs = &attribute;
+  config.numAttrs = 1;
+  show_call<const CUlaunchConfig*, CUfunction, void**, void**>("cuLaunchKernelEx", &config, nullptr,
+                                                               nullptr, nullptr);
+}
+
+TEST(EarlierFrees, AreNotOrderedByAnEventThatMayHaveBeenRecordedInAnotherWay) {
+  const std::vector<void (*)(CUevent)> ways{
+      [](CUevent /*event*/) { show_call("cuGraphLaunch", CUgraphExec{}, CUstream{}); },
+      [](CUevent event) { show_call("cuCtxRecordEvent", CUcontext{}, event); },
+      [](CUevent event) { show_call("cuGreenCtxRecordEvent", CUgreenCtx{}, event); },
+      [](CUevent event) { show_call<CUipcEventHandle*>("cuIpcGetEventHandle", nullptr, event); },
+      [](CUevent event) { show_call("cuIpcOpenEventHandle", &event, CUipcEventHandle{}); },
+      [](CUevent event) { show_call("cuEventDestroy_v2", event); },
+      [](CUevent /*event*/) { quarry_preload_link.may_miss_calls = true; },
+      [](CUevent event) {
+        CUlaunchAttribute attribute{};
+        attribute.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_EVENT;
+        attribute.value.programmaticEvent.event = event;
+        show_launch(attribute);
+      },
+      [](CUevent event) {
+        CUlaunchAttribute attribute{};
+        attribute.id = CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT;
+        attribute.value.launchCompletionEvent.event = event;
+        show_launch(attribute);
+      }};
+  for (std::size_t way = 0; way < ways.size(); ++way) {
+    under_quarry_run(KeepFreed::off, [&] {
+      const std::array streams{raw_stream(), raw_stream()};
+      EXPECT_FALSE(is_reused(streams[0].get(), streams[1].get(), [&] {
+        CUevent event = recorded_event(streams[0].get());
+        ways[way](event);
+        wait_for_event(streams[1].get(), event);
+      })) << way;
+    });
+  }
 }
 
 // The simulator fails the test if the taker's write could come before one of the giver's.

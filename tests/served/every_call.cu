@@ -656,6 +656,44 @@ void legacy_order() {
   }
 }
 
+// An event that a graph or a launch has recorded again no longer orders a stream behind a free.
+void events_recorded_again() {
+  load_kernels();
+  const std::array streams{new_stream(), new_stream(), new_stream()};
+  char* flag = plain(1);
+  cudaEvent_t event = nullptr;
+  cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
+  cudaGraph_t graph = nullptr;
+  cudaGraphNode_t node = nullptr;
+  cudaGraphExec_t recording = nullptr;
+  cudaGraphCreate(&graph, 0);
+  SHOW(cudaGraphAddEventRecordNode(&node, graph, nullptr, 0, event));
+  SHOW(cudaGraphInstantiate(&recording, graph));
+  SHOW(cudaGraphUpload(recording, streams[2]));
+  cudaLaunchAttribute attribute{};
+  attribute.id = cudaLaunchAttributeLaunchCompletionEvent;
+  attribute.val.launchCompletionEvent.event = event;
+  const cudaLaunchConfig_t config{1, 1, 0, streams[2], &attribute, 1};
+  for (const bool by_graph : {true, false}) {
+    SHOW(cudaDeviceSynchronize());
+    char* block = ordered(256 * mib, streams[0]);
+    for (int count = 0; count < 4; ++count) write_late<<<1, 1, 0, streams[0]>>>(block, 1);
+    SHOW(cudaFreeAsync(block, streams[0]));
+    SHOW(cudaEventRecord(event, streams[0]));
+    SHOW(by_graph ? cudaGraphLaunch(recording, streams[2])
+                  : cudaLaunchKernelEx(&config, write_now, flag, char{1}));
+    SHOW(cudaStreamWaitEvent(streams[1], event));
+    block = ordered(256 * mib, streams[1]);
+    SHOW(cudaStreamSynchronize(streams[1]));
+    SHOW(is_busy(streams[0]));
+    SHOW(cudaFreeAsync(block, streams[1]));
+  }
+  cudaIpcEventHandle_t handle{};
+  SHOW(cudaIpcGetEventHandle(&handle, event));
+  SHOW(cudaEventCreateWithFlags(&event, cudaEventInterprocess | cudaEventDisableTiming));
+  SHOW(cudaIpcGetEventHandle(&handle, event));
+}
+
 // A cache that is given back meanwhile must not ruin a capture, nor stop a program whose kernel
 // waits for a later one.
 void idle_caches() {
@@ -727,6 +765,7 @@ int main(int argc, char** argv) {
       {"lagging_streams", lagging_streams},
       {"pipelines", pipelines},
       {"legacy_order", legacy_order},
+      {"events_recorded_again", events_recorded_again},
       {"idle_caches", idle_caches},
   };
   if (argc == 1) {
